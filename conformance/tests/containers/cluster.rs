@@ -1,0 +1,186 @@
+//! A real scheduler in three containers, private to one test.
+//!
+//! What differs between schedulers lives in their images, one folder of `docker/` each. An image
+//! picks its role by host name and provides `cluster-ready` and `cluster-queue`.
+//!
+//! testcontainers owns the containers. The `docker` command does what that crate cannot: internal
+//! networks, removing a named volume, and running a command as another user.
+
+use std::path::Path;
+use std::process::{self, Command};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use testcontainers::core::{AccessMode, Mount};
+use testcontainers::runners::SyncRunner;
+use testcontainers::{Container, GenericImage, ImageExt};
+
+const HOSTS: [&str; 3] = ["head", "node1", "node2"];
+/// The names that the binary under test answers to.
+const PROGRAMS: [&str; 2] = ["coaster", "coaster-conformance"];
+/// Marks everything made here, so that what a killed test leaves behind can be found.
+const LABEL: &str = "coaster-test";
+const READY_TIMEOUT: Duration = Duration::from_secs(90);
+const SCRIPT_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Which scheduler a cluster runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Slurm,
+}
+
+impl Kind {
+    /// The image's folder under `docker/`.
+    fn folder(self) -> &'static str {
+        match self {
+            Self::Slurm => "slurm",
+        }
+    }
+}
+
+/// How a command ended, and what it printed.
+#[derive(Debug)]
+pub(crate) struct Output {
+    pub(crate) code: i32,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+/// `head`, `node1` and `node2`, with a shared `/home`. Dropping it removes them.
+pub(crate) struct Cluster {
+    /// Names the network and the volume, and prefixes the containers' names.
+    name: String,
+    containers: Vec<Container<GenericImage>>,
+}
+
+impl Cluster {
+    /// Starts a cluster with `binary` on every host's `PATH`, and waits until its nodes are idle.
+    pub(crate) fn start(kind: Kind, binary: &Path) -> Self {
+        let folder = kind.folder();
+        let image = format!("coaster-test-{folder}");
+        // testcontainers would try to pull a missing image, and a stranger could own that name.
+        let found = docker(&["image", "inspect", &image]);
+        assert!(
+            found.code == 0,
+            "cannot find the image {image}; build it with `ci/cluster build {folder}`\n{}",
+            found.stderr
+        );
+        let binary = binary
+            .canonicalize()
+            .unwrap_or_else(|error| panic!("cannot mount {}: {error}", binary.display()));
+
+        // Made first, so that a failure below still cleans up.
+        let mut cluster = Self { name: unique_name(&image), containers: Vec::new() };
+        checked(docker(&["network", "create", "--internal", "--label", LABEL, &cluster.name]));
+        checked(docker(&["volume", "create", "--label", LABEL, &cluster.name]));
+        for host in HOSTS {
+            let container = cluster.start_host(&image, host, &binary);
+            cluster.containers.push(container);
+        }
+        cluster.wait_until_ready();
+        cluster
+    }
+
+    /// Runs `script` in bash on `head`, as alice in her home.
+    /// A script that hangs is ended after [`SCRIPT_TIMEOUT`], with code 124 or 137.
+    pub(crate) fn sh(&self, script: &str) -> Output {
+        docker(&[
+            "exec",
+            "--user=alice",
+            "--env=USER=alice",
+            "--workdir=/home/alice",
+            &self.container_name("head"),
+            "timeout",
+            "--verbose",
+            "--kill-after=10",
+            &SCRIPT_TIMEOUT.as_secs().to_string(),
+            "bash",
+            "-c",
+            script,
+        ])
+    }
+
+    /// A line for each job that the scheduler still holds, including those it is ending.
+    pub(crate) fn queue(&self) -> Vec<String> {
+        checked(self.sh("cluster-queue")).lines().map(str::to_owned).collect()
+    }
+
+    fn container_name(&self, host: &str) -> String {
+        format!("{}-{host}", self.name)
+    }
+
+    fn start_host(&self, image: &str, host: &str, binary: &Path) -> Container<GenericImage> {
+        let mut request = GenericImage::new(image, "latest")
+            .with_container_name(self.container_name(host))
+            .with_hostname(host)
+            .with_label(LABEL, &self.name)
+            .with_network(&self.name)
+            .with_mount(Mount::volume_mount(&self.name, "/home"));
+        // A mount for each name: through a symbolic link, `current_exe` would give the other one.
+        for program in PROGRAMS {
+            let mount =
+                Mount::bind_mount(binary.to_string_lossy(), format!("/usr/local/bin/{program}"));
+            request = request.with_mount(mount.with_access_mode(AccessMode::ReadOnly));
+        }
+        request.start().unwrap_or_else(|error| panic!("cannot start {host}: {error}"))
+    }
+
+    fn wait_until_ready(&self) {
+        let deadline = Instant::now() + READY_TIMEOUT;
+        loop {
+            let ready = self.sh("cluster-ready");
+            if ready.code == 0 {
+                return;
+            }
+            if Instant::now() > deadline {
+                for host in HOSTS {
+                    let log = docker(&["logs", "--tail=30", &self.container_name(host)]);
+                    eprintln!("--- {host}\n{}{}", log.stdout, log.stderr);
+                }
+                panic!("the cluster is not ready after {READY_TIMEOUT:?}: {ready:?}");
+            }
+            thread::sleep(Duration::from_millis(200));
+        }
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        // Docker keeps a network or a volume while a container uses it.
+        self.containers.clear();
+        for object in ["network", "volume"] {
+            let removed = docker(&[object, "rm", &self.name]);
+            if removed.code != 0 {
+                eprintln!("cannot remove the {object} {}: {}", self.name, removed.stderr);
+            }
+        }
+    }
+}
+
+/// Differs between threads, between processes, and from what an earlier run left behind.
+fn unique_name(prefix: &str) -> String {
+    static CLUSTERS: AtomicU32 = AtomicU32::new(0);
+    let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    let number = CLUSTERS.fetch_add(1, Ordering::Relaxed);
+    format!("{prefix}-{seconds:x}-{:x}-{number}", process::id())
+}
+
+fn docker(args: &[&str]) -> Output {
+    let output = Command::new("docker")
+        .args(args)
+        .output()
+        .unwrap_or_else(|error| panic!("the container tests need the docker command: {error}"));
+    Output {
+        code: output.status.code().unwrap_or(-1),
+        stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
+        stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
+    }
+}
+
+/// The standard output of a command that must succeed.
+#[track_caller]
+fn checked(output: Output) -> String {
+    assert!(output.code == 0, "{output:?}");
+    output.stdout
+}
