@@ -1,0 +1,208 @@
+//! `coaster status`, `results`, `output` and `cancel`.
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+
+use coaster_worker::protocol::{Stream, TaskId};
+
+use super::{Exit, say};
+use crate::engine::Status;
+use crate::problem::{Problem, Result};
+use crate::service::{Answer, Query, Run, RunStatus, living_owner};
+use crate::store::{Cursor, Row, RunDir};
+use crate::text::{count, printable};
+
+#[derive(clap::Args)]
+struct Which {
+    /// The run's directory [default: the newest under ./coaster-runs]
+    run: Option<PathBuf>,
+}
+
+impl Which {
+    async fn open(&self) -> Result<Run> {
+        Run::open(RunDir::find(self.run.as_deref())?).await
+    }
+
+    /// For commands that change a run, where a guess could end the wrong one.
+    async fn open_only_live(&self) -> Result<Run> {
+        let is_live = |dir: &RunDir| matches!(living_owner(dir), Ok(Some(_)));
+        let mut live = if self.run.is_none() { RunDir::all() } else { Vec::new() };
+        live.retain(is_live);
+        match &live[..] {
+            [] => self.open().await,
+            [only] => Run::open(only.clone()).await,
+            several => {
+                let names: Vec<String> = several.iter().map(RunDir::to_string).collect();
+                Err(Problem::new("several runs are live")
+                    .remedy(format!("name one of {}", names.join(", "))))
+            }
+        }
+    }
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+fn printed(result: io::Result<()>) -> Result<Exit> {
+    match result {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Problem::new(error).at("stdout"))
+        }
+        _ => Ok(Exit::Success),
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct StatusArgs {
+    #[command(flatten)]
+    which: Which,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
+    let mut run = arguments.which.open().await?;
+    let RunStatus { state, reason, status: Status { tasks, sites } } =
+        match run.ask(Query::Status).await? {
+            Answer::Status(status) => status,
+            other => return Err(other.unexpected()),
+        };
+    let json = serde_json::json!({
+        "run": run.dir.to_string(), "state": state, "reason": reason, "tasks": tasks, "sites": sites,
+    });
+    if arguments.json {
+        return printed(writeln!(io::stdout(), "{json}"));
+    }
+    let mut text = format!("{}: {}", run.dir, json["state"].as_str().unwrap_or_default());
+    text.extend(reason.map(|reason| format!(": {reason}")));
+    text += &format!(
+        "\ntasks: {} queued, {} running, {} done, {} failed, {} cancelled",
+        tasks.queued, tasks.running, tasks.done, tasks.failed, tasks.cancelled
+    );
+    for site in sites.iter().filter(|_| run.is_live()) {
+        text += &format!(
+            "\nsite {}: {} running, {} queued; {} of {} in use",
+            site.name,
+            count(site.pilots.running, "pilot"),
+            site.pilots.queued,
+            site.slots.used,
+            count(site.slots.total, "slot"),
+        );
+        text.extend(site.waiting.iter().map(|why| format!("\n  {why}")));
+    }
+    printed(writeln!(io::stdout(), "{}", printable(&text)))
+}
+
+#[derive(clap::Args)]
+pub(super) struct ResultsArgs {
+    #[command(flatten)]
+    which: Which,
+    /// List only the failed tasks
+    #[arg(long)]
+    failed: bool,
+    /// One JSON object a line, or a table for a spreadsheet
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Jsonl)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Jsonl,
+    Csv,
+}
+
+const CSV_HEADER: &str = "id,name,command,state,exit_code,signal,error,attempts,site,pilot,host,\
+    started,ended,cpu_seconds,max_rss_bytes\n";
+
+pub(super) async fn results(arguments: ResultsArgs) -> Result<Exit> {
+    let mut run = arguments.which.open().await?;
+    let mut page = Vec::from(if arguments.format == Format::Csv { CSV_HEADER } else { "" });
+    let mut after = Some(TaskId(0));
+    while let Some(previous) = after {
+        let rows =
+            match run.ask(Query::Rows { after: previous, only_failed: arguments.failed }).await? {
+                Answer::Rows(rows) => rows,
+                other => return Err(other.unexpected()),
+            };
+        after = rows.last().map(|row| row.id);
+        if arguments.format == Format::Csv {
+            let mut table = csv::WriterBuilder::new().has_headers(false).from_writer(&mut page);
+            rows.into_iter().try_for_each(|row| table.serialize(for_spreadsheet(row)))?;
+        } else {
+            for row in rows {
+                serde_json::to_writer(&mut page, &row)?;
+                page.push(b'\n');
+            }
+        }
+        if let failed @ Err(_) = io::stdout().write_all(&std::mem::take(&mut page)) {
+            return printed(failed);
+        }
+    }
+    Ok(Exit::Success)
+}
+
+/// Marks as text the cells that a spreadsheet would run as formulas.
+fn for_spreadsheet(mut row: Row) -> Row {
+    let optional = [&mut row.name, &mut row.error, &mut row.site, &mut row.host];
+    for cell in optional.into_iter().flatten().chain([&mut row.command]) {
+        if cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(['=', '+', '-', '@']) {
+            cell.insert(0, '\'');
+        }
+    }
+    row
+}
+
+#[derive(clap::Args)]
+pub(super) struct OutputArgs {
+    #[command(flatten)]
+    which: Which,
+    /// The task's id, from 1
+    #[arg(long, value_name = "ID")]
+    task: u32,
+    /// Print its stderr instead of its stdout
+    #[arg(long)]
+    stderr: bool,
+}
+
+pub(super) async fn output(arguments: OutputArgs) -> Result<Exit> {
+    let mut run = arguments.which.open().await?;
+    let stream = if arguments.stderr { Stream::Stderr } else { Stream::Stdout };
+    let mut stdout = BufWriter::new(io::stdout());
+    let mut from = Cursor::default();
+    loop {
+        let page =
+            match run.ask(Query::Output { task: TaskId(arguments.task), stream, from }).await? {
+                Answer::Output(page) => page,
+                other => return Err(other.unexpected()),
+            };
+        let written = page.pieces.iter().try_for_each(|(_, bytes)| stdout.write_all(bytes));
+        if written.is_err() || !page.is_full {
+            return printed(written.and_then(|()| stdout.flush()));
+        }
+        from = page.next;
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct CancelArgs {
+    #[command(flatten)]
+    which: Which,
+    /// Cancel only these tasks, and let the run go on
+    #[arg(long, value_name = "ID", num_args = 1.., value_delimiter = ',')]
+    task: Vec<u32>,
+}
+
+pub(super) async fn cancel(arguments: CancelArgs) -> Result<Exit> {
+    let mut run = arguments.which.open_only_live().await?;
+    if !run.is_live() {
+        say(format_args!("{} is not running", run.dir));
+    } else if arguments.task.is_empty() {
+        run.cancel().await?;
+        say(format_args!("cancelled {}", run.dir));
+    } else {
+        let mut ids: Vec<TaskId> = arguments.task.into_iter().map(TaskId).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        say(format_args!("cancelled {}", count(run.cancel_tasks(ids).await? as u64, "task")));
+    }
+    Ok(Exit::Success)
+}

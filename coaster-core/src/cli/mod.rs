@@ -1,0 +1,83 @@
+//! The command line: arguments and presentation only.
+
+mod inspect;
+mod intake;
+mod progress;
+mod reporter;
+mod run;
+mod site_args;
+mod task_args;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+pub use site_args::SiteArgs;
+
+use crate::service::block_on;
+use crate::text::printable;
+
+/// Run many short commands through a few batch jobs.
+#[derive(Parser)]
+#[command(name = "coaster", version, after_help = EXAMPLES, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  coaster run tasks.txt
+  coaster run --range 1-1000 -- echo hello {}
+  coaster run --scheduler slurm -- gzip {} ::: *.dat";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run tasks, and print each one's output when it ends
+    #[command(after_help = EXAMPLES)]
+    Run(Box<run::RunArgs>),
+    /// Show how far a run has come, and what each site is doing
+    Status(inspect::StatusArgs),
+    /// List each task's state, exit code, host and resource use
+    Results(inspect::ResultsArgs),
+    /// Print one task's output
+    Output(inspect::OutputArgs),
+    /// Cancel a run and its pilots, or some of its tasks
+    Cancel(inspect::CancelArgs),
+    /// Run tasks on this node for a run. Pilots start this for you
+    Worker(coaster_worker::Options),
+}
+
+/// The exit codes, which scripts rely on.
+#[derive(Clone, Copy, PartialEq)]
+enum Exit {
+    Success = 0,
+    TasksFailed = 1,
+    BadInput = 2,
+    Unfinished = 3,
+    Interrupted = 130,
+}
+
+/// The whole of `coaster`.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let outcome = match Cli::parse_from(arguments).command {
+        Command::Worker(options) => return coaster_worker::run(options),
+        Command::Run(arguments) => block_on(run::run(*arguments)),
+        Command::Status(arguments) => block_on(inspect::status(arguments)),
+        Command::Results(arguments) => block_on(inspect::results(arguments)),
+        Command::Output(arguments) => block_on(inspect::output(arguments)),
+        Command::Cancel(arguments) => block_on(inspect::cancel(arguments)),
+    };
+    let exit = outcome.unwrap_or_else(|problem| {
+        say(format_args!("error: {problem}"));
+        Exit::BadInput
+    });
+    ExitCode::from(exit as u8)
+}
+
+/// Writes a message to stderr, which may be closed.
+fn say(message: impl std::fmt::Display) {
+    let line = format!("coaster: {}\n", printable(&message.to_string()));
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}

@@ -1,0 +1,181 @@
+//! `coaster run`.
+
+use std::num::{NonZeroU32, NonZeroU64};
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::time::{Instant, timeout_at};
+
+use super::intake::{self, Intake};
+use super::reporter::{Reporter, Style};
+use super::task_args::{TaskArgs, WantsArgs};
+use super::{Exit, SiteArgs, say};
+use crate::engine::{Config, Ending, Event, SiteId};
+use crate::problem::Result;
+use crate::service::{Agent, Ownership, Service, paths_for};
+use crate::site::{Offer, Settings, Site};
+use crate::store::{RunDir, RunRecord, Store};
+use crate::task::{Tasks, Wants};
+use crate::units::Time;
+
+/// Once one site has answered, the run waits this long for the others before it starts.
+const SURVEY_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub(super) struct RunArgs {
+    #[command(flatten)]
+    tasks: TaskArgs,
+    /// Keep the run here [default: a new directory under ./coaster-runs]
+    #[arg(long, value_name = "RUN")]
+    dir: Option<PathBuf>,
+    /// Run at most N tasks at once. On this machine, N is the number of slots
+    #[arg(short = 'j', long, value_name = "N")]
+    jobs: Option<NonZeroU32>,
+    /// Start no more tasks once N have failed [default: stop if the first 100 all fail]
+    #[arg(long, value_name = "N")]
+    max_failures: Option<NonZeroU64>,
+    #[command(flatten)]
+    style: Style,
+    #[command(flatten)]
+    wants: WantsArgs,
+    #[command(flatten)]
+    sites: SiteArgs,
+}
+
+pub(super) async fn run(arguments: RunArgs) -> Result<Exit> {
+    let record = RunRecord {
+        job_prefix: format!("coaster-{:06x}-", fastrand::u32(..1 << 24)),
+        created: Time::now().seconds(),
+        max_running: arguments.jobs.map(NonZeroU32::get),
+        max_failures: arguments.max_failures.map(NonZeroU64::get),
+        sites: Vec::new(),
+    };
+    let tasks = arguments.tasks.source()?.open()?;
+    let record = RunRecord { sites: arguments.sites.settings(arguments.jobs)?, ..record };
+    let dir = RunDir::create(arguments.dir.as_deref())?;
+    let prepared = prepare(&dir, &record, tasks, &arguments.wants.wants()).await;
+    prepared.inspect_err(|_| dir.discard())?.start(arguments.style).await
+}
+
+type Surveys = FuturesUnordered<LocalBoxFuture<'static, (SiteId, Result<Offer>)>>;
+
+/// A run whose input and sites have been checked, and that has submitted nothing yet.
+struct Prepared {
+    config: Config,
+    store: Store,
+    ownership: Ownership,
+    intake: Intake,
+    agents: Vec<Rc<Agent>>,
+    offers: Vec<Option<Result<Offer>>>,
+    slow_surveys: Surveys,
+}
+
+async fn prepare(
+    dir: &RunDir,
+    record: &RunRecord,
+    tasks: Tasks,
+    defaults: &Wants,
+) -> Result<Prepared> {
+    let sites: Vec<Site> = record.sites.iter().map(Settings::site).collect::<Result<_>>()?;
+    let paths = paths_for(dir)?;
+    let agents: Vec<_> =
+        sites.iter().map(|site| Rc::new(Agent::new(site.clone(), paths.clone()))).collect();
+    let ownership = Ownership::claim(dir.access(), &sites)?;
+    let mut store = Store::create(dir, record)?;
+    let intake = Intake::read(tasks, defaults, &mut store)?;
+    let (offers, slow_surveys) = survey(&agents).await?;
+    let usable = sites.iter().zip(&offers).filter(|(_, offer)| !matches!(offer, Some(Err(_))));
+    intake.check_fit(
+        usable.map(|(site, offer)| (site, offer.as_ref().and_then(|offer| offer.as_ref().ok()))),
+    )?;
+    store.start_journal()?;
+    let config = Config {
+        job_prefix: record.job_prefix.clone(),
+        sites,
+        max_running: record.max_running,
+        max_failures: record.max_failures,
+    };
+    Ok(Prepared { config, store, ownership, intake, agents, offers, slow_surveys })
+}
+
+/// Asks all sites at once what they offer. Fails only if none is of use.
+async fn survey(agents: &[Rc<Agent>]) -> Result<(Vec<Option<Result<Offer>>>, Surveys)> {
+    let surveys = agents.iter().cloned().enumerate();
+    let mut surveys: Surveys = surveys
+        .map(|(index, agent)| async move { (SiteId(index), agent.survey().await) }.boxed_local())
+        .collect();
+    let mut offers = vec![None; agents.len()];
+    let mut deadline = None;
+    while let Some((site, offer)) = match deadline {
+        Some(deadline) => timeout_at(deadline, surveys.next()).await.ok().flatten(),
+        None => surveys.next().await,
+    } {
+        deadline = deadline.or(offer.is_ok().then(|| Instant::now() + SURVEY_PATIENCE));
+        offers[site.0] = Some(offer);
+    }
+    let problems = agents.iter().zip(&offers).filter(|_| deadline.is_none());
+    let problems = problems.filter_map(|(agent, offer)| {
+        Some(offer.clone()?.err()?.at(format_args!("site {}", agent.site.name)))
+    });
+    problems.reduce(crate::problem::Problem::and).map_or(Ok((offers, surveys)), Err)
+}
+
+impl Prepared {
+    async fn start(self, style: Style) -> Result<Exit> {
+        let Prepared { config, store, ownership, intake, agents, offers, mut slow_surveys } = self;
+        let dir = store.dir().clone();
+        let (news, inbox) = std::sync::mpsc::channel();
+        let mut service = Service::new(config, agents, store, ownership, news)?;
+        let handle = service.handle();
+        let reporter = Reporter::start(dir, style, inbox, service.storage(), handle.clone())?;
+
+        intake
+            .added
+            .into_iter()
+            .for_each(|(shape, count)| handle.send(Event::Added { shape, count }));
+        for (index, offer) in offers.into_iter().enumerate() {
+            offer.into_iter().for_each(|offer| handle.send(Event::Surveyed(SiteId(index), offer)));
+        }
+        let feeder = intake.rest.map(|rest| {
+            tokio::task::spawn_local(intake::stream(
+                rest,
+                intake.submission,
+                service.storage(),
+                handle.clone(),
+            ))
+        });
+        if feeder.is_none() {
+            handle.send(Event::InputClosed);
+        }
+        tokio::task::spawn_local(async move {
+            while let Some((site, offer)) = slow_surveys.next().await {
+                handle.send(Event::Surveyed(site, offer));
+            }
+        });
+
+        let (ending, status) = service.run().await;
+        let was_printed = service.linger(reporter.finished()).await;
+        let closed = service.close().await;
+        let bad_line = feeder.and_then(FutureExt::now_or_never).and_then(|fed| fed.ok()?.err());
+        if let Some(problem) = &bad_line {
+            say(format_args!(
+                "error: {problem}\n  the tasks before that line were run, and none after it"
+            ));
+        }
+        if let Err(problem) = closed {
+            say(format_args!("warning: {problem}"));
+        }
+        Ok(match ending {
+            Ending::Interrupted | Ending::Cancelled => Exit::Interrupted,
+            Ending::Stopped(_) => Exit::Unfinished,
+            Ending::Complete if bad_line.is_some() => Exit::BadInput,
+            Ending::Complete if !was_printed => Exit::Unfinished,
+            Ending::Complete if status.tasks.done < status.tasks.total() => Exit::TasksFailed,
+            Ending::Complete => Exit::Success,
+        })
+    }
+}

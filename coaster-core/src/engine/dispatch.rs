@@ -1,0 +1,315 @@
+//! Giving tasks to workers. A task is bound only where there is room for it, except that a worker
+//! whose tasks are short beside the round trip holds some ahead, until a slot idles elsewhere.
+
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+use std::time::Duration;
+
+use coaster_worker::protocol::{Assignment, LINGER, Size, TaskId, ToWorker, WorkerId};
+
+use super::backlog::{LineId, Waiting};
+use super::workers::{Held, Worker};
+use super::{Engine, Phase};
+
+const MAX_AHEAD_PER_WORKER: usize = 1024;
+const MAX_AHEAD: usize = 32_768;
+
+/// No task starts this close to a deadline.
+const LAST_MOMENT: Duration = Duration::from_millis(500);
+
+impl Engine {
+    pub(super) fn dispatch(&mut self) {
+        let stirred = std::mem::take(&mut self.stirred);
+        for &id in &stirred {
+            self.acknowledge(id);
+            self.fill(id);
+        }
+        while std::mem::take(&mut self.backlog.has_news) {
+            let mut cursor = Unbounded;
+            while !self.backlog.heads.is_empty()
+                && let Some(&id) = self.open.range((cursor, Unbounded)).next()
+            {
+                self.fill(id);
+                cursor = Excluded(id);
+            }
+        }
+        // Only now, so that no task waits on one worker while another could start it.
+        for &id in &stirred {
+            self.stock(id);
+        }
+        if !self.stocked.is_empty() {
+            self.recall_for_idle_slots();
+        }
+    }
+
+    fn fill(&mut self, id: WorkerId) {
+        let mut holds_for = None;
+        while let Some(worker) = self.workers.get(&id).filter(|worker| self.may_start_on(worker)) {
+            let (line, blocked) = self.choose(worker);
+            holds_for = blocked;
+            let Some(line) = line else { break };
+            self.assign(id, line, false);
+        }
+        self.hold_for(id, holds_for);
+        match self.workers.get(&id) {
+            Some(w) if w.takes_tasks() && w.ahead.is_empty() && has_room(w) => self.open.insert(id),
+            _ => self.open.remove(&id),
+        };
+    }
+
+    fn may_start_on(&self, worker: &Worker) -> bool {
+        let site = &self.sites[worker.site.0];
+        matches!(self.phase, Phase::Running)
+            && worker.takes_tasks()
+            && worker.ahead.is_empty()
+            && has_room(worker)
+            && site.site.max_tasks.is_none_or(|cap| site.running < cap.get())
+            && self.config.max_running.is_none_or(|cap| self.tally.running < cap.into())
+    }
+
+    /// The earliest task that can start, and the line of an earlier, wider one for which the
+    /// worker keeps room. Only as many workers keep room as there are such tasks.
+    fn choose(&self, worker: &Worker) -> (Option<LineId>, Option<LineId>) {
+        let free = worker.free();
+        let mut blocked: Option<(LineId, Size)> = None;
+        let mut holds_for = None;
+        for &(task, id) in &self.backlog.heads {
+            let first = &self.backlog.lines[&id].window[0];
+            if !self.suits(worker, first) {
+                continue;
+            }
+            if !first.needs.size.fits(free) {
+                blocked.get_or_insert((id, first.needs.size));
+                continue;
+            }
+            if let Some((wide_id, wide_size)) = blocked
+                && !first.needs.size.fits(free.minus(wide_size))
+                && let wide = &self.backlog.lines[&wide_id]
+                && let others = wide.holders - usize::from(worker.holds_for == Some(wide_id))
+                && wide.window.get(others).is_some_and(|unserved| unserved.task.id < task)
+            {
+                holds_for = Some(wide_id);
+                continue;
+            }
+            return (Some(id), holds_for);
+        }
+        (None, holds_for)
+    }
+
+    pub(super) fn hold_for(&mut self, id: WorkerId, line: Option<LineId>) {
+        let Some(worker) = self.workers.get_mut(&id).filter(|w| w.holds_for != line) else {
+            return;
+        };
+        let before = std::mem::replace(&mut worker.holds_for, line);
+        if let Some(line) = before.and_then(|id| self.backlog.lines.get_mut(&id)) {
+            line.holders -= 1;
+        }
+        if let Some(line) = line.and_then(|id| self.backlog.lines.get_mut(&id)) {
+            line.holders += 1;
+        }
+    }
+
+    /// Whether the worker could run the task, were it empty.
+    fn suits(&self, worker: &Worker, Waiting { task, needs }: &Waiting) -> bool {
+        if !needs.allows(worker.site) || !needs.size.fits(worker.record.capacity) {
+            return false;
+        }
+        let Some(left) = worker.deadline.map(|deadline| deadline.since(self.now)) else {
+            return true;
+        };
+        let site = &self.sites[worker.site.0].site;
+        // A pilot's margins must not bar a task from the very pilots that were ordered for it.
+        let is_fresh = self.is_fresh(worker);
+        match needs.time {
+            _ if left < LAST_MOMENT => false,
+            Some(time) => time <= left || (is_fresh && Some(time) <= worker.walltime),
+            None => {
+                let guess = site.task_time.map(|time| time.0);
+                is_fresh || guess.or(self.backlog.mean_time(task.shape)) <= Some(left)
+            }
+        }
+    }
+
+    fn is_fresh(&self, worker: &Worker) -> bool {
+        let youth = worker.walltime.unwrap_or_default() / 50;
+        self.now <= worker.record.joined + youth.max(Duration::from_secs(1))
+    }
+
+    /// Sends tasks ahead. They match the running ones in size, so that each end starts exactly
+    /// one, and the caps on tasks at once hold.
+    fn stock(&mut self, id: WorkerId) {
+        let Some(worker) = self.workers.get(&id) else { return };
+        let Some(size) = worker.held().next().map(|held| held.waiting.needs.size) else { return };
+        let wanted = self.depth(worker).saturating_sub(worker.ahead.len());
+        if wanted == 0
+            || size.fits(worker.free())
+            || worker.running.values().any(|held| held.waiting.needs.size != size)
+        {
+            return;
+        }
+        for _ in 0..wanted {
+            let worker = &self.workers[&id];
+            let mut firsts =
+                self.backlog.heads.iter().map(|(_, id)| (*id, &self.backlog.lines[id].window[0]));
+            match firsts.find(|(_, first)| self.suits(worker, first)) {
+                Some((line, first)) if first.needs.size == size && self.may_risk_another() => {
+                    self.assign(id, line, true);
+                }
+                _ => break,
+            }
+        }
+    }
+
+    /// How many tasks the worker gets through while a refill is on its way.
+    fn depth(&self, worker: &Worker) -> usize {
+        let (Some(pace), Some(round_trip)) = (worker.pace, worker.round_trip) else { return 0 };
+        let horizon = 2 * (round_trip + LINGER);
+        let is_ending = worker.deadline.is_some_and(|end| end <= self.now + horizon + LAST_MOMENT);
+        if !matches!(self.phase, Phase::Running)
+            || !worker.takes_tasks()
+            || worker.is_recalling
+            || is_ending
+        {
+            return 0;
+        }
+        let turns = horizon.div_duration_f64(pace.max(Duration::from_micros(1)));
+        let share = (MAX_AHEAD / self.workers.len()).clamp(1, MAX_AHEAD_PER_WORKER);
+        if turns < 0.05 {
+            0
+        } else {
+            ((turns * worker.running.len() as f64).ceil() as usize).min(share)
+        }
+    }
+
+    fn assign(&mut self, id: WorkerId, line: LineId, is_ahead: bool) {
+        let had_whole_pilot = self.is_fresh(&self.workers[&id]);
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        let Some(mut waiting) = self.backlog.pop(line) else { return };
+        waiting.task.history.attempts += 1;
+        let held = Held { waiting, since: self.now, had_whole_pilot, is_cancelled: false };
+        let Waiting { task, needs } = &held.waiting;
+        if !worker.context.as_ref().is_some_and(|known| Arc::ptr_eq(known, &task.context)) {
+            worker.context = Some(task.context.clone());
+            self.out.send(id, ToWorker::Context(task.context.clone()));
+        }
+        let assignment = Assignment {
+            attempt: held.attempt(),
+            size: needs.size,
+            timeout: task.wants.timeout,
+            program: task.program.clone(),
+        };
+        self.out.send(id, ToWorker::Run(assignment));
+        if is_ahead {
+            if worker.ahead.is_empty() {
+                self.stocked.insert(id);
+                self.open.remove(&id);
+            }
+            worker.ahead.push_back(held);
+            self.tasks_ahead += 1;
+        } else {
+            self.start(id, held);
+        }
+    }
+
+    fn start(&mut self, id: WorkerId, held: Held) {
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        worker.used = worker.used.plus(held.waiting.needs.size);
+        worker.running.insert(held.waiting.task.id, Held { since: self.now, ..held });
+        self.tally.queued -= 1;
+        self.tally.running += 1;
+        self.sites[worker.site.0].running += 1;
+        if let Some(pilot) = worker.record.pilot {
+            self.pilot_took_task(pilot);
+        }
+    }
+
+    /// Takes a task off a worker. It counts as queued until the caller settles it.
+    pub(super) fn release(&mut self, id: WorkerId, task: TaskId) -> Option<Held> {
+        let worker = self.workers.get_mut(&id)?;
+        let held = if let Some(held) = worker.running.remove(&task) {
+            let site = &mut self.sites[worker.site.0];
+            let was_capped = site.site.max_tasks.is_some_and(|cap| cap.get() == site.running)
+                || self.config.max_running.is_some_and(|cap| self.tally.running == u64::from(cap));
+            self.backlog.has_news |= was_capped;
+            worker.used = worker.used.minus(held.waiting.needs.size);
+            site.running -= 1;
+            self.tally.running -= 1;
+            self.tally.queued += 1;
+            if let Some(pilot) = worker.record.pilot.and_then(|pilot| self.pilots.get_mut(&pilot)) {
+                pilot.running -= 1;
+                pilot.last_busy = self.now;
+            }
+            held
+        } else {
+            let place = worker.ahead.iter().rposition(|held| held.waiting.task.id == task)?;
+            self.tasks_ahead -= 1;
+            worker.ahead.remove(place)?
+        };
+        let worker = self.workers.get_mut(&id)?;
+        let free = worker.free();
+        let next = worker.ahead.pop_front_if(|next| next.waiting.needs.size.fits(free));
+        if worker.ahead.is_empty() {
+            self.stocked.remove(&id);
+        }
+        if let Some(next) = next {
+            self.tasks_ahead -= 1;
+            self.start(id, next);
+        }
+        Some(held)
+    }
+
+    /// Queues tasks again that never started on this worker.
+    pub(super) fn take_back(&mut self, id: WorkerId, tasks: Vec<TaskId>) {
+        // The last first, so that none seems to start in the place of another.
+        for task in tasks.into_iter().rev() {
+            if let Some(mut held) = self.release(id, task) {
+                held.waiting.task.history.attempts -= 1;
+                self.requeue(held);
+            }
+        }
+        self.stirred.push(id);
+    }
+
+    /// Asks for the last `count` of the tasks that a worker holds ahead.
+    pub(super) fn recall(&mut self, id: WorkerId, count: usize) {
+        if let Some(worker) = self.workers.get_mut(&id).filter(|worker| !worker.ahead.is_empty()) {
+            let last = worker.ahead.iter().skip(worker.ahead.len().saturating_sub(count));
+            self.out.send(id, ToWorker::Recall(last.map(|held| held.waiting.task.id).collect()));
+            worker.is_recalling = true;
+        }
+    }
+
+    fn recall_for_idle_slots(&mut self) {
+        // Idle workers of one site are much alike, so a few speak for all.
+        let idle = self.open.iter().map(|id| &self.workers[id]).filter(|w| self.may_start_on(w));
+        let idle: Vec<&Worker> =
+            idle.filter(|worker| worker.holds_for.is_none()).take(64).collect();
+        if idle.is_empty() {
+            return;
+        }
+        let mut wanted: usize = idle.iter().map(|worker| worker.free().slots as usize).sum();
+        let mut recalls = Vec::new();
+        for &id in &self.stocked {
+            let worker = &self.workers[&id];
+            let fits_elsewhere = |held: &Held| {
+                let fits = |other: &&Worker| held.waiting.needs.size.fits(other.free());
+                idle.iter().copied().filter(fits).any(|other| self.suits(other, &held.waiting))
+            };
+            if wanted == 0 {
+                break;
+            }
+            if worker.takes_tasks() && worker.ahead.iter().any(fits_elsewhere) {
+                let all_fit = worker.ahead.iter().all(fits_elsewhere);
+                let count = if all_fit { wanted.max(worker.ahead.len() / 2) } else { usize::MAX };
+                wanted = wanted.saturating_sub(count.min(worker.ahead.len()));
+                recalls.extend((!worker.is_recalling).then_some((id, count)));
+            }
+        }
+        recalls.into_iter().for_each(|(id, count)| self.recall(id, count));
+    }
+}
+
+fn has_room(worker: &Worker) -> bool {
+    let free = worker.free();
+    free.slots > 0 && free.cores > 0
+}

@@ -1,0 +1,210 @@
+//! Every decision, and no I/O: which task goes where, which pilots to order, when to give up.
+//!
+//! Events and the time go in through [`Engine::handle`]; after [`Engine::advance`], actions come
+//! out of [`Engine::poll_action`], with a deadline for the next call. There is no clock, socket,
+//! file or randomness in here, so tests and the simulator run this very code in virtual time.
+
+mod backlog;
+mod closing;
+mod dispatch;
+mod events;
+mod fit;
+mod outbox;
+mod pilots;
+mod plan;
+mod results;
+mod status;
+mod submit;
+#[cfg(test)]
+mod tests;
+mod workers;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use backlog::{Backlog, Waiting};
+use closing::Closing;
+use coaster_worker::protocol::{PilotId, ToWorker, WorkerId};
+pub use events::*;
+pub use fit::misfit;
+use outbox::{AfterCommit, Outbox};
+use pilots::{Pilot, SiteState};
+use rustc_hash::FxHashMap;
+pub use status::{PilotCounts, RunningTask, SiteStatus, SlotCounts, Status, Tally};
+use workers::Worker;
+
+use crate::problem::Problem;
+use crate::site::Site;
+use crate::units::Time;
+
+/// One bit each in a task's set of sites.
+pub const MAX_SITES: usize = 64;
+
+/// Sites are reviewed this often, and sooner when something happens to them.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    /// Begins every job's name, and no other run's.
+    pub job_prefix: String,
+    pub sites: Vec<Site>,
+    /// Tasks at once, over all sites.
+    pub max_running: Option<u32>,
+    pub max_failures: Option<u64>,
+}
+
+enum Phase {
+    Running,
+    Draining(Problem),
+    Closing(Closing),
+    Exiting,
+}
+
+pub struct Engine {
+    config: Config,
+    now: Time,
+    phase: Phase,
+    is_input_open: bool,
+    store_failure: Option<Problem>,
+    tally: Tally,
+    backlog: Backlog,
+    sites: Vec<SiteState>,
+    pilots: BTreeMap<PilotId, Pilot>,
+    next_pilot: u32,
+    workers: FxHashMap<WorkerId, Worker>,
+    /// Workers with room to spare.
+    open: BTreeSet<WorkerId>,
+    /// Workers that something has happened to since the last dispatch.
+    stirred: Vec<WorkerId>,
+    /// Workers that hold tasks ahead.
+    stocked: BTreeSet<WorkerId>,
+    tasks_ahead: usize,
+    next_review: Time,
+    next_heartbeat: Time,
+    out: Outbox,
+}
+
+impl Engine {
+    pub fn new(config: Config, now: Time) -> Engine {
+        Engine {
+            sites: config.sites.iter().cloned().map(SiteState::new).collect(),
+            config,
+            now,
+            phase: Phase::Running,
+            is_input_open: true,
+            store_failure: None,
+            tally: Tally::default(),
+            backlog: Backlog::default(),
+            pilots: BTreeMap::new(),
+            next_pilot: 1,
+            workers: FxHashMap::default(),
+            open: BTreeSet::new(),
+            stirred: Vec::new(),
+            stocked: BTreeSet::new(),
+            tasks_ahead: 0,
+            next_review: now,
+            next_heartbeat: now,
+            out: Outbox::default(),
+        }
+    }
+
+    pub fn handle(&mut self, now: Time, event: Event) {
+        self.now = now;
+        match event {
+            Event::Added { shape, count } => {
+                self.tally.queued += count;
+                self.backlog.add(shape, count);
+            }
+            Event::InputClosed => self.is_input_open = false,
+            Event::Loaded { shape, tasks } => {
+                let waiting = |task: Task| Waiting { needs: self.needs(&task.wants), task };
+                self.backlog.loaded(shape, tasks.into_iter().map(waiting).collect());
+                if self.open.is_empty() {
+                    self.review_soon();
+                }
+            }
+            Event::Committed(mark) => self.committed(mark),
+            Event::StoreFailed(problem) => self.store_failed(problem),
+            Event::Surveyed(site, offer) => self.surveyed(site, offer),
+            Event::Submitted(first, answer) => self.submitted(first, answer),
+            Event::Polled(site, answer) => self.polled(site, answer),
+            Event::Inspected(site, traces) => self.inspected(site, traces),
+            Event::CancelReturned(site) => self.cancel_returned(site),
+            Event::Connected(hello) => self.connected(hello),
+            Event::Received(worker, message) => self.received(worker, message),
+            Event::Disconnected(worker) => self.disconnected(worker),
+            Event::CancelTasks(tasks) => self.cancel_tasks(tasks),
+            Event::Drain(reason) => self.drain(reason),
+            Event::End(ending) => self.close(ending),
+        }
+    }
+
+    /// Acts on the events handled since the last call, and on the time.
+    pub fn advance(&mut self, now: Time) {
+        self.now = now;
+        if now >= self.next_heartbeat {
+            self.heartbeat();
+        }
+        self.dispatch();
+        if now >= self.next_review {
+            self.next_review = now + REVIEW_INTERVAL;
+            self.review();
+            self.dispatch();
+        }
+        self.backlog.request_loads(&mut self.out);
+        self.close_if_finished();
+        self.out.seal();
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.out.actions.pop_front()
+    }
+
+    /// When to call [`Engine::advance`] again if nothing happens.
+    pub fn next_deadline(&self) -> Time {
+        self.next_review.min(self.next_heartbeat)
+    }
+
+    fn review(&mut self) {
+        match self.phase {
+            Phase::Running => self.refuse_misfits(),
+            Phase::Draining(_) | Phase::Closing(_) => self.wind_down(),
+            Phase::Exiting => return,
+        }
+        for site in (0..self.sites.len()).map(SiteId) {
+            self.expire_pilots(site);
+            if matches!(self.phase, Phase::Running) && !self.backlog.is_blind() {
+                self.plan(site);
+            }
+            self.send_orders(site);
+            self.send_cancels(site);
+            self.watch(site);
+        }
+        self.stop_if_stranded();
+    }
+
+    fn review_soon(&mut self) {
+        self.review_by(self.now);
+    }
+
+    fn review_by(&mut self, time: Time) {
+        self.next_review = self.next_review.min(time);
+    }
+
+    fn committed(&mut self, mark: u64) {
+        while let Some(step) = self.out.next_released(mark) {
+            match step {
+                AfterCommit::Acknowledge(worker, count) => {
+                    self.out.send(worker, ToWorker::Ack(count))
+                }
+                AfterCommit::Admit(worker) => self.admit(worker),
+                AfterCommit::Submit(first) => self.order_stored(first),
+                AfterCommit::Exit(ending) => self.out.push(Action::Exit(ending)),
+            }
+        }
+    }
+
+    fn warn(&mut self, site: SiteId, text: impl std::fmt::Display) {
+        self.out.push(Action::Warn(format!("site {}: {text}", self.sites[site.0].site.name)));
+    }
+}

@@ -1,0 +1,176 @@
+//! What becomes of a task when an attempt ends: a result, a retry, or a free second start.
+
+use std::time::Duration;
+
+use coaster_worker::protocol::{Exit, Outcome, TaskId, ToWorker, Trouble, WorkerId};
+use rustc_hash::FxHashMap;
+
+use super::backlog::Waiting;
+use super::workers::Held;
+use super::{Engine, Phase, Record, SiteId, State, TaskResult};
+use crate::problem::Problem;
+use crate::task::ShapeId;
+use crate::text::count;
+use crate::units::Span;
+
+/// Without `--max-failures`, a run stops if it begins with this many failures and no success.
+const HOPELESS: u64 = 100;
+
+/// A task fails when this many workers have died under it.
+const MAX_LOSSES: u32 = 4;
+
+/// A worker that leaves this near its deadline has reached it.
+const DEADLINE_SLACK: Duration = Duration::from_secs(2);
+
+impl Engine {
+    pub(super) fn finished(&mut self, id: WorkerId, task: TaskId, outcome: Outcome) {
+        if outcome.trouble == Some(Trouble::CutOff) {
+            return self.interrupted(id, task, Some(outcome));
+        }
+        let Some(mut held) = self.release(id, task) else { return };
+        if let Some(worker) = self.workers.get_mut(&id) {
+            worker.pace =
+                Some(worker.pace.map_or(outcome.wall, |pace| (pace * 7 + outcome.wall) / 8));
+            worker.last_result = self.now;
+        }
+        let Waiting { task: spec, .. } = &mut held.waiting;
+        let (state, error) = if outcome.succeeded() {
+            self.backlog.note_time(spec.shape, outcome.wall);
+            (State::Done, None)
+        } else if held.is_cancelled {
+            (State::Cancelled, None)
+        } else if spec.history.failures < spec.wants.retries.unwrap_or(0) {
+            spec.history.failures += 1;
+            self.out.record(Record::Requeued(task, spec.history));
+            return self.requeue(held);
+        } else {
+            (State::Failed, Some(explain(&outcome, spec.wants.timeout)))
+        };
+        self.settle(task, state, error, spec.history.attempts, Some((id, outcome)));
+    }
+
+    /// The worker ended under the task, with a last word on it or without. No retry is spent.
+    pub(super) fn interrupted(&mut self, id: WorkerId, task: TaskId, outcome: Option<Outcome>) {
+        let Some(mut held) = self.release(id, task) else { return };
+        let worker = &self.workers[&id];
+        let ran = outcome.as_ref().map_or(self.now.since(held.since), |outcome| outcome.wall);
+        let Waiting { task: spec, needs } = &mut held.waiting;
+        let mut error = None;
+        if worker.deadline.is_some_and(|deadline| self.now + DEADLINE_SLACK >= deadline) {
+            let sites = self.sites.iter().enumerate();
+            let usable =
+                sites.filter(|(i, s)| s.stopped.is_none() && s.could_hold(SiteId(*i), needs));
+            let limits = usable.map(|(_, s)| s.offer.as_ref().and_then(|offer| offer.pilot_time));
+            let longest = limits.map(|limit| limit.unwrap_or(Duration::MAX)).max();
+            let longest = longest.unwrap_or(Duration::MAX);
+            if held.had_whole_pilot && worker.walltime >= Some(longest) {
+                error = Some(format!(
+                    "still running after {}, the whole of the longest pilot; raise pilot_time (now {})",
+                    Span(ran),
+                    Span(longest)
+                ));
+            }
+            // It needs more than it had. Doubling finds out in few pilots how much.
+            needs.time = needs.time.max(Some((ran * 2).min(longest)));
+        } else if matches!(self.phase, Phase::Running) && (outcome.is_none() || ran.as_secs() < 60)
+        {
+            // A task that is preempted after a long run is no suspect.
+            spec.history.losses += 1;
+            if spec.history.losses >= MAX_LOSSES {
+                error = Some(format!(
+                    "{MAX_LOSSES} workers died while running it, the last on {}; it may be \
+                     exhausting the node's memory",
+                    worker.record.node
+                ));
+            }
+        }
+        if error.is_some() && !held.is_cancelled {
+            let last = Some((
+                id,
+                outcome.unwrap_or(Outcome {
+                    started: held.since.0,
+                    wall: ran,
+                    ..Outcome::default()
+                }),
+            ));
+            return self.settle(task, State::Failed, error, spec.history.attempts, last);
+        }
+        self.out.record(Record::Requeued(task, spec.history));
+        self.requeue(held);
+    }
+
+    pub(super) fn requeue(&mut self, held: Held) {
+        if held.is_cancelled {
+            let task = held.waiting.task;
+            self.settle(task.id, State::Cancelled, None, task.history.attempts, None);
+        } else {
+            self.backlog.put_back(held.waiting);
+        }
+    }
+
+    /// Records a queued task's one result.
+    pub(super) fn settle(
+        &mut self,
+        task: TaskId,
+        state: State,
+        error: Option<String>,
+        attempts: u32,
+        last: Option<(WorkerId, Outcome)>,
+    ) {
+        self.tally.queued -= 1;
+        *self.tally.of(state) += 1;
+        self.out.record(Record::Result(TaskResult { task, state, error, attempts, last }));
+        if state == State::Failed && self.failure_limit() == Some(self.tally.failed) {
+            let failed = count(self.tally.failed, "task");
+            self.drain(match self.config.max_failures {
+                Some(_) => Problem::new(format!("{failed} failed, which is --max-failures")),
+                None => Problem::new(format!("the first {failed} all failed"))
+                    .remedy("mend the command, or allow more with --max-failures"),
+            });
+        }
+    }
+
+    fn failure_limit(&self) -> Option<u64> {
+        self.config.max_failures.or((self.tally.done == 0).then_some(HOPELESS))
+    }
+
+    /// Whether one more task ahead could not overshoot the limit on failures.
+    pub(super) fn may_risk_another(&self) -> bool {
+        let at_risk = self.tally.failed + self.tally.running + self.tasks_ahead as u64;
+        self.failure_limit().is_none_or(|limit| at_risk < limit)
+    }
+
+    pub(super) fn cancel_tasks(&mut self, tasks: Vec<(TaskId, ShapeId)>) {
+        let mut wanted: FxHashMap<TaskId, ShapeId> = tasks.iter().copied().collect();
+        for (&id, worker) in &mut self.workers {
+            for held in worker.ahead.iter_mut().chain(worker.running.values_mut()) {
+                if wanted.remove(&held.waiting.task.id).is_some() {
+                    held.is_cancelled = true;
+                    self.out.send(id, ToWorker::Kill(held.waiting.task.id));
+                }
+            }
+        }
+        for (task, shape) in tasks.into_iter().filter(|(task, _)| wanted.contains_key(task)) {
+            if let Some(attempts) = self.backlog.withdraw(task, shape) {
+                self.settle(task, State::Cancelled, None, attempts, None);
+            }
+        }
+    }
+}
+
+fn explain(outcome: &Outcome, timeout: Option<Duration>) -> String {
+    match (&outcome.trouble, outcome.exit) {
+        (Some(Trouble::Other(words)), _) => words.clone(),
+        (Some(Trouble::TimedOut), _) => {
+            format!("timed out after {}", Span(timeout.unwrap_or(outcome.wall)))
+        }
+        (_, Some(Exit::Code(126))) => "exit code 126 (command cannot be executed)".to_owned(),
+        (_, Some(Exit::Code(127))) => "exit code 127 (command not found)".to_owned(),
+        (_, Some(Exit::Code(code))) => format!("exit code {code}"),
+        (_, Some(Exit::Signal(number))) => match signal_hook::low_level::signal_name(number) {
+            Some(name) => format!("killed by signal {number} ({name})"),
+            None => format!("killed by signal {number}"),
+        },
+        (_, None) => "it never started".to_owned(),
+    }
+}

@@ -1,0 +1,127 @@
+//! What the engine can tell of a run.
+
+use coaster_worker::protocol::{PilotId, TaskId};
+use serde::{Deserialize, Serialize};
+
+use super::pilots::Stage;
+use super::{Engine, Phase, SiteId, State};
+use crate::text::count;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub queued: u64,
+    pub running: u64,
+    pub done: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+}
+
+impl Tally {
+    pub fn of(&mut self, state: State) -> &mut u64 {
+        match state {
+            State::Queued => &mut self.queued,
+            State::Running => &mut self.running,
+            State::Done => &mut self.done,
+            State::Failed => &mut self.failed,
+            State::Cancelled => &mut self.cancelled,
+        }
+    }
+
+    pub fn finished(&self) -> u64 {
+        self.done + self.failed + self.cancelled
+    }
+
+    pub fn total(&self) -> u64 {
+        self.queued + self.running + self.finished()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub tasks: Tally,
+    pub sites: Vec<SiteStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SiteStatus {
+    pub name: String,
+    pub pilots: PilotCounts,
+    pub slots: SlotCounts,
+    /// Why it waits, or orders no more.
+    pub waiting: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PilotCounts {
+    pub queued: u32,
+    pub running: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SlotCounts {
+    pub total: u32,
+    pub used: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct RunningTask {
+    pub id: TaskId,
+    pub attempts: u32,
+    pub site: String,
+    pub pilot: Option<PilotId>,
+    pub host: String,
+    pub started: f64,
+}
+
+impl Engine {
+    pub fn status(&self) -> Status {
+        let sites = (0..self.sites.len()).map(|site| self.site_status(SiteId(site)));
+        Status { tasks: self.tally, sites: sites.collect() }
+    }
+
+    fn site_status(&self, site: SiteId) -> SiteStatus {
+        let state = &self.sites[site.0];
+        let pilots = PilotCounts {
+            queued: self.pilots_of(site).filter(|pilot| pilot.is_on_order()).count() as u32,
+            running: self.pilots_of(site).filter(|p| p.stage == Stage::Working).count() as u32,
+        };
+        let is_capped = state.site.max_tasks.is_some_and(|cap| state.running >= cap.get());
+        let reasons = [
+            state.stopped.as_ref().map(|problem| format!("stopped: {}", problem.one_line())),
+            (!matches!(self.phase, Phase::Running)).then(|| "the run is ending".to_owned()),
+            (state.offer.is_none() && state.stopped.is_none())
+                .then(|| "asking the scheduler about the site".to_owned()),
+            (pilots.queued > 0 && state.site.is_batch())
+                .then(|| format!("{} in the queue", count(pilots.queued, "pilot"))),
+            state.word.clone(),
+            is_capped.then(|| "at max_tasks".to_owned()),
+            state.held_back.clone().filter(|_| state.site.is_batch() && state.stopped.is_none()),
+        ];
+        let mut waiting =
+            reasons.into_iter().flatten().reduce(|all, next| format!("{all}; {next}"));
+        if waiting.is_none() && state.running < state.slots.max(1) && self.tally.queued == 0 {
+            waiting = Some("no task is waiting".to_owned());
+        } else if waiting.is_none() && pilots == PilotCounts::default() && state.slots == 0 {
+            waiting = Some("no waiting task calls for a pilot here".to_owned());
+        }
+        SiteStatus {
+            name: state.site.name.clone(),
+            pilots,
+            slots: SlotCounts { total: state.slots, used: state.running },
+            waiting,
+        }
+    }
+
+    pub fn running_tasks(&self) -> impl Iterator<Item = RunningTask> {
+        self.workers.values().flat_map(|worker| {
+            worker.running.values().map(|held| RunningTask {
+                id: held.waiting.task.id,
+                attempts: held.waiting.task.history.attempts,
+                site: worker.record.site.clone(),
+                pilot: worker.record.pilot,
+                host: worker.record.node.clone(),
+                started: held.since.seconds(),
+            })
+        })
+    }
+}

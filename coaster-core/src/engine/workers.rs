@@ -1,0 +1,331 @@
+//! Workers as the engine sees them: joining, what each holds, heartbeats, and leaving.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use coaster_worker::protocol::{
+    AttemptId, Context, FromWorker, Grant, HEARTBEAT, Hello, Report, SILENCE, Size, TaskId,
+    ToWorker, WorkerId,
+};
+use rustc_hash::FxHashMap;
+
+use super::backlog::{LineId, Waiting};
+use super::outbox::AfterCommit;
+use super::{Action, Engine, Phase, Record, SiteId, WorkerRecord};
+use crate::text::count;
+use crate::units::Time;
+
+/// How long a worker whose connection broke may take to come back for its tasks.
+const RECONNECT_GRACE: Duration = Duration::from_secs(20);
+
+pub(super) struct Worker {
+    pub(super) record: WorkerRecord,
+    pub(super) site: SiteId,
+    pub(super) deadline: Option<Time>,
+    pub(super) walltime: Option<Duration>,
+    pub(super) is_stored: bool,
+    pub(super) is_leaving: bool,
+    pub(super) disconnected: Option<Time>,
+    heard: Time,
+    pinged: Option<Time>,
+    pub(super) round_trip: Option<Duration>,
+    /// Reports received, and how many of them the worker has been or will be told of.
+    reports: u64,
+    acknowledged: u64,
+
+    pub(super) running: FxHashMap<TaskId, Held>,
+    pub(super) used: Size,
+    /// Sent but not started. The worker starts them in this order as room appears, so the
+    /// engine knows what runs without being told.
+    pub(super) ahead: VecDeque<Held>,
+    pub(super) is_recalling: bool,
+    pub(super) holds_for: Option<LineId>,
+    /// A moving mean of its tasks' times, while they keep ending.
+    pub(super) pace: Option<Duration>,
+    pub(super) last_result: Time,
+    pub(super) context: Option<Arc<Context>>,
+}
+
+pub(super) struct Held {
+    pub(super) waiting: Waiting,
+    pub(super) since: Time,
+    /// It had all of the pilot's time before it.
+    pub(super) had_whole_pilot: bool,
+    pub(super) is_cancelled: bool,
+}
+
+impl Held {
+    pub(super) fn attempt(&self) -> AttemptId {
+        AttemptId { task: self.waiting.task.id, number: self.waiting.task.history.attempts }
+    }
+}
+
+impl Worker {
+    pub(super) fn free(&self) -> Size {
+        self.record.capacity.minus(self.used)
+    }
+
+    pub(super) fn takes_tasks(&self) -> bool {
+        self.is_stored && !self.is_leaving && self.disconnected.is_none()
+    }
+
+    pub(super) fn held(&self) -> impl Iterator<Item = &Held> {
+        self.running.values().chain(&self.ahead)
+    }
+
+    fn holds(&self, attempt: AttemptId) -> bool {
+        let is_it = |held: &Held| held.attempt() == attempt;
+        self.running.get(&attempt.task).is_some_and(is_it) || self.ahead.iter().any(is_it)
+    }
+
+    /// In id order, so that nothing depends on a hash table's.
+    fn held_ids(&self, filter: impl Fn(&Held) -> bool) -> Vec<TaskId> {
+        let held = self.held().filter(|held| filter(held));
+        let mut ids: Vec<_> = held.map(|held| held.waiting.task.id).collect();
+        ids.sort_unstable();
+        ids
+    }
+}
+
+impl Engine {
+    pub(super) fn connected(&mut self, hello: Hello) {
+        let id = hello.worker;
+        if !self.workers.contains_key(&id) && !self.enrol(&hello) {
+            self.out.send(id, ToWorker::Dismiss);
+            return self.out.push(Action::Hangup(id));
+        }
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        (worker.disconnected, worker.heard, worker.pinged) = (None, self.now, Some(self.now));
+        (worker.reports, worker.acknowledged) = (hello.acknowledged, hello.acknowledged);
+        (worker.is_recalling, worker.context) = (false, None);
+        let env = &self.sites[worker.site.0].site.env;
+        let site_env =
+            env.iter().map(|(name, value)| (name.as_str().into(), value.as_str().into()));
+        let capacity = worker.record.capacity;
+        self.out.send(id, ToWorker::Welcome { capacity, site_env: Arc::new(site_env.collect()) });
+        self.out.send(id, ToWorker::Ping);
+        if worker.is_leaving {
+            self.out.send(id, ToWorker::Dismiss);
+        }
+        let holding: rustc_hash::FxHashSet<_> = hello.holding.iter().collect();
+        for task in worker.held_ids(|held| held.is_cancelled && holding.contains(&held.attempt())) {
+            self.out.send(id, ToWorker::Kill(task));
+        }
+        let never_started = worker.held_ids(|held| !holding.contains(&held.attempt()));
+        self.take_back(id, never_started);
+    }
+
+    /// Returns whether the worker is wanted.
+    fn enrol(&mut self, hello: &Hello) -> bool {
+        let is_open = matches!(self.phase, Phase::Running | Phase::Draining(_));
+        // One that holds tasks was given up for lost, and they have gone elsewhere.
+        if !is_open || !hello.holding.is_empty() {
+            return false;
+        }
+        let Some((site, walltime)) = self.join_pilot(hello) else { return false };
+        let state = &self.sites[site.0];
+        let Some(offer) = &state.offer else { return false };
+        let record = WorkerRecord {
+            id: hello.worker,
+            site: state.site.name.clone(),
+            pilot: hello.pilot,
+            node: hello.node.clone(),
+            capacity: state.site.capacity(offer, &hello.grant),
+            joined: self.now,
+            left: None,
+        };
+        self.check_grant(site, &hello.node, &hello.grant);
+        self.sites[site.0].slots += record.capacity.slots;
+        if let Some(pilot) = hello.pilot.and_then(|pilot| self.pilots.get_mut(&pilot)) {
+            pilot.cores += record.capacity.cores;
+        }
+        self.out.record(Record::Worker(record.clone()));
+        self.out.after_commit(AfterCommit::Admit(hello.worker));
+        let worker = Worker {
+            record,
+            site,
+            deadline: hello.time_left.map(|left| self.now + left),
+            walltime,
+            is_stored: false,
+            is_leaving: false,
+            disconnected: None,
+            heard: self.now,
+            pinged: None,
+            round_trip: None,
+            reports: 0,
+            acknowledged: 0,
+            running: FxHashMap::default(),
+            used: Size::default(),
+            ahead: VecDeque::new(),
+            is_recalling: false,
+            holds_for: None,
+            pace: None,
+            last_result: self.now,
+            context: None,
+        };
+        self.workers.insert(hello.worker, worker);
+        true
+    }
+
+    /// Says once per site that workers get less than was meant.
+    fn check_grant(&mut self, site: SiteId, node: &str, grant: &Grant) {
+        let state = &mut self.sites[site.0];
+        let asked = state.offer.as_ref().and_then(|offer| offer.cores);
+        let warning = match (grant.cores, asked) {
+            _ if state.has_warned_of_grant || !state.site.is_batch() => return,
+            (Some(granted), Some(asked)) if granted < asked => format!(
+                "short grant: asked for {asked} cores on each node, and {node} was granted \
+                 {granted}, so it runs no more than that; {}",
+                crate::scheduler::short_grant_cure(&state.site)
+            ),
+            _ if grant.affinity < grant.cores.or(asked).unwrap_or(0).min(grant.machine_cores) => {
+                format!(
+                    "the worker on {node} is pinned to {}, fewer than it was granted, and its \
+                     tasks will share them; try another `launcher`, or remove the CPU binding",
+                    count(grant.affinity, "CPU")
+                )
+            }
+            _ => return,
+        };
+        state.has_warned_of_grant = true;
+        self.warn(site, warning);
+    }
+
+    pub(super) fn admit(&mut self, id: WorkerId) {
+        if let Some(worker) = self.workers.get_mut(&id) {
+            worker.is_stored = true;
+            self.stirred.push(id);
+        }
+    }
+
+    pub(super) fn received(&mut self, id: WorkerId, message: FromWorker) {
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        worker.heard = self.now;
+        match message {
+            FromWorker::Report(report) => {
+                worker.reports += 1;
+                if worker.reports == worker.acknowledged + 1 {
+                    self.stirred.push(id);
+                }
+                // A report that is not for a held attempt is a repeat.
+                match report {
+                    Report::Output(chunk) if worker.holds(chunk.attempt) => {
+                        self.out.record(Record::Output(id, chunk));
+                    }
+                    Report::Finished(attempt, outcome) if worker.holds(attempt) => {
+                        self.finished(id, attempt.task, outcome);
+                    }
+                    _ => {}
+                }
+            }
+            FromWorker::Returned(tasks) => {
+                worker.is_recalling = false;
+                self.take_back(id, tasks);
+            }
+            FromWorker::Pong => {
+                if let Some(sample) = worker.pinged.take().map(|sent| self.now.since(sent)) {
+                    worker.round_trip =
+                        Some(worker.round_trip.map_or(sample, |old| (old + sample) / 2));
+                }
+            }
+            FromWorker::Leaving => {
+                worker.is_leaving = true;
+                self.stirred.push(id);
+            }
+        }
+    }
+
+    /// Acknowledges the worker's reports so far, once they are on disk.
+    pub(super) fn acknowledge(&mut self, id: WorkerId) {
+        if let Some(worker) = self.workers.get_mut(&id)
+            && worker.acknowledged < worker.reports
+        {
+            worker.acknowledged = worker.reports;
+            self.out.after_commit(AfterCommit::Acknowledge(id, worker.reports));
+            if worker.is_leaving {
+                self.out.hurry();
+            }
+        }
+    }
+
+    pub(super) fn disconnected(&mut self, id: WorkerId) {
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        let is_past_deadline = worker.deadline.is_some_and(|deadline| self.now >= deadline);
+        if worker.is_leaving || is_past_deadline {
+            return self.remove_worker(id);
+        }
+        worker.disconnected = Some(self.now);
+        self.stirred.push(id);
+        if let Some(pilot) = worker.record.pilot.and_then(|pilot| self.pilots.get_mut(&pilot)) {
+            pilot.is_suspect = true;
+        }
+        self.review_soon();
+    }
+
+    pub(super) fn dismiss(&mut self, id: WorkerId) {
+        match self.workers.get_mut(&id) {
+            Some(worker) if worker.disconnected.is_some() => self.remove_worker(id),
+            Some(worker) if !worker.is_leaving => {
+                worker.is_leaving = true;
+                self.out.send(id, ToWorker::Dismiss);
+                self.stirred.push(id);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn heartbeat(&mut self) {
+        // If the core itself was stopped, the workers' silence says nothing about them.
+        let was_asleep = self.now > self.next_heartbeat + HEARTBEAT;
+        self.next_heartbeat = self.now + HEARTBEAT;
+        let mut lost = Vec::new();
+        let mut stalled = Vec::new();
+        for (&id, worker) in &mut self.workers {
+            if was_asleep {
+                (worker.heard, worker.pinged) = (self.now, None);
+                worker.disconnected = worker.disconnected.and(Some(self.now));
+            }
+            let is_overdue = worker.disconnected.is_some_and(|t| self.now >= t + RECONNECT_GRACE);
+            if is_overdue || self.now >= worker.heard + SILENCE {
+                lost.push(id);
+            } else if worker.disconnected.is_none() {
+                worker.pinged.get_or_insert(self.now);
+                self.out.send(id, ToWorker::Ping);
+                if self.now >= worker.last_result + HEARTBEAT && worker.pace.take().is_some() {
+                    stalled.push(id);
+                }
+            }
+        }
+        // Tasks held behind a long one should count as demand again.
+        stalled.into_iter().for_each(|id| self.recall(id, usize::MAX));
+        for id in lost {
+            self.out.push(Action::Hangup(id));
+            self.remove_worker(id);
+        }
+    }
+
+    /// Forgets a worker, and queues whatever it still held.
+    pub(super) fn remove_worker(&mut self, id: WorkerId) {
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        let was_expected = std::mem::replace(&mut worker.is_leaving, true);
+        let (site, node) = (worker.site, worker.record.node.clone());
+        let unstarted = worker.ahead.iter().map(|held| held.waiting.task.id).collect();
+        self.take_back(id, unstarted);
+        let running = self.workers[&id].held_ids(|_| true);
+        if !was_expected {
+            let tasks = count(running.len() as u64, "running task");
+            self.warn(site, format_args!("lost the worker on {node}, with {tasks}"));
+        }
+        running.into_iter().for_each(|task| self.interrupted(id, task, None));
+        self.hold_for(id, None);
+        self.open.remove(&id);
+        self.stocked.remove(&id);
+        let Some(Worker { mut record, .. }) = self.workers.remove(&id) else { return };
+        self.sites[site.0].slots -= record.capacity.slots;
+        record.left = Some(self.now);
+        record.pilot.into_iter().for_each(|pilot| self.leave_pilot(pilot, &record));
+        self.out.record(Record::Worker(record));
+        self.review_soon();
+    }
+}

@@ -1,0 +1,5 @@
+//! The `coaster` program.
+
+fn main() -> std::process::ExitCode {
+    coaster_core::cli::main(std::env::args_os())
+}

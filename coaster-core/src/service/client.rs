@@ -1,0 +1,134 @@
+//! A run as other commands see it: through its owner while that lives, and from disk afterwards.
+
+use std::time::Duration;
+
+use coaster_worker::access::{Owner, OwnerState, host_name};
+use coaster_worker::dial::dial;
+use coaster_worker::link::{self, Caller, Link};
+use coaster_worker::protocol::TaskId;
+use rustix::process::{Pid, test_kill_process};
+
+use super::ownership::STALE;
+use super::requests::{Answer, Query, Request};
+use crate::problem::{Problem, Result};
+use crate::store::{RunDir, Store};
+
+pub struct Run {
+    pub dir: RunDir,
+    way: Way,
+}
+
+enum Way {
+    Live(Box<Link>),
+    Ended(Box<Store>),
+}
+
+impl Run {
+    pub async fn open(dir: RunDir) -> Result<Run> {
+        let way = Way::find(&dir).await?;
+        Ok(Run { dir, way })
+    }
+
+    pub fn is_live(&self) -> bool {
+        matches!(self.way, Way::Live(_))
+    }
+
+    pub async fn ask(&mut self, query: Query) -> Result<Answer> {
+        self.request(Request::Query(query)).await
+    }
+
+    /// Returns how many of them were unfinished.
+    pub async fn cancel_tasks(&mut self, ids: Vec<TaskId>) -> Result<usize> {
+        match self.request(Request::CancelTasks(ids)).await? {
+            Answer::Unfinished(tasks) => Ok(tasks.len()),
+            other => Err(other.unexpected()),
+        }
+    }
+
+    /// Returns when the owner has cleared its pilots away.
+    pub async fn cancel(&mut self) -> Result<()> {
+        self.request(Request::CancelRun).await?;
+        while matches!(self.ask(Query::Status).await?, Answer::Status(status) if status.state == super::RunState::Running)
+        {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        Ok(())
+    }
+
+    async fn request(&mut self, request: Request) -> Result<Answer> {
+        for _ in 0..3 {
+            match (&mut self.way, &request) {
+                (Way::Live(link), _) => {
+                    let _ = link::send(&mut link.writer, &request).await;
+                    if let Ok(Some(answer)) = link.reader.receive::<Option<Result<Answer>>>().await
+                    {
+                        return answer;
+                    }
+                }
+                (Way::Ended(store), Request::Query(query)) => return query.answer(store),
+                (Way::Ended(_), Request::CancelTasks(_)) => {
+                    return Ok(Answer::Unfinished(Vec::new()));
+                }
+                (Way::Ended(_), Request::CancelRun) => return Ok(Answer::Done),
+            }
+            // The run may have ended under us.
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            self.way = Way::find(&self.dir).await?;
+        }
+        Err(Problem::new(format!("the core of {} keeps breaking the connection", self.dir)))
+    }
+}
+
+impl Answer {
+    pub fn unexpected(&self) -> Problem {
+        Problem::new("the run's core answered another question")
+    }
+}
+
+impl Way {
+    async fn find(dir: &RunDir) -> Result<Way> {
+        let access = dir.access();
+        let mut tries = 0;
+        while let Some(owner) = living_owner(dir)? {
+            match dial(&owner, &access.key()?).await {
+                Ok((mut link, _)) => {
+                    let _ = link::send(&mut link.writer, &Caller::Client).await;
+                    return Ok(Way::Live(Box::new(link)));
+                }
+                // It may be just ending.
+                Err(_) if tries < 2 => tries += 1,
+                Err(error) => {
+                    return Err(Problem::new(format!(
+                        "{dir} is owned by process {} on {}: {error}",
+                        owner.pid, owner.host
+                    ))
+                    .remedy(format!(
+                        "run this command on {}; if that process is dead, wait a minute",
+                        owner.host
+                    )));
+                }
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        Ok(Way::Ended(Box::new(Store::read(dir)?)))
+    }
+}
+
+pub fn living_owner(dir: &RunDir) -> Result<Option<Owner>> {
+    let access = dir.access();
+    // A run that was copied without its private folder can still be read.
+    if !access.0.exists() {
+        return Ok(None);
+    }
+    let (number, owner) = access.owner()?;
+    let age =
+        std::fs::metadata(access.owner_path(number))?.modified()?.elapsed().unwrap_or_default();
+    let is_alive = if owner.host == host_name() {
+        // The port tells it from another process with a reused id, and from a zombie.
+        Pid::from_raw(owner.pid as i32).is_some_and(|pid| test_kill_process(pid).is_ok())
+            && std::net::TcpStream::connect(("127.0.0.1", owner.port)).is_ok()
+    } else {
+        age < STALE
+    };
+    Ok((owner.state == OwnerState::Running && is_alive).then_some(owner))
+}

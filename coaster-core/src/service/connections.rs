@@ -1,0 +1,196 @@
+//! The core's end of every link: accepting callers, and carrying workers' messages in batches.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use coaster_worker::link::{self, Caller, Key, Link};
+use coaster_worker::protocol::{FromWorker, Hello, Report, SILENCE, ToWorker, WorkerId};
+use rustc_hash::FxHashMap;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::time::{sleep, timeout};
+
+use super::{Handle, Input};
+use crate::engine::Event;
+
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(20);
+
+/// Output that has been received and not yet written. Beyond it, workers are made to wait.
+const OUTPUT_IN_FLIGHT: u32 = 8 << 20;
+
+/// A worker may be on its second connection before the first is seen to have broken.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct ConnectionId(u64);
+
+pub(super) enum Traffic {
+    Opened(ConnectionId, Box<Hello>, mpsc::UnboundedSender<Vec<u8>>),
+    Messages(ConnectionId, WorkerId, Vec<FromWorker>, Option<OwnedSemaphorePermit>),
+    Closed(ConnectionId, WorkerId),
+}
+
+struct Connection {
+    id: ConnectionId,
+    writer: mpsc::UnboundedSender<Vec<u8>>,
+    unsent: Vec<u8>,
+}
+
+#[derive(Default)]
+pub(super) struct Connections {
+    by_worker: FxHashMap<WorkerId, Connection>,
+    with_unsent: Vec<WorkerId>,
+}
+
+impl Connections {
+    /// Turns traffic into events. The permit, if any, is to be dropped once its output is written.
+    pub(super) fn take(
+        &mut self,
+        traffic: Traffic,
+        mut handle: impl FnMut(Event),
+    ) -> Option<OwnedSemaphorePermit> {
+        let is_current =
+            |id, worker| self.by_worker.get(&worker).is_some_and(|current| current.id == id);
+        match traffic {
+            Traffic::Opened(id, hello, writer) => {
+                self.by_worker.insert(hello.worker, Connection { id, writer, unsent: Vec::new() });
+                handle(Event::Connected(*hello));
+            }
+            Traffic::Messages(id, worker, messages, permit) if is_current(id, worker) => {
+                messages.into_iter().for_each(|message| handle(Event::Received(worker, message)));
+                return permit;
+            }
+            Traffic::Closed(id, worker) if is_current(id, worker) => {
+                self.by_worker.remove(&worker);
+                handle(Event::Disconnected(worker));
+            }
+            Traffic::Messages(..) | Traffic::Closed(..) => {}
+        }
+        None
+    }
+
+    pub(super) fn send(&mut self, worker: WorkerId, message: &ToWorker) {
+        if let Some(connection) = self.by_worker.get_mut(&worker) {
+            if connection.unsent.is_empty() {
+                self.with_unsent.push(worker);
+            }
+            link::encode(message, &mut connection.unsent);
+        }
+    }
+
+    pub(super) fn hang_up(&mut self, worker: WorkerId) {
+        if let Some(Connection { writer, unsent, .. }) = self.by_worker.remove(&worker) {
+            let _ = writer.send(unsent);
+        }
+    }
+
+    pub(super) fn flush(&mut self) {
+        for worker in self.with_unsent.drain(..) {
+            if let Some(connection) = self.by_worker.get_mut(&worker) {
+                let _ = connection.writer.send(std::mem::take(&mut connection.unsent));
+            }
+        }
+    }
+}
+
+pub(super) async fn accept(listener: TcpListener, key: Key, handle: Handle) {
+    let budget = Arc::new(Semaphore::new(OUTPUT_IN_FLIGHT as usize));
+    for id in (0..).map(ConnectionId) {
+        match listener.accept().await {
+            Ok((socket, _)) => {
+                tokio::task::spawn_local(serve(
+                    id,
+                    socket,
+                    key.clone(),
+                    handle.clone(),
+                    budget.clone(),
+                ));
+            }
+            Err(_) => {
+                // Only now, since pilots inherit the limit.
+                let limit = getrlimit(Resource::Nofile);
+                let _ = setrlimit(
+                    Resource::Nofile,
+                    rustix::process::Rlimit { current: limit.maximum, ..limit },
+                );
+                sleep(Duration::from_millis(50)).await;
+            }
+        }
+    }
+}
+
+async fn serve(
+    id: ConnectionId,
+    socket: TcpStream,
+    key: Key,
+    handle: Handle,
+    budget: Arc<Semaphore>,
+) -> io::Result<()> {
+    let greet = async {
+        let mut link = key.accept(socket).await?;
+        io::Result::Ok((link.reader.receive().await?, link))
+    };
+    match timeout(HANDSHAKE_LIMIT, Box::pin(greet)).await?? {
+        (Caller::Client, link) => serve_client(link, &handle).await,
+        (Caller::Worker(hello), link) => {
+            let worker = hello.worker;
+            let result = serve_worker(id, hello, link, &handle, &budget).await;
+            handle.input(Input::Traffic(Traffic::Closed(id, worker)));
+            result
+        }
+    }
+}
+
+async fn serve_client(mut link: Link, handle: &Handle) -> io::Result<()> {
+    loop {
+        let (sender, receiver) = oneshot::channel();
+        handle.input(Input::Request(link.reader.receive().await?, sender));
+        let answer = receiver.await.ok();
+        link::send(&mut link.writer, &answer).await?;
+    }
+}
+
+async fn serve_worker(
+    id: ConnectionId,
+    hello: Hello,
+    link: Link,
+    handle: &Handle,
+    budget: &Arc<Semaphore>,
+) -> io::Result<()> {
+    let Link { mut reader, mut writer } = link;
+    let (sender, mut outgoing) = mpsc::unbounded_channel::<Vec<u8>>();
+    let worker = hello.worker;
+    handle.input(Input::Traffic(Traffic::Opened(id, Box::new(hello), sender)));
+    let read = async {
+        loop {
+            let messages = reader.receive_batch().await?;
+            let permit = match output_size(&messages) {
+                0 => None,
+                bytes => budget.clone().acquire_many_owned(bytes).await.ok(),
+            };
+            handle.input(Input::Traffic(Traffic::Messages(id, worker, messages, permit)));
+        }
+    };
+    let write = async {
+        while let Some(frames) = outgoing.recv().await {
+            timeout(SILENCE, link::write(&mut writer, &frames)).await??;
+        }
+        // Closing on unread data would reset the connection, and lose our last words.
+        timeout(SILENCE, writer.shutdown()).await??;
+        sleep(Duration::from_secs(2)).await;
+        Ok(())
+    };
+    tokio::select! {
+        ended = read => ended,
+        ended = write => ended,
+    }
+}
+
+fn output_size(messages: &[FromWorker]) -> u32 {
+    let sizes = messages.iter().map(|message| match message {
+        FromWorker::Report(Report::Output(chunk)) => chunk.bytes.len(),
+        _ => 0,
+    });
+    sizes.sum::<usize>().min(OUTPUT_IN_FLIGHT as usize) as u32
+}

@@ -1,0 +1,267 @@
+//! The shell around the engine: sockets, the store's thread, scheduler commands and timers.
+//!
+//! One loop on one thread feeds the engine and carries out its actions. Nothing here decides.
+
+mod agent;
+mod client;
+mod connections;
+mod local;
+mod ownership;
+mod process;
+mod requests;
+mod storage;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+pub use agent::{Agent, paths_for};
+pub use client::{Run, living_owner};
+use connections::{Connections, Traffic};
+pub use ownership::Ownership;
+pub use process::is_on_path;
+use requests::Request;
+pub use requests::{Answer, Query, RunState, RunStatus};
+use storage::Job;
+pub use storage::Storage;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
+
+use crate::engine::{Action, Config, Ending, Engine, Event, SiteId, Status, Tally};
+use crate::problem::Result;
+use crate::store::Store;
+use crate::units::Time;
+
+const STATUS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What the service tells whoever presents the run.
+pub enum News {
+    Status(Status),
+    /// More results are on disk.
+    Committed,
+    Tell(String),
+    Warn(String),
+    Ended(Ending, Tally),
+}
+
+enum Input {
+    Event(Event),
+    Traffic(Traffic),
+    Request(Request, oneshot::Sender<Result<Answer>>),
+    /// The store has answered a request, and the engine has its part to add.
+    Answered(Request, Result<Answer>, oneshot::Sender<Result<Answer>>),
+}
+
+/// Passes events to the engine from any thread.
+#[derive(Clone)]
+pub struct Handle(mpsc::UnboundedSender<Input>);
+
+impl Handle {
+    pub fn send(&self, event: Event) {
+        self.input(Input::Event(event));
+    }
+
+    /// Input that comes after the service has ended is of no interest.
+    fn input(&self, input: Input) {
+        let _ = self.0.send(input);
+    }
+}
+
+pub struct Service {
+    engine: Engine,
+    epoch: (Instant, Time),
+    handle: Handle,
+    inputs: mpsc::UnboundedReceiver<Input>,
+    connections: Connections,
+    storage: Storage,
+    jobs: Vec<Job>,
+    agents: Vec<Rc<Agent>>,
+    ownership: Ownership,
+    news: std::sync::mpsc::Sender<News>,
+    ending: Option<Ending>,
+}
+
+impl Service {
+    pub fn new(
+        config: Config,
+        agents: Vec<Rc<Agent>>,
+        store: Store,
+        mut ownership: Ownership,
+        news: std::sync::mpsc::Sender<News>,
+    ) -> Result<Service> {
+        let (sender, inputs) = mpsc::unbounded_channel();
+        let handle = Handle(sender);
+        let epoch = (Instant::now(), Time::now());
+        ownership.listen(handle.clone())?;
+        watch_signals(handle.clone())?;
+        Ok(Service {
+            engine: Engine::new(config, epoch.1),
+            epoch,
+            storage: Storage::start(store, handle.clone())?,
+            handle,
+            inputs,
+            connections: Connections::default(),
+            jobs: Vec::new(),
+            agents,
+            ownership,
+            news,
+            ending: None,
+        })
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    pub fn storage(&self) -> Storage {
+        self.storage.clone()
+    }
+
+    /// Runs until the engine exits.
+    pub async fn run(&mut self) -> (Ending, Status) {
+        let mut next_status = Instant::now();
+        loop {
+            self.turn().await;
+            if let Some(ending) = &self.ending {
+                let status = self.engine.status();
+                let _ = self.news.send(News::Ended(ending.clone(), status.tasks));
+                return (ending.clone(), status);
+            }
+            if Instant::now() >= next_status {
+                next_status = Instant::now() + STATUS_INTERVAL;
+                let _ = self.news.send(News::Status(self.engine.status()));
+            }
+        }
+    }
+
+    /// Goes on answering commands while the last output is printed.
+    pub async fn linger<T>(&mut self, printing: impl Future<Output = T>) -> T {
+        tokio::pin!(printing);
+        loop {
+            tokio::select! {
+                printed = &mut printing => return printed,
+                () = self.turn() => {}
+            }
+        }
+    }
+
+    pub async fn close(self) -> Result<()> {
+        let closed = self.storage.close().await;
+        self.ownership.release();
+        closed
+    }
+
+    /// The wall clock may step, so time is counted from one reading of it.
+    fn now(&self) -> Time {
+        self.epoch.1 + self.epoch.0.elapsed()
+    }
+
+    async fn turn(&mut self) {
+        let deadline = self.epoch.0 + self.engine.next_deadline().since(self.epoch.1);
+        let mut inputs = Vec::new();
+        let _ = tokio::time::timeout_at(deadline, self.inputs.recv_many(&mut inputs, 256)).await;
+        let now = self.now();
+        let permits: Vec<_> =
+            inputs.into_iter().filter_map(|input| self.take(now, input)).collect();
+        self.engine.advance(now);
+        while let Some(action) = self.engine.poll_action() {
+            self.act(action);
+        }
+        self.jobs.extend(permits);
+        self.connections.flush();
+        self.storage.send(std::mem::take(&mut self.jobs));
+    }
+
+    /// Returns a job that must follow the records that this input leads to.
+    fn take(&mut self, now: Time, input: Input) -> Option<Job> {
+        match input {
+            Input::Event(event) => {
+                if matches!(event, Event::Committed(_)) {
+                    let _ = self.news.send(News::Committed);
+                }
+                self.engine.handle(now, event);
+            }
+            Input::Traffic(traffic) => {
+                let engine = &mut self.engine;
+                return self
+                    .connections
+                    .take(traffic, |event| engine.handle(now, event))
+                    .map(Job::Release);
+            }
+            Input::Request(request, answer) => return self.serve(request, answer),
+            Input::Answered(request, found, answer) => self.complete(&request, found, answer),
+        }
+        None
+    }
+
+    fn act(&mut self, action: Action) {
+        match action {
+            Action::Send(worker, message) => self.connections.send(worker, &message),
+            Action::Hangup(worker) => self.connections.hang_up(worker),
+            Action::Load { shape, after, limit } => {
+                self.jobs.push(Job::Load { shape, after, limit })
+            }
+            Action::Record(record) => self.jobs.push(Job::Record(record)),
+            Action::Commit { mark, is_urgent } => self.jobs.push(Job::Commit { mark, is_urgent }),
+            Action::Submit(site, order) => {
+                self.call(site, async move |agent| {
+                    Event::Submitted(order.first, agent.submit(&order).await)
+                });
+            }
+            Action::Poll(site, jobs) => {
+                self.call(site, async move |agent| Event::Polled(site, agent.poll(&jobs).await));
+            }
+            Action::Inspect(site, pilots) => {
+                self.call(site, async move |agent| {
+                    Event::Inspected(site, agent.inspect(pilots).await)
+                });
+            }
+            Action::Cancel(site, jobs) => self.call(site, async move |agent| {
+                agent.cancel(&jobs).await;
+                Event::CancelReturned(site)
+            }),
+            Action::Tell(text) => drop(self.news.send(News::Tell(text))),
+            Action::Warn(text) => drop(self.news.send(News::Warn(text))),
+            Action::Exit(ending) => self.ending = Some(ending),
+        }
+    }
+
+    fn call(&self, site: SiteId, call: impl AsyncFnOnce(Rc<Agent>) -> Event + 'static) {
+        let (agent, handle) = (self.agents[site.0].clone(), self.handle.clone());
+        tokio::task::spawn_local(async move { handle.send(call(agent).await) });
+    }
+}
+
+fn watch_signals(handle: Handle) -> Result<()> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    tokio::task::spawn_local(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
+        handle.send(Event::End(Ending::Interrupted));
+        // A wrapper may pass on a Ctrl-C that reached us already.
+        let _ = tokio::time::timeout(Duration::from_secs(1), async {
+            while interrupt.recv().await.is_some() {}
+        })
+        .await;
+        interrupt.recv().await;
+        eprintln!("coaster: interrupted again; pilots may be left in the queue");
+        std::process::exit(130);
+    });
+    Ok(())
+}
+
+/// Runs `work` on this thread, with a few more for file access.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(4)
+        .build()?;
+    let result = tokio::task::LocalSet::new().block_on(&runtime, work);
+    runtime.shutdown_background();
+    result
+}

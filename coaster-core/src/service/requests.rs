@@ -1,0 +1,153 @@
+//! What commands may ask of a run, and how its owner answers.
+
+use coaster_worker::protocol::{Stream, TaskId};
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+use super::storage::Job;
+use super::{Input, Service};
+use crate::engine::{Ending, Event, SiteStatus, State, Status};
+use crate::problem::{Problem, Result};
+use crate::store::{Cursor, Page, Row, Store};
+use crate::task::ShapeId;
+
+/// A question that the store answers, whether the run is alive or not.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Query {
+    Status,
+    Rows { after: TaskId, only_failed: bool },
+    Output { task: TaskId, stream: Stream, from: Cursor },
+    Unfinished(Vec<TaskId>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Request {
+    Query(Query),
+    CancelTasks(Vec<TaskId>),
+    CancelRun,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Status(RunStatus),
+    Rows(Vec<Row>),
+    Output(Page),
+    Unfinished(Vec<(TaskId, ShapeId)>),
+    Done,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunStatus {
+    pub state: RunState,
+    /// Why it stopped.
+    pub reason: Option<String>,
+    pub status: Status,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RunState {
+    Running,
+    Finished,
+    Stopped,
+    Interrupted,
+    Cancelled,
+    /// Its core died without a word.
+    Dead,
+}
+
+impl Query {
+    pub(super) fn answer(&self, store: &Store) -> Result<Answer> {
+        Ok(match *self {
+            Query::Status => Answer::Status(stored_status(store)?),
+            Query::Rows { after, only_failed } => Answer::Rows(store.rows(after, only_failed)?),
+            Query::Output { task, stream, from } => {
+                Answer::Output(store.output(task, stream, from)?)
+            }
+            Query::Unfinished(ref ids) => Answer::Unfinished(store.unfinished(ids)?),
+        })
+    }
+}
+
+fn stored_status(store: &Store) -> Result<RunStatus> {
+    let (state, reason) = match store.ending()? {
+        None => (RunState::Dead, None),
+        Some(Ending::Complete) => (RunState::Finished, None),
+        Some(Ending::Stopped(problem)) => (RunState::Stopped, Some(problem.one_line())),
+        Some(Ending::Interrupted) => (RunState::Interrupted, None),
+        Some(Ending::Cancelled) => (RunState::Cancelled, None),
+    };
+    let sites = store
+        .run()?
+        .sites
+        .into_iter()
+        .map(|site| SiteStatus { name: site.name, ..SiteStatus::default() });
+    Ok(RunStatus {
+        state,
+        reason,
+        status: Status { tasks: store.tally()?, sites: sites.collect() },
+    })
+}
+
+impl Service {
+    /// Answers at once, or returns the job by which the store will.
+    pub(super) fn serve(
+        &mut self,
+        request: Request,
+        answer: oneshot::Sender<Result<Answer>>,
+    ) -> Option<Job> {
+        let query = match &request {
+            Request::Query(Query::Status) if self.ending.is_none() => {
+                let status = RunStatus {
+                    state: RunState::Running,
+                    reason: None,
+                    status: self.engine.status(),
+                };
+                let _ = answer.send(Ok(Answer::Status(status)));
+                return None;
+            }
+            Request::CancelRun => {
+                self.engine.handle(self.now(), Event::End(Ending::Cancelled));
+                let _ = answer.send(Ok(Answer::Done));
+                return None;
+            }
+            Request::Query(query) => query.clone(),
+            Request::CancelTasks(ids) => Query::Unfinished(ids.clone()),
+        };
+        let handle = self.handle.clone();
+        Some(Job::Visit(Box::new(move |store| {
+            handle.input(Input::Answered(
+                request,
+                store.and_then(|store| query.answer(store)),
+                answer,
+            ));
+        })))
+    }
+
+    pub(super) fn complete(
+        &mut self,
+        request: &Request,
+        mut found: Result<Answer>,
+        answer: oneshot::Sender<Result<Answer>>,
+    ) {
+        match (request, &mut found) {
+            (Request::CancelTasks(_), Ok(Answer::Unfinished(_))) if self.ending.is_some() => {
+                found = Err(Problem::new("the run has just ended"));
+            }
+            (Request::CancelTasks(_), Ok(Answer::Unfinished(tasks))) => {
+                self.engine.handle(self.now(), Event::CancelTasks(tasks.clone()));
+            }
+            (_, Ok(Answer::Rows(rows))) => {
+                for task in self.engine.running_tasks() {
+                    if let Ok(place) = rows.binary_search_by_key(&task.id, |row| row.id)
+                        && rows[place].state == State::Queued
+                    {
+                        rows[place].mark_running(task);
+                    }
+                }
+            }
+            _ => {}
+        }
+        let _ = answer.send(found);
+    }
+}

@@ -1,0 +1,184 @@
+//! The store's own thread. Commits that are not urgent wait a moment, to share one disk sync.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use coaster_worker::protocol::TaskId;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use super::Handle;
+use crate::engine::{Event, Record};
+use crate::problem::{Problem, Result};
+use crate::store::{Added, Store, SubmissionId};
+use crate::task::{NewTask, ShapeId};
+
+const GROUP_COMMIT: Duration = Duration::from_millis(50);
+
+/// Workers keep little more than this in memory, so such a volume is acknowledged at once.
+const GROUP_BYTES: usize = 2 << 20;
+
+type Visit = Box<dyn FnOnce(Result<&Store>) + Send>;
+
+pub(super) enum Job {
+    Record(Record),
+    Commit {
+        mark: u64,
+        is_urgent: bool,
+    },
+    Load {
+        shape: ShapeId,
+        after: TaskId,
+        limit: usize,
+    },
+    Add(SubmissionId, Vec<NewTask>, oneshot::Sender<Result<TaskId>>),
+    /// Sees only what is on disk.
+    Visit(Visit),
+    /// Lets a connection read on, now that its output is written.
+    Release(OwnedSemaphorePermit),
+    Close(oneshot::Sender<Result<()>>),
+}
+
+#[derive(Clone)]
+pub struct Storage(mpsc::Sender<Vec<Job>>);
+
+impl Storage {
+    pub(super) fn start(store: Store, handle: Handle) -> Result<Storage> {
+        let (sender, jobs) = mpsc::channel();
+        let keeper = Keeper { store, handle, due: None, mark: None, bytes: 0, failure: None };
+        std::thread::Builder::new().name("store".to_owned()).spawn(move || keeper.run(&jobs))?;
+        Ok(Storage(sender))
+    }
+
+    pub(super) fn send(&self, jobs: Vec<Job>) {
+        if !jobs.is_empty() {
+            let _ = self.0.send(jobs);
+        }
+    }
+
+    /// Adds tasks and tells the engine. Returns the first one's id.
+    pub async fn add(&self, submission: SubmissionId, tasks: Vec<NewTask>) -> Result<TaskId> {
+        let (sender, receiver) = oneshot::channel();
+        self.send(vec![Job::Add(submission, tasks, sender)]);
+        receiver.await?
+    }
+
+    /// Blocks, so it is for other threads than the service's.
+    pub fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (sender, receiver) = oneshot::channel();
+        self.send(vec![Job::Visit(Box::new(|store| drop(sender.send(store.and_then(read)))))]);
+        receiver.blocking_recv()?
+    }
+
+    pub(super) async fn close(&self) -> Result<()> {
+        let (sender, receiver) = oneshot::channel();
+        self.send(vec![Job::Close(sender)]);
+        receiver.await?
+    }
+}
+
+struct Keeper {
+    store: Store,
+    handle: Handle,
+    due: Option<Instant>,
+    mark: Option<u64>,
+    bytes: usize,
+    /// After a failed write nothing more is written, so that the last commit stays whole.
+    failure: Option<Problem>,
+}
+
+impl Keeper {
+    fn run(mut self, jobs: &mpsc::Receiver<Vec<Job>>) {
+        loop {
+            let wait =
+                self.due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            let batch = match jobs.recv_timeout(wait) {
+                Ok(batch) => batch,
+                Err(RecvTimeoutError::Timeout) => Vec::new(),
+                Err(RecvTimeoutError::Disconnected) => return,
+            };
+            // What is waiting already joins this commit, within bounds.
+            for job in batch.into_iter().chain(jobs.try_iter().take(64).flatten()) {
+                if let Job::Close(done) = job {
+                    let _ =
+                        done.send(if self.failure.is_none() { self.store.close() } else { Ok(()) });
+                    return;
+                }
+                self.work(job);
+            }
+            if self.bytes >= GROUP_BYTES || self.due.is_some_and(|due| due <= Instant::now()) {
+                self.commit();
+            }
+        }
+    }
+
+    fn work(&mut self, job: Job) {
+        match job {
+            Job::Record(record) => {
+                if let Record::Output(_, chunk) = &record {
+                    self.bytes += chunk.bytes.len();
+                }
+                self.attempt(|store| store.record(record));
+            }
+            Job::Commit { mark, is_urgent } => {
+                self.mark = Some(mark);
+                self.commit_within(if is_urgent { Duration::ZERO } else { GROUP_COMMIT });
+            }
+            Job::Load { shape, after, limit } => {
+                if let Some(tasks) = self.attempt(|store| store.load(shape, after, limit)) {
+                    self.handle.send(Event::Loaded { shape, tasks });
+                }
+            }
+            Job::Add(submission, tasks, done) => {
+                let mut added = Added::new();
+                let first =
+                    self.healthy().and_then(|store| store.add_tasks(submission, tasks, &mut added));
+                added
+                    .into_iter()
+                    .for_each(|(shape, count)| self.handle.send(Event::Added { shape, count }));
+                self.commit_within(GROUP_COMMIT);
+                let _ = done.send(first);
+            }
+            Job::Visit(visit) => {
+                self.commit();
+                visit(self.healthy().map(|store| &*store));
+            }
+            Job::Release(permit) => drop(permit),
+            Job::Close(_) => {}
+        }
+    }
+
+    fn commit_within(&mut self, delay: Duration) {
+        let due = Instant::now() + delay;
+        self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
+    }
+
+    fn commit(&mut self) {
+        (self.due, self.bytes) = (None, 0);
+        if let (Some(()), Some(mark)) = (self.attempt(Store::commit), self.mark.take()) {
+            self.handle.send(Event::Committed(mark));
+        }
+    }
+
+    fn healthy(&mut self) -> Result<&mut Store> {
+        self.failure.clone().map_or(Ok(&mut self.store), Err)
+    }
+
+    fn attempt<T>(&mut self, work: impl FnOnce(&mut Store) -> Result<T>) -> Option<T> {
+        let failure = match work(self.healthy().ok()?) {
+            Ok(value) => return Some(value),
+            Err(failure) => failure,
+        };
+        let problem = failure
+            .at(format_args!(
+                "cannot keep the run's record in {}",
+                self.store.dir().path().display()
+            ))
+            .remedy("check the free space and your quota there");
+        self.handle.send(Event::StoreFailed(problem.clone()));
+        self.failure = Some(problem);
+        None
+    }
+}

@@ -1,0 +1,111 @@
+//! Sites: where pilots go, and how they are shaped.
+
+mod node;
+mod settings;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+pub use node::{Facts, Offer};
+use serde::{Deserialize, Serialize};
+pub use settings::Settings;
+
+use crate::units::{Bytes, Span};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SchedulerKind {
+    Local,
+    Slurm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Allocation {
+    Dynamic,
+    Static,
+}
+
+/// A site's keys, with defaults filled in. `docs/sites.md` explains each.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Site {
+    #[serde(skip_deserializing)]
+    pub name: String,
+    pub scheduler: SchedulerKind,
+    pub queue: Option<String>,
+    pub account: Option<String>,
+
+    pub cores_per_node: Option<NonZeroU32>,
+    pub tasks_per_node: Option<NonZeroU32>,
+    pub oversubscribe: bool,
+    pub exclusive: bool,
+    pub memory_per_node: Option<Bytes>,
+    pub gpus_per_node: Option<u32>,
+
+    pub max_pilots: NonZeroU32,
+    pub pilot_time: Span,
+    pub max_nodes: NonZeroU32,
+    pub node_granularity: NonZeroU32,
+    pub max_tasks: Option<NonZeroU32>,
+    pub task_time: Option<Span>,
+    pub allocation: Allocation,
+    pub idle_timeout: Span,
+    pub orphan_timeout: Span,
+
+    pub arrays: bool,
+    pub max_submit_rate: Option<f64>,
+    pub poll_interval: Span,
+    pub max_queued_pilots: Option<NonZeroU32>,
+    pub max_node_hours: Option<f64>,
+
+    pub directives: Vec<String>,
+    pub skip_directives: Vec<String>,
+    pub setup: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub address: Option<String>,
+}
+
+impl Default for Site {
+    fn default() -> Site {
+        Site {
+            name: "local".to_owned(),
+            scheduler: SchedulerKind::Local,
+            queue: None,
+            account: None,
+            cores_per_node: None,
+            tasks_per_node: None,
+            oversubscribe: false,
+            exclusive: false,
+            memory_per_node: None,
+            gpus_per_node: None,
+            max_pilots: const { NonZeroU32::new(20).unwrap() },
+            pilot_time: Span(Duration::from_hours(1)),
+            max_nodes: NonZeroU32::MIN,
+            node_granularity: NonZeroU32::MIN,
+            max_tasks: None,
+            task_time: None,
+            allocation: Allocation::Dynamic,
+            idle_timeout: Span(Duration::from_mins(1)),
+            orphan_timeout: Span(Duration::from_mins(15)),
+            arrays: true,
+            max_submit_rate: None,
+            poll_interval: Span(Duration::from_mins(1)),
+            max_queued_pilots: None,
+            max_node_hours: None,
+            directives: Vec::new(),
+            skip_directives: Vec::new(),
+            setup: Vec::new(),
+            env: BTreeMap::new(),
+            address: None,
+        }
+    }
+}
+
+impl Site {
+    /// Whether its pilots are batch jobs, with a queue and a time limit.
+    pub fn is_batch(&self) -> bool {
+        self.scheduler != SchedulerKind::Local
+    }
+}

@@ -1,0 +1,111 @@
+//! Writing down what the engine records.
+
+use coaster_worker::protocol::Exit;
+use rusqlite::params;
+
+use super::Store;
+use crate::engine::{Record, State, TaskResult};
+use crate::problem::Result;
+use crate::units::Time;
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            State::Queued => "queued",
+            State::Running => "running",
+            State::Done => "done",
+            State::Failed => "failed",
+            State::Cancelled => "cancelled",
+        }
+    }
+}
+
+impl Store {
+    pub fn record(&mut self, record: Record) -> Result<()> {
+        self.begin()?;
+        let seconds = |time: Option<Time>| time.map(Time::seconds);
+        match record {
+            Record::Output(worker, chunk) => self.add_output(worker, &chunk)?,
+            Record::Result(result) => self.add_result(result)?,
+            Record::Ending(ending) => self.set_meta("ending", &ending)?,
+            Record::Requeued(task, history) => self.write(
+                "REPLACE INTO histories VALUES (?, ?, ?, ?)",
+                params![task.0, history.attempts, history.failures, history.losses],
+            )?,
+            Record::Worker(worker) => self.write(
+                "REPLACE INTO workers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                params![
+                    worker.id.0,
+                    worker.site,
+                    worker.pilot.map(|pilot| pilot.0),
+                    worker.node,
+                    worker.capacity.slots,
+                    worker.capacity.cores,
+                    i64::try_from(worker.capacity.memory).unwrap_or(i64::MAX),
+                    worker.capacity.gpus,
+                    worker.joined.seconds(),
+                    seconds(worker.left),
+                ],
+            )?,
+            Record::Pilot(pilot) => self.write(
+                "REPLACE INTO pilots VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                params![
+                    pilot.id.0,
+                    pilot.site,
+                    pilot.first.0,
+                    pilot.element,
+                    pilot.job,
+                    pilot.nodes,
+                    pilot.walltime.map(|walltime| walltime.as_secs_f64()),
+                    pilot.ordered.seconds(),
+                    seconds(pilot.submitted),
+                    seconds(pilot.started),
+                    seconds(pilot.ended),
+                ],
+            )?,
+        }
+        Ok(())
+    }
+
+    fn add_result(&mut self, result: TaskResult) -> Result<()> {
+        let (worker, outcome) = result.last.unzip();
+        let outcome = outcome.as_ref();
+        let mut printout = None;
+        if outcome.is_some_and(|outcome| outcome.has_output) {
+            self.last_printout += 1;
+            printout = Some(self.last_printout);
+            self.write("INSERT INTO printouts VALUES (?, ?)", params![printout, result.task.0])?;
+        }
+        let (exit_code, signal) = match outcome.and_then(|outcome| outcome.exit) {
+            Some(Exit::Code(code)) => (Some(code), None),
+            Some(Exit::Signal(signal)) => (None, Some(signal)),
+            None => (None, None),
+        };
+        let measured = outcome.filter(|outcome| outcome.exit.is_some());
+        self.write(
+            "INSERT INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            params![
+                result.task.0,
+                result.state.name(),
+                result.attempts,
+                result.error,
+                worker.map(|worker| worker.0),
+                exit_code,
+                signal,
+                outcome.map(|outcome| outcome.started.as_secs_f64()),
+                outcome.map(|outcome| (outcome.started + outcome.wall).as_secs_f64()),
+                measured.map(|outcome| outcome.cpu.as_secs_f64()),
+                measured.map(|outcome| outcome.max_rss as i64),
+                printout,
+            ],
+        )?;
+        self.tally.queued -= 1;
+        *self.tally.of(result.state) += 1;
+        Ok(())
+    }
+
+    pub(super) fn write(&self, sql: &str, values: impl rusqlite::Params) -> Result<()> {
+        self.db.prepare_cached(sql)?.execute(values)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+-- Format 1. Every later release must open it: add to it, or migrate it with a test.
+
+-- JSON values: `run`, `tally`, and `ending` once there is one.
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+
+-- `env` is NAME=value, each ended by NUL. `defaults` is JSON, for what tasks leave unsaid.
+CREATE TABLE submissions (
+    id INTEGER PRIMARY KEY, directory BLOB NOT NULL, env BLOB NOT NULL, defaults TEXT NOT NULL
+);
+
+CREATE TABLE shapes (id INTEGER PRIMARY KEY, shape TEXT NOT NULL);
+
+-- An argv is its words, each ended by NUL. `extra` is JSON, where the task has more keys.
+CREATE TABLE tasks (
+    id INTEGER PRIMARY KEY, submission INTEGER NOT NULL, shape INTEGER NOT NULL,
+    command BLOB NOT NULL, extra TEXT
+);
+-- Most runs have one shape, and pay nothing for this.
+CREATE INDEX tasks_by_shape ON tasks (shape) WHERE shape != 0;
+
+-- Tasks that were queued again after an attempt.
+CREATE TABLE histories (
+    task INTEGER PRIMARY KEY, attempts INTEGER NOT NULL, failures INTEGER NOT NULL,
+    losses INTEGER NOT NULL
+);
+
+-- Times are Unix seconds.
+CREATE TABLE results (
+    task INTEGER PRIMARY KEY, state TEXT NOT NULL, attempts INTEGER NOT NULL, error TEXT,
+    worker INTEGER, exit_code INTEGER, signal INTEGER, started REAL, ended REAL,
+    cpu_seconds REAL, max_rss_bytes INTEGER, printout INTEGER
+);
+CREATE INDEX failed_results ON results (task) WHERE state = 'failed';
+
+-- Tasks with output, in the order of their ends.
+CREATE TABLE printouts (id INTEGER PRIMARY KEY, task INTEGER NOT NULL);
+
+-- Where in output.log each piece of a stream (1 or 2) lies.
+CREATE TABLE output (
+    task INTEGER, attempt INTEGER, worker INTEGER, stream INTEGER, position INTEGER,
+    offset INTEGER NOT NULL, length INTEGER NOT NULL,
+    PRIMARY KEY (task, attempt, worker, stream, position)
+) WITHOUT ROWID;
+
+CREATE TABLE workers (
+    id INTEGER PRIMARY KEY, site TEXT NOT NULL, pilot INTEGER, node TEXT NOT NULL,
+    slots INTEGER NOT NULL, cores INTEGER NOT NULL, memory INTEGER NOT NULL, gpus INTEGER NOT NULL,
+    joined REAL NOT NULL, departed REAL
+);
+
+CREATE TABLE pilots (
+    id INTEGER PRIMARY KEY, site TEXT NOT NULL, first INTEGER NOT NULL, element INTEGER, job TEXT,
+    nodes INTEGER NOT NULL, walltime REAL, ordered REAL NOT NULL, submitted REAL, started REAL,
+    ended REAL
+);

@@ -1,0 +1,238 @@
+//! The backlog on disk: adding tasks, and loading them for the engine a window at a time.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bstr::{BString, ByteSlice};
+use coaster_worker::protocol::{Command, Context, Program, TaskId};
+use rusqlite::{Connection, OptionalExtension, params};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+use crate::engine::{History, Task};
+use crate::problem::{Problem, Result};
+use crate::task::{self, MAX_SHAPES, MAX_TASKS, NewTask, Shape, ShapeId, Wants};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SubmissionId(i64);
+
+/// How many tasks of each shape were added.
+pub type Added = BTreeMap<ShapeId, u64>;
+
+pub(super) struct Cache {
+    shapes: FxHashMap<Shape, ShapeId>,
+    submissions: FxHashMap<SubmissionId, (Arc<Context>, Arc<Wants>)>,
+}
+
+/// A task's keys other than its command.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Extra {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cwd: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    env: Vec<(String, String)>,
+    wants: Wants,
+}
+
+impl Extra {
+    pub(super) fn parse(json: Option<&str>) -> Result<Extra> {
+        Ok(json.map(serde_json::from_str).transpose()?.unwrap_or_default())
+    }
+}
+
+impl Cache {
+    pub(super) fn read(db: &Connection) -> Result<Cache> {
+        let mut select = db.prepare("SELECT shape, id FROM shapes")?;
+        let shapes = select.query_and_then([], |row| -> Result<_> {
+            Ok((serde_json::from_str(row.get_ref(0)?.as_str()?)?, ShapeId(row.get(1)?)))
+        })?;
+        Ok(Cache { shapes: shapes.collect::<Result<_>>()?, submissions: FxHashMap::default() })
+    }
+}
+
+impl Store {
+    pub fn add_submission(&mut self, context: &Context, defaults: &Wants) -> Result<SubmissionId> {
+        self.begin()?;
+        let env = context.env.iter().map(|(name, value)| [name, &b"="[..], value].concat());
+        self.db.execute(
+            "INSERT INTO submissions (directory, env, defaults) VALUES (?, ?, ?)",
+            params![context.directory.as_slice(), nul_ended(env), serde_json::to_string(defaults)?],
+        )?;
+        Ok(SubmissionId(self.db.last_insert_rowid()))
+    }
+
+    /// Gives the tasks the next ids, of which it returns the first.
+    pub fn add_tasks(
+        &mut self,
+        submission: SubmissionId,
+        tasks: Vec<NewTask>,
+        added: &mut Added,
+    ) -> Result<TaskId> {
+        self.begin()?;
+        let first = self.tally.total() + 1;
+        if first + tasks.len() as u64 - 1 > MAX_TASKS.into() {
+            return Err(task::too_many());
+        }
+        let (_, defaults) = self.submission(submission)?;
+        let shapes = tasks.iter().map(|task| self.shape_id(task.wants.or(&defaults).shape()));
+        let shapes: Vec<ShapeId> = shapes.collect::<Result<_>>()?;
+        let mut insert = self.db.prepare_cached("INSERT INTO tasks VALUES (?, ?, ?, ?, ?)")?;
+        for (NewTask { name, program, wants, .. }, shape) in tasks.into_iter().zip(shapes) {
+            let extra = Extra {
+                name,
+                cwd: program.cwd.map(|cwd| cwd.to_string()),
+                env: program
+                    .env
+                    .iter()
+                    .map(|(name, value)| (name.to_string(), value.to_string()))
+                    .collect(),
+                wants,
+            };
+            let extra =
+                (extra != Extra::default()).then(|| serde_json::to_string(&extra)).transpose()?;
+            let command = match program.command {
+                Command::Shell(line) => line.into(),
+                Command::Argv(argv) => nul_ended(argv.iter()),
+            };
+            insert.execute(params![
+                self.tally.total() as i64 + 1,
+                submission.0,
+                shape.0,
+                command,
+                extra
+            ])?;
+            self.tally.queued += 1;
+            *added.entry(shape).or_default() += 1;
+        }
+        Ok(TaskId(first as u32))
+    }
+
+    fn shape_id(&mut self, shape: Shape) -> Result<ShapeId> {
+        if let Some(&id) = self.cache.shapes.get(&shape) {
+            return Ok(id);
+        }
+        if self.cache.shapes.len() >= MAX_SHAPES {
+            return Err(Problem::new(format!(
+                "tasks have more than {MAX_SHAPES} combinations of cores, memory, gpus, time and sites"
+            ))
+            .remedy("round their requests to fewer values"));
+        }
+        let id = ShapeId(self.cache.shapes.len() as u32);
+        self.db.execute(
+            "INSERT INTO shapes VALUES (?, ?)",
+            params![id.0, serde_json::to_string(&shape)?],
+        )?;
+        self.cache.shapes.insert(shape, id);
+        Ok(id)
+    }
+
+    fn submission(&mut self, id: SubmissionId) -> Result<(Arc<Context>, Arc<Wants>)> {
+        if let Some(known) = self.cache.submissions.get(&id) {
+            return Ok(known.clone());
+        }
+        let select = "SELECT directory, env, defaults FROM submissions WHERE id = ?";
+        let (directory, env, defaults): (Vec<u8>, Vec<u8>, String) =
+            self.db.query_one(select, [id.0], |row| row.try_into())?;
+        let env = words(&env).filter_map(|entry| entry.split_once_str("="));
+        let env = env.map(|(name, value)| (name.into(), value.into())).collect();
+        let context = Context { directory: directory.into(), env };
+        let found = (Arc::new(context), Arc::new(serde_json::from_str(&defaults)?));
+        if self.cache.submissions.len() >= 256 {
+            self.cache.submissions.clear();
+        }
+        self.cache.submissions.insert(id, found.clone());
+        Ok(found)
+    }
+
+    /// The next tasks of a shape that have no result.
+    pub fn load(&mut self, shape: ShapeId, after: TaskId, limit: usize) -> Result<Vec<Task>> {
+        let select = format!(
+            "SELECT id, submission, command, extra, h.attempts, failures, losses
+             FROM tasks LEFT JOIN histories h ON h.task = id
+             WHERE {} AND id > ?2 AND NOT EXISTS (SELECT 1 FROM results r WHERE r.task = id)
+             ORDER BY id LIMIT ?3",
+            // Only this wording lets SQLite use the partial index.
+            if shape.0 == 0 { "shape = ?1" } else { "shape = ?1 AND shape != 0" }
+        );
+        let mut select = self.db.prepare_cached(&select)?;
+        let rows =
+            select.query_and_then(params![shape.0, after.0, limit as i64], |row| -> Result<_> {
+                let count =
+                    |column| row.get::<_, Option<u32>>(column).map(Option::unwrap_or_default);
+                let history =
+                    History { attempts: count(4)?, failures: count(5)?, losses: count(6)? };
+                let extra = Extra::parse(row.get_ref(3)?.as_str_or_null()?)?;
+                let program = Program {
+                    command: command(row.get_ref(2)?.as_blob()?),
+                    cwd: extra.cwd.map(Into::into),
+                    env: extra
+                        .env
+                        .into_iter()
+                        .map(|(name, value)| (name.into(), value.into()))
+                        .collect(),
+                };
+                let own = (extra.wants != Wants::default()).then(|| Box::new(extra.wants));
+                Ok((
+                    TaskId(row.get(0)?),
+                    SubmissionId(row.get(1)?),
+                    Arc::new(program),
+                    own,
+                    history,
+                ))
+            });
+        let rows: Vec<_> = rows?.collect::<Result<_>>()?;
+        drop(select);
+        let tasks = rows.into_iter().map(|(id, submission, program, own, history)| {
+            let (context, defaults) = self.submission(submission)?;
+            let wants = own.map(|own| Arc::new(own.or(&defaults))).unwrap_or(defaults);
+            Ok(Task { id, shape, wants, program, context, history })
+        });
+        tasks.collect()
+    }
+
+    /// Those of `ids` that have no result, with their shapes.
+    pub fn unfinished(&self, ids: &[TaskId]) -> Result<Vec<(TaskId, ShapeId)>> {
+        let mut select = self.db.prepare_cached(
+            "SELECT shape FROM tasks WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM results WHERE task = ?1)",
+        )?;
+        let mut found = Vec::new();
+        for &id in ids {
+            self.check_id(id)?;
+            found
+                .extend(select.query_one([id.0], |row| Ok((id, ShapeId(row.get(0)?)))).optional()?);
+        }
+        Ok(found)
+    }
+
+    pub(super) fn check_id(&self, id: TaskId) -> Result<()> {
+        let total = self.tally.total();
+        if (1..=total).contains(&id.0.into()) {
+            return Ok(());
+        }
+        Err(Problem::new(format!("{} has no task {id}", self.dir))
+            .remedy(format!("its ids are 1 to {total}")))
+    }
+}
+
+pub(super) fn command(stored: &[u8]) -> Command {
+    match stored.last() {
+        Some(0) => Command::Argv(words(stored).map(BString::from).collect()),
+        _ => Command::Shell(stored.into()),
+    }
+}
+
+fn nul_ended(words: impl Iterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    words.fold(Vec::new(), |mut all, word| {
+        all.extend(word.as_ref());
+        all.push(0);
+        all
+    })
+}
+
+fn words(nul_ended: &[u8]) -> impl Iterator<Item = &[u8]> {
+    nul_ended.split_inclusive(|&byte| byte == 0).map(|word| &word[..word.len() - 1])
+}

@@ -1,0 +1,127 @@
+//! Tasks as users give them: lines of a file, JSON Lines, or a template with its items.
+
+mod json;
+mod lines;
+mod source;
+mod template;
+
+use std::time::Duration;
+
+use coaster_worker::protocol::{Command, Program, Size};
+use serde::{Deserialize, Serialize};
+pub use source::{Source, Tasks};
+
+use crate::problem::{Problem, Result};
+
+/// Linux refuses a longer argument, and a shell line is one argument to bash.
+pub const MAX_WORD: usize = 128 * 1024 - 1;
+pub const MAX_LINE: usize = 1 << 20;
+pub const MAX_TASKS: u32 = 100_000_000;
+
+/// What a task asks for. Absent values come from the command line, then from the defaults.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Wants {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cores: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time: Option<Duration>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Duration>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retries: Option<u32>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sites: Vec<String>,
+}
+
+impl Wants {
+    #[must_use]
+    pub fn or(&self, other: &Wants) -> Wants {
+        Wants {
+            cores: self.cores.or(other.cores),
+            memory: self.memory.or(other.memory),
+            gpus: self.gpus.or(other.gpus),
+            time: self.time.or(other.time),
+            timeout: self.timeout.or(other.timeout),
+            retries: self.retries.or(other.retries),
+            sites: if self.sites.is_empty() { &other.sites } else { &self.sites }.clone(),
+        }
+    }
+
+    pub fn size(&self) -> Size {
+        Size {
+            slots: 1,
+            cores: self.cores.unwrap_or(1),
+            memory: self.memory.unwrap_or(0),
+            gpus: self.gpus.unwrap_or(0),
+        }
+    }
+
+    pub fn shape(&self) -> Shape {
+        Shape {
+            cores: self.cores.unwrap_or(1),
+            memory: self.memory.map_or(0, |bytes| bucket(bytes as f64)),
+            gpus: self.gpus.unwrap_or(0),
+            time: self.time.map_or(0, |time| bucket(time.as_secs_f64())),
+            sites: self.sites.clone(),
+        }
+    }
+}
+
+/// Tasks of one shape fit much the same places, so they wait in one line.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Shape {
+    cores: u32,
+    memory: u8,
+    gpus: u32,
+    time: u8,
+    sites: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ShapeId(pub u32);
+
+pub const MAX_SHAPES: usize = 4096;
+
+/// Two buckets for each doubling, from 1.
+pub fn bucket(amount: f64) -> u8 {
+    (amount.max(1.0).log2() * 2.0).ceil() as u8 + 1
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NewTask {
+    pub name: Option<String>,
+    pub program: Program,
+    pub wants: Wants,
+    /// The line or item that it came from, for messages.
+    pub line: u64,
+}
+
+impl NewTask {
+    pub fn new(command: Command, line: u64) -> Result<NewTask> {
+        let words = match &command {
+            Command::Shell(line) => std::slice::from_ref(line),
+            Command::Argv(argv) => argv,
+        };
+        if words.iter().any(|word| word.contains(&0)) {
+            return Err(Problem::new("the command holds a NUL byte")
+                .remedy("if this is UTF-16 without a byte order mark, save it as UTF-8"));
+        }
+        let total: usize = words.iter().map(|word| word.len()).sum();
+        if total > MAX_LINE || words.iter().any(|word| word.len() > MAX_WORD) {
+            return Err(Problem::new("the command is longer than Linux can start (128 KiB)")
+                .remedy("put it into a script, and give the script as the task"));
+        }
+        let program = Program { command, cwd: None, env: Vec::new() };
+        Ok(NewTask { name: None, program, wants: Wants::default(), line })
+    }
+}
+
+pub fn too_many() -> Problem {
+    Problem::new("there are more tasks than the limit of 100 million in one run")
+        .remedy("split the work into several runs, or give each task more of it")
+}

@@ -1,0 +1,65 @@
+//! Users' text on its way in from files, and out to shells and terminals.
+
+use std::io::Read;
+
+use bstr::{BString, ByteSlice};
+use coaster_worker::protocol::Command;
+
+/// Reads UTF-16 as UTF-8 and drops a byte order mark. Other bytes pass as they are.
+pub fn decoded(source: impl Read) -> impl Read {
+    encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(source)
+}
+
+/// One shell word. Callers have refused NUL, which no word can hold.
+pub fn quote_bytes(word: &[u8]) -> BString {
+    let quoter = shlex::bytes::Quoter::new().allow_nul(true);
+    quoter.quote(word).expect("only NUL is ever refused").into_owned().into()
+}
+
+pub fn quote(word: impl AsRef<str>) -> String {
+    quote_bytes(word.as_ref().as_bytes()).to_string()
+}
+
+pub fn quote_all(words: &[impl AsRef<str>]) -> String {
+    words.iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+/// A command as one could type it.
+pub fn command_line(command: &Command) -> String {
+    match command {
+        Command::Shell(line) => line.to_string(),
+        Command::Argv(argv) => {
+            quote_all(&argv.iter().map(|word| word.to_str_lossy()).collect::<Vec<_>>())
+        }
+    }
+}
+
+/// Spells out control characters other than line breaks, so that text cannot drive a terminal.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() && character != '\n' {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// The first line, cut to `width` characters.
+pub fn brief(text: &str, width: usize) -> String {
+    let kept: String = text.chars().take_while(|&c| c != '\n').take(width).collect();
+    if kept.len() < text.len() { kept + "…" } else { kept }
+}
+
+/// `3 tasks`, `1 task`.
+pub fn count(number: impl Into<u64>, noun: &str) -> String {
+    match number.into() {
+        1 => format!("1 {noun}"),
+        number => format!("{number} {noun}s"),
+    }
+}

@@ -1,0 +1,99 @@
+//! The `access` folder of a run: the key, and numbered owner files that say where the core is.
+//!
+//! Workers and commands find the core only through this folder, so a core can move to another
+//! host, and the key never appears in an argument or the environment.
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::link::Key;
+
+#[derive(Clone, Debug)]
+pub struct Access(pub PathBuf);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub host: String,
+    pub pid: u32,
+    pub port: u16,
+    /// How other hosts may reach it. Empty if it listens on loopback only.
+    pub addresses: Vec<String>,
+    pub state: OwnerState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OwnerState {
+    Running,
+    /// Gone, leaving its pilots to a successor.
+    Left,
+    /// Gone, and wants no workers.
+    Ended,
+}
+
+impl Access {
+    pub fn create_key(&self) -> io::Result<Key> {
+        let pem = Key::generate_pem()?;
+        let mut options = fs::OpenOptions::new();
+        options.write(true).create_new(true).mode(0o600);
+        options.open(self.0.join("key"))?.write_all(pem.as_bytes())?;
+        Key::from_pem(pem.as_bytes())
+    }
+
+    pub fn key(&self) -> io::Result<Key> {
+        let path = self.0.join("key");
+        fs::read(&path).and_then(|pem| Key::from_pem(&pem)).map_err(|error| at(&path, &error))
+    }
+
+    pub fn owner_path(&self, number: u32) -> PathBuf {
+        self.0.join(format!("owner.{number}"))
+    }
+
+    /// The number of the newest owner file: the only one that counts.
+    pub fn newest(&self) -> io::Result<Option<u32>> {
+        let entries = fs::read_dir(&self.0).map_err(|error| at(&self.0, &error))?;
+        Ok(entries
+            .filter_map(|entry| {
+                entry.ok()?.file_name().to_str()?.strip_prefix("owner.")?.parse().ok()
+            })
+            .max())
+    }
+
+    pub fn owner(&self) -> io::Result<(u32, Owner)> {
+        let missing = format!("{} has no owner file", self.0.display());
+        let number = self.newest()?.ok_or(io::Error::new(io::ErrorKind::NotFound, missing))?;
+        let path = self.owner_path(number);
+        let owner = fs::read(&path).and_then(|json| Ok(serde_json::from_slice(&json)?));
+        Ok((number, owner.map_err(|error| at(&path, &error))?))
+    }
+
+    /// Fails with `AlreadyExists` if another core took the number first.
+    pub fn claim(&self, number: u32, owner: &Owner) -> io::Result<()> {
+        self.draft(owner)?.persist_noclobber(self.owner_path(number))?;
+        Ok(())
+    }
+
+    pub fn update(&self, number: u32, owner: &Owner) -> io::Result<()> {
+        self.draft(owner)?.persist(self.owner_path(number))?;
+        Ok(())
+    }
+
+    fn draft(&self, owner: &Owner) -> io::Result<tempfile::NamedTempFile> {
+        let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
+        file.write_all(&serde_json::to_vec(owner)?)?;
+        Ok(file)
+    }
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Puts the path into an error's message.
+pub fn at(path: &Path, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}

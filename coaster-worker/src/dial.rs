@@ -1,0 +1,46 @@
+//! Reaching a core. Compute nodes often see only one of its networks, so all addresses are tried
+//! together, and a failure names each.
+
+use std::io;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::net::TcpStream;
+
+use crate::access::{Owner, host_name};
+use crate::link::{Key, Link};
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Returns the link and the address that worked.
+pub async fn dial(owner: &Owner, key: &Key) -> io::Result<(Link, String)> {
+    let addresses =
+        if owner.host == host_name() { &["127.0.0.1".to_owned()][..] } else { &owner.addresses };
+    let mut tries: FuturesUnordered<_> = addresses
+        .iter()
+        .map(|address| async move {
+            let connect = async {
+                key.connect(TcpStream::connect((address.as_str(), owner.port)).await?).await
+            };
+            let result = tokio::time::timeout(PATIENCE, connect).await;
+            (address, result.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())))
+        })
+        .collect();
+    let mut failures = Vec::new();
+    while let Some((address, result)) = tries.next().await {
+        match result {
+            Ok(link) => return Ok((link, address.clone())),
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => return Err(error),
+            Err(error) => failures.push(format!("{address} port {}: {error}", owner.port)),
+        }
+    }
+    if failures.is_empty() {
+        failures.push("it listens on loopback only".to_owned());
+    }
+    Err(io::Error::other(format!(
+        "cannot reach the core on {} ({})",
+        owner.host,
+        failures.join("; ")
+    )))
+}

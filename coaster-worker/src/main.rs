@@ -1,0 +1,5 @@
+//! The `coaster-worker` program.
+
+fn main() -> std::process::ExitCode {
+    coaster_worker::main()
+}

@@ -1,0 +1,66 @@
+//! The worker's arguments, through which the launcher passes on the scheduler's grant.
+
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::protocol::Grant;
+use crate::sys;
+
+/// Run tasks on this node for a Coaster run. Pilot jobs start this for you.
+#[derive(Debug, clap::Parser)]
+#[command(name = "coaster-worker", version)]
+pub struct Options {
+    /// The run's `access` folder, or a copy of it
+    #[arg(long, value_name = "DIR")]
+    pub(crate) access: PathBuf,
+    /// The pilot that this worker belongs to
+    #[arg(long, value_name = "ID")]
+    pub(crate) pilot: Option<u32>,
+    /// The scheduler's name for this node [default: the host name]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) node: Option<String>,
+    /// Cores granted on this node
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    cores: Option<u32>,
+    /// Memory granted on this node
+    #[arg(long, value_name = "MIB")]
+    memory: Option<u64>,
+    /// GPUs granted on this node
+    #[arg(long, value_name = "N")]
+    gpus: Option<u32>,
+    /// When to stop, in Unix seconds
+    #[arg(long, value_name = "TIME")]
+    deadline: Option<u64>,
+    /// How long to wait for a core that has gone
+    #[arg(long, value_name = "SECONDS", default_value_t = 900)]
+    pub(crate) orphan_timeout: u64,
+    /// Leave the terminal's session
+    #[arg(long, hide = true)]
+    pub(crate) detach: bool,
+    /// Set by the guardian process for its child
+    #[arg(long, hide = true)]
+    pub(crate) guarded: bool,
+}
+
+impl Options {
+    pub(crate) fn grant(&self) -> Grant {
+        let system = rustix::system::sysinfo();
+        let affinity = rustix::thread::sched_getaffinity(None).map_or(1, |mask| mask.count());
+        Grant {
+            cores: self.cores,
+            memory: self.memory.map(|mebibytes| mebibytes.saturating_mul(1 << 20)),
+            gpus: self.gpus,
+            affinity,
+            machine_cores: sys::online_cores(),
+            machine_memory: system.totalram * u64::from(system.mem_unit),
+        }
+    }
+
+    pub(crate) fn time_left(&self) -> Option<Duration> {
+        Some(Duration::from_secs(self.deadline?).saturating_sub(unix_time()))
+    }
+}
+
+pub(crate) fn unix_time() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}

@@ -1,0 +1,193 @@
+//! The worker's life: find the core, obey it, find it again when the link breaks, and leave.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::io;
+use std::time::Duration;
+
+use rustix::process::{Signal, set_parent_process_death_signal};
+use tokio::io::AsyncWrite;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::Options;
+use crate::access::{Access, OwnerState, host_name};
+use crate::attempt::until;
+use crate::dial::dial;
+use crate::guardian::EndSignals;
+use crate::link::{self, Caller, Link};
+use crate::outbox::Outbox;
+use crate::protocol::{
+    FromWorker, Hello, KILL_GRACE, LINGER, PilotId, SILENCE, ToWorker, WorkerId,
+};
+use crate::runner::Runner;
+
+/// New files can be slow to show on another NFS client; a wrong network never mends.
+const FIRST_CONTACT: Duration = Duration::from_secs(15);
+
+pub(crate) async fn serve(options: &Options) -> io::Result<()> {
+    let mut ending = EndSignals::new()?;
+    set_parent_process_death_signal(Some(Signal::TERM))?;
+    let runner = Runner::default();
+    let session = Session {
+        options,
+        // Starting a task changes the current directory.
+        access: Access(std::path::absolute(&options.access)?),
+        id: WorkerId(fastrand::i64(1..)),
+        runner: &runner,
+        dismissed: Notify::new(),
+        is_leaving: Cell::new(false),
+    };
+    let deadline = options.time_left().and_then(|left| Instant::now().checked_add(left));
+    let (tasks, talk) = (runner.run(), session.stay_in_touch());
+    tokio::pin!(tasks, talk);
+    tokio::select! {
+        failure = &mut tasks => return failure,
+        parting = &mut talk => {
+            runner.close();
+            return tasks.await.and(parting);
+        }
+        () = session.dismissed.notified() => {}
+        () = ending.next() => {}
+        () = until(deadline) => {}
+    }
+    session.is_leaving.set(true);
+    runner.close();
+    tokio::select! {
+        stopped = &mut tasks => stopped?,
+        _ = &mut talk => return tasks.await,
+    }
+    tokio::select! {
+        biased;
+        _ = talk => {}
+        _ = timeout(KILL_GRACE, runner.outbox.all_acknowledged()) => {}
+    }
+    Ok(())
+}
+
+struct Session<'a> {
+    options: &'a Options,
+    access: Access,
+    id: WorkerId,
+    runner: &'a Runner,
+    dismissed: Notify,
+    is_leaving: Cell<bool>,
+}
+
+impl Session<'_> {
+    /// Returns when the worker is no longer wanted, or has been an orphan for too long.
+    async fn stay_in_touch(&self) -> io::Result<()> {
+        let mut patience = FIRST_CONTACT;
+        let mut idle_since = Instant::now();
+        let mut pause = Duration::ZERO;
+        loop {
+            sleep_if_any(pause).await;
+            let error = match self.connect().await {
+                Ok(None) => return Ok(()),
+                Ok(Some(link)) => match self.converse(link).await {
+                    Err(_) if self.is_leaving.get() => return Ok(()),
+                    Err(error) => {
+                        eprintln!("coaster worker: lost the core: {error}");
+                        patience = Duration::from_secs(self.options.orphan_timeout);
+                        (idle_since, pause) = (Instant::now(), Duration::ZERO);
+                        error
+                    }
+                },
+                Err(error) if error.kind() == io::ErrorKind::Unsupported => return Err(error),
+                Err(error) => error,
+            };
+            if !self.runner.keep_only_running().is_empty() {
+                idle_since = Instant::now();
+            } else if idle_since.elapsed() >= patience {
+                return Err(error);
+            }
+            let jitter = Duration::from_millis(fastrand::u64(20..100));
+            pause = (pause * 3 / 2).min(Duration::from_secs(2)) + jitter;
+        }
+    }
+
+    /// No link means that the run has ended.
+    async fn connect(&self) -> io::Result<Option<Link>> {
+        let (_, owner) = self.access.owner()?;
+        match owner.state {
+            OwnerState::Ended => Ok(None),
+            OwnerState::Left => {
+                Err(io::Error::other("the core left, and none has resumed the run"))
+            }
+            OwnerState::Running => Ok(Some(dial(&owner, &self.access.key()?).await?.0)),
+        }
+    }
+
+    /// Returns only when the link breaks.
+    async fn converse(&self, link: Link) -> io::Result<Infallible> {
+        let Link { mut reader, mut writer } = link;
+        link::send(&mut writer, &Caller::Worker(self.hello())).await?;
+        let listen = async {
+            loop {
+                let batch = timeout(SILENCE, reader.receive_batch()).await??;
+                batch.into_iter().for_each(|message| self.obey(message));
+            }
+        };
+        tokio::select! {
+            biased;
+            broken = listen => broken,
+            broken = speak(&self.runner.outbox, &mut writer) => broken,
+        }
+    }
+
+    fn hello(&self) -> Hello {
+        let (acknowledged, mut holding) = self.runner.outbox.rewind();
+        holding.extend(self.runner.keep_only_running());
+        Hello {
+            worker: self.id,
+            pilot: self.options.pilot.map(PilotId),
+            node: self.options.node.clone().unwrap_or_else(host_name),
+            grant: self.options.grant(),
+            time_left: self.options.time_left(),
+            holding,
+            acknowledged,
+        }
+    }
+
+    fn obey(&self, message: ToWorker) {
+        let (runner, outbox) = (self.runner, &self.runner.outbox);
+        match message {
+            ToWorker::Welcome { capacity, site_env } => runner.configure(capacity, site_env),
+            ToWorker::Context(context) => runner.enter(&context),
+            ToWorker::Run(assignment) => runner.assign(assignment),
+            ToWorker::Recall(tasks) => outbox.say(&FromWorker::Returned(runner.recall(tasks))),
+            ToWorker::Kill(task) => match runner.recall(vec![task]) {
+                returned if returned.is_empty() => runner.kill(task),
+                returned => outbox.say(&FromWorker::Returned(returned)),
+            },
+            ToWorker::Ack(count) => outbox.acknowledge(count),
+            ToWorker::Ping => outbox.say(&FromWorker::Pong),
+            ToWorker::Dismiss => {
+                self.is_leaving.set(true);
+                self.dismissed.notify_one();
+            }
+        }
+    }
+}
+
+async fn speak(outbox: &Outbox, writer: &mut (impl AsyncWrite + Unpin)) -> io::Result<Infallible> {
+    let mut buffer = Vec::new();
+    loop {
+        outbox.filled.notified().await;
+        let _ = timeout(LINGER, outbox.hurry.notified()).await;
+        loop {
+            outbox.take(&mut buffer)?;
+            if buffer.is_empty() {
+                break;
+            }
+            link::write(writer, &buffer).await?;
+        }
+    }
+}
+
+/// Even a sleep of zero waits for the timer's next tick.
+async fn sleep_if_any(pause: Duration) {
+    if !pause.is_zero() {
+        sleep(pause).await;
+    }
+}

@@ -1,0 +1,91 @@
+//! The ways of giving tasks, and what is refused.
+
+use serde_json::json;
+
+use crate::support::{Sandbox, assert_hellos};
+
+#[test]
+fn a_thousand_hello_worlds() {
+    let sandbox = Sandbox::new();
+    let ran = sandbox.sh("coaster run -j4 --range 1-1000 -- echo hello {}");
+    assert_hellos(&ran.exits(0).says("1000 of 1000 tasks done").stdout, 1000);
+    assert_eq!(sandbox.column("attempts"), vec![json!(1); 1000]);
+}
+
+#[test]
+fn files_templates_and_stdin_give_the_same_tasks() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .write("tasks.txt", "\u{feff}# note\r\necho 'a b'\r\n\r\necho c\r\n")
+        .write("items", "a b\r\nc\r\n");
+    sandbox.write("T.JSONL", "{\"Command\": [\"echo\", \"a b\"]}\n{\"command\": \"echo c\"}");
+    for script in [
+        "coaster run -kj2 tasks.txt",
+        "iconv -f UTF-8 -t UTF-16 tasks.txt | coaster run -kj2 -",
+        "coaster run -kj2 T.JSONL",
+        "coaster run -kj2 --jsonl - <T.JSONL",
+        "coaster run -kj2 -- echo ::: 'a b' c",
+        "coaster run -kj2 -- 'echo {} | cat' :::: items",
+        "coaster run -kj2 -- echo {} <items",
+    ] {
+        assert_eq!(sandbox.ok(script), "a b\nc\n", "{script}");
+    }
+}
+
+#[test]
+fn a_file_name_that_is_not_utf8_reaches_the_task() {
+    let script = r"echo found >$'caf\xe9.dat'; coaster run -j1 -- 'cat {} | cat' ::: *.dat";
+    assert_eq!(Sandbox::new().ok(script), "found\n");
+}
+
+#[test]
+fn tasks_from_stdin_start_before_it_ends() {
+    let script =
+        "{ echo 'touch first'; await '[ -e first ]'; echo 'echo second'; } | coaster run -j1 -";
+    assert_eq!(Sandbox::new().ok(script), "second\n");
+}
+
+#[test]
+fn a_bad_line_on_stdin_ends_the_input_and_loses_no_task_before_it() {
+    let ran = Sandbox::new().sh(r"printf 'echo a\necho b\nx \\\necho c\n' | coaster run -kj1 -");
+    assert_eq!(ran.exits(2).says("stdin:3:").stdout, "a\nb\n");
+}
+
+#[test]
+fn bad_input_is_refused_before_anything_runs_and_leaves_nothing() {
+    let sandbox = Sandbox::new();
+    let first = "{\"command\": \"touch ran\"}\n";
+    sandbox.write("broken.jsonl", format!("{first}{{\"command\": "));
+    sandbox.write("key.jsonl", format!("{first}{{\"command\": \"a\", \"retrys\": 1}}"));
+    sandbox.write("wide.jsonl", format!("{first}{{\"command\": \"a\", \"cores\": 99999}}"));
+    for (arguments, words) in [
+        ("missing.txt", "missing.txt: No such file"),
+        (".", "Is a directory"),
+        ("broken.jsonl", "broken.jsonl:2: broken JSON"),
+        ("key.jsonl", "did you mean `retries`?"),
+        ("wide.jsonl", "wide.jsonl:2: the task asks for 99999 cores"),
+        ("--timeout 01:00 -- touch ran", "ambiguous"),
+        ("--range 5-1 -- touch ran", "smaller number first"),
+        ("--range 1-999999999999 -- touch ran", "100 million"),
+        ("--set max_pilot=2 -- touch ran", "did you mean `max_pilots`?"),
+        ("--dir . -- touch ran", "already in use"),
+        ("touch ran", "put `--` before a command"),
+        ("", "no tasks"),
+    ] {
+        sandbox.sh(&format!("coaster run -j1 {arguments}")).exits(2).says(words);
+        assert_eq!(sandbox.ok("ls"), "broken.jsonl\nkey.jsonl\nwide.jsonl\n", "{arguments}");
+    }
+}
+
+#[test]
+fn a_login_node_needs_a_site_or_a_slot_count() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("ln -s /bin/false ../bin/sbatch");
+    sandbox.sh("coaster run -- true").exits(2).says("--scheduler slurm");
+    sandbox.ok("coaster run -j1 -- true && SLURM_JOB_ID=7 coaster run -- true");
+}
+
+#[test]
+fn no_tasks_is_a_success() {
+    Sandbox::new().sh("coaster run -j1 - </dev/null").exits(0).says("0 of 0 tasks");
+}

@@ -1,0 +1,123 @@
+//! A scratch directory with Coaster's programs on `PATH`, driven by bash as a user would.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_coaster-conformance");
+
+/// Defined for every script. `await CONDITION` waits for an event that only a file or a command
+/// shows, and `barrier N` returns when N tasks have reached it.
+const HELPERS: &str = r#"
+await() { until eval "$1" >/dev/null 2>&1; do sleep 0.02; done; }
+barrier() { mkdir -p arrived; : >"arrived/$COASTER_TASK_ID"; await "[ \$(ls arrived | wc -l) -ge $1 ]"; }
+gone() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
+export -f await barrier gone
+"#;
+
+pub(crate) struct Sandbox(TempDir);
+
+#[derive(Debug)]
+pub(crate) struct Ran {
+    pub(crate) code: i32,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Sandbox {
+    pub(crate) fn new() -> Sandbox {
+        let root = tempfile::tempdir().unwrap();
+        for folder in ["bin", "work"] {
+            fs::create_dir(root.path().join(folder)).unwrap();
+        }
+        for name in ["coaster", "coaster-worker", "coaster-conformance"] {
+            std::os::unix::fs::symlink(BINARY, root.path().join("bin").join(name)).unwrap();
+        }
+        Sandbox(root)
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join("work").join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> &Self {
+        fs::write(self.path(name), contents).unwrap();
+        self
+    }
+
+    pub(crate) fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// A script that hangs ends with code 124.
+    pub(crate) fn sh(&self, script: &str) -> Ran {
+        // Files, since a process that outlives the script would keep a pipe open.
+        let [stdout, stderr] = ["stdout", "stderr"].map(|name| self.0.path().join(name));
+        let status = Command::new("timeout")
+            .args(["--kill-after=20", "200", "bash", "-c", &format!("{HELPERS}{script}")])
+            .current_dir(self.path(""))
+            .env_clear()
+            .env("HOME", self.path(""))
+            .env("PATH", format!("{}/bin:/usr/bin:/bin", self.0.path().display()))
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(fs::File::create(&stdout).unwrap())
+            .stderr(fs::File::create(&stderr).unwrap())
+            .status()
+            .unwrap();
+        let text = |path| String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned();
+        Ran { code: status.code().unwrap_or(-1), stdout: text(stdout), stderr: text(stderr) }
+    }
+
+    /// The stdout of a script that must succeed.
+    #[track_caller]
+    pub(crate) fn ok(&self, script: &str) -> String {
+        self.sh(script).exits(0).stdout
+    }
+
+    /// The rows of the newest run.
+    #[track_caller]
+    pub(crate) fn results(&self) -> Vec<Value> {
+        json_lines(&self.ok("coaster results"))
+    }
+
+    /// One field of every row of the newest run.
+    #[track_caller]
+    pub(crate) fn column(&self, field: &str) -> Vec<Value> {
+        self.results().iter().map(|row| row[field].clone()).collect()
+    }
+}
+
+impl Ran {
+    #[track_caller]
+    pub(crate) fn exits(self, code: i32) -> Ran {
+        assert_eq!(self.code, code, "\nstdout:\n{}\nstderr:\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub(crate) fn says(self, words: &str) -> Ran {
+        assert!(self.stderr.contains(words), "no {words:?} in:\n{}", self.stderr);
+        self
+    }
+}
+
+pub(crate) fn json_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+pub(crate) fn sorted(text: &str) -> Vec<&str> {
+    let mut lines: Vec<&str> = text.lines().collect();
+    lines.sort_unstable();
+    lines
+}
+
+#[track_caller]
+pub(crate) fn assert_hellos(stdout: &str, count: u32) {
+    let expected: String = (1..=count).map(|number| format!("hello {number}\n")).collect();
+    assert!(sorted(stdout) == sorted(&expected), "expected {count} hellos, each once:\n{stdout}");
+}
