@@ -16,12 +16,18 @@ pub struct Options {
     /// The pilot that this worker belongs to
     #[arg(long, value_name = "ID")]
     pub(crate) pilot: Option<u32>,
+    /// The manual site to join [default: the first]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) site: Option<String>,
     /// The scheduler's name for this node [default: the host name]
     #[arg(long, value_name = "NAME")]
     pub(crate) node: Option<String>,
     /// Cores granted on this node
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     cores: Option<u32>,
+    /// Cores granted on all the pilot's nodes
+    #[arg(long, value_name = "N", hide = true)]
+    pilot_cores: Option<u32>,
     /// Memory granted on this node
     #[arg(long, value_name = "MIB")]
     memory: Option<u64>,
@@ -50,6 +56,8 @@ impl Options {
             cores: self.cores,
             memory: self.memory.map(|mebibytes| mebibytes.saturating_mul(1 << 20)),
             gpus: self.gpus,
+            pilot_cores: self.pilot_cores,
+            visible_gpus: visible_gpus().map(|gpus| gpus.len() as u32),
             affinity,
             machine_cores: sys::online_cores(),
             machine_memory: system.totalram * u64::from(system.mem_unit),
@@ -59,6 +67,11 @@ impl Options {
     pub(crate) fn time_left(&self) -> Option<Duration> {
         Some(Duration::from_secs(self.deadline?).saturating_sub(unix_time()))
     }
+}
+
+pub(crate) fn visible_gpus() -> Option<Vec<String>> {
+    let list = std::env::var("CUDA_VISIBLE_DEVICES").ok().filter(|list| !list.is_empty())?;
+    Some(list.split(',').map(str::to_owned).collect())
 }
 
 pub(crate) fn unix_time() -> Duration {

@@ -161,7 +161,11 @@ pub enum ToWorker {
 pub struct Hello {
     pub worker: WorkerId,
     pub pilot: Option<PilotId>,
+    /// For a worker that was started by hand.
+    pub site: Option<String>,
     pub node: String,
+    /// The name is the scheduler's, and so no other node's.
+    pub is_node_named: bool,
     pub grant: Grant,
     /// A duration, so that the two clocks need not agree.
     pub time_left: Option<Duration>,
@@ -177,6 +181,10 @@ pub struct Grant {
     pub cores: Option<u32>,
     pub memory: Option<u64>,
     pub gpus: Option<u32>,
+    /// On all the pilot's nodes together.
+    pub pilot_cores: Option<u32>,
+    /// Named in `CUDA_VISIBLE_DEVICES`.
+    pub visible_gpus: Option<u32>,
     pub affinity: u32,
     pub machine_cores: u32,
     pub machine_memory: u64,

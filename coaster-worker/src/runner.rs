@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 use crate::attempt::{self, Process, until};
 use crate::command::is_shortage;
 use crate::environment::Base;
-use crate::options::unix_time;
+use crate::options::{unix_time, visible_gpus};
 use crate::outbox::Outbox;
 use crate::protocol::{
     Assignment, AttemptId, Context, FromWorker, KILL_GRACE, Outcome, Report, Size, TaskId, Trouble,
@@ -76,10 +76,8 @@ type Started = (Process, oneshot::Receiver<Reaped>, oneshot::Receiver<Trouble>);
 impl Runner {
     pub(crate) fn configure(&self, capacity: Size, site_env: Arc<Variables>) {
         let mut slots = self.slots.borrow_mut();
-        let granted: Vec<String> = match std::env::var("CUDA_VISIBLE_DEVICES") {
-            Ok(list) if !list.is_empty() => list.split(',').map(str::to_owned).collect(),
-            _ => (0..capacity.gpus).map(|index| index.to_string()).collect(),
-        };
+        let granted = visible_gpus()
+            .unwrap_or_else(|| (0..capacity.gpus).map(|index| index.to_string()).collect());
         let is_free = |gpu: &String| !slots.running.values().any(|task| task.gpus.contains(gpu));
         slots.free_gpus =
             granted.into_iter().take(capacity.gpus as usize).filter(is_free).collect();

@@ -142,6 +142,8 @@ impl Session<'_> {
             worker: self.id,
             pilot: self.options.pilot.map(PilotId),
             node: self.options.node.clone().unwrap_or_else(host_name),
+            is_node_named: self.options.node.is_some(),
+            site: self.options.site.clone(),
             grant: self.options.grant(),
             time_left: self.options.time_left(),
             holding,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use coaster_worker::protocol::{Stream, TaskId};
 
-use super::{Exit, say};
+use super::{Exit, print, printed, say};
 use crate::engine::Status;
 use crate::problem::{Problem, Result};
 use crate::service::{Answer, Query, Run, RunStatus, living_owner};
@@ -40,16 +40,6 @@ impl Which {
     }
 }
 
-/// A reader that has seen enough, such as `head`, is no error.
-fn printed(result: io::Result<()>) -> Result<Exit> {
-    match result {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Problem::new(error).at("stdout"))
-        }
-        _ => Ok(Exit::Success),
-    }
-}
-
 #[derive(clap::Args)]
 pub(super) struct StatusArgs {
     #[command(flatten)]
@@ -70,7 +60,7 @@ pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
         "run": run.dir.to_string(), "state": state, "reason": reason, "tasks": tasks, "sites": sites,
     });
     if arguments.json {
-        return printed(writeln!(io::stdout(), "{json}"));
+        return print(format!("{json}\n"));
     }
     let mut text = format!("{}: {}", run.dir, json["state"].as_str().unwrap_or_default());
     text.extend(reason.map(|reason| format!(": {reason}")));
@@ -89,7 +79,7 @@ pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
         );
         text.extend(site.waiting.iter().map(|why| format!("\n  {why}")));
     }
-    printed(writeln!(io::stdout(), "{}", printable(&text)))
+    print(printable(&text) + "\n")
 }
 
 #[derive(clap::Args)]

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use crate::engine::{Event, misfit};
 use crate::problem::{At, Result};
-use crate::scheduler::{is_inside_job, is_job_variable};
+use crate::scheduler::{current_job, is_job_variable};
 use crate::service::{Handle, Storage};
 use crate::site::{Offer, Site};
 use crate::store::{Added, Store, SubmissionId};
@@ -27,7 +27,7 @@ pub(super) fn context() -> Result<Context> {
     let directory = named
         .filter(|named| named.is_absolute() && identity(named) == identity(&real))
         .unwrap_or(real);
-    let is_inside_job = is_inside_job();
+    let is_inside_job = current_job().is_some();
     let env = std::env::vars_os()
         .filter(|(name, _)| !is_job_variable(&name.to_string_lossy(), is_inside_job));
     let env = env.map(|(name, value)| (name.into_vec().into(), value.into_vec().into()));

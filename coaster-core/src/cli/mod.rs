@@ -1,20 +1,23 @@
 //! The command line: arguments and presentation only.
 
+mod dry_run;
 mod inspect;
 mod intake;
 mod progress;
 mod reporter;
 mod run;
 mod site_args;
+mod sites;
 mod task_args;
 
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 pub use site_args::SiteArgs;
 
+use crate::problem::{Problem, Result};
 use crate::service::block_on;
 use crate::text::printable;
 
@@ -45,6 +48,9 @@ enum Command {
     Output(inspect::OutputArgs),
     /// Cancel a run and its pilots, or some of its tasks
     Cancel(inspect::CancelArgs),
+    /// Show or detect where tasks can run
+    #[command(subcommand)]
+    Sites(sites::SitesCommand),
     /// Run tasks on this node for a run. Pilots start this for you
     Worker(coaster_worker::Options),
 }
@@ -67,6 +73,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Status(arguments) => block_on(inspect::status(arguments)),
         Command::Results(arguments) => block_on(inspect::results(arguments)),
         Command::Output(arguments) => block_on(inspect::output(arguments)),
+        Command::Sites(command) => block_on(sites::sites(command)),
         Command::Cancel(arguments) => block_on(inspect::cancel(arguments)),
     };
     let exit = outcome.unwrap_or_else(|problem| {
@@ -76,8 +83,22 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     ExitCode::from(exit as u8)
 }
 
+fn print(text: impl AsRef<[u8]>) -> Result<Exit> {
+    printed(io::stdout().write_all(text.as_ref()))
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+fn printed(result: io::Result<()>) -> Result<Exit> {
+    match result {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Problem::new(error).at("stdout"))
+        }
+        _ => Ok(Exit::Success),
+    }
+}
+
 /// Writes a message to stderr, which may be closed.
 fn say(message: impl std::fmt::Display) {
     let line = format!("coaster: {}\n", printable(&message.to_string()));
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    let _ = io::stderr().write_all(line.as_bytes());
 }

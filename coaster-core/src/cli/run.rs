@@ -10,6 +10,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, timeout_at};
 
+use super::dry_run::dry_run;
 use super::intake::{self, Intake};
 use super::reporter::{Reporter, Style};
 use super::task_args::{TaskArgs, WantsArgs};
@@ -17,7 +18,7 @@ use super::{Exit, SiteArgs, say};
 use crate::engine::{Config, Ending, Event, SiteId};
 use crate::problem::Result;
 use crate::service::{Agent, Ownership, Service, paths_for};
-use crate::site::{Offer, Settings, Site};
+use crate::site::Offer;
 use crate::store::{RunDir, RunRecord, Store};
 use crate::task::{Tasks, Wants};
 use crate::units::Time;
@@ -38,6 +39,9 @@ pub(super) struct RunArgs {
     /// Start no more tasks once N have failed [default: stop if the first 100 all fail]
     #[arg(long, value_name = "N")]
     max_failures: Option<NonZeroU64>,
+    /// Print the pilots that would be submitted first, and the node-hours; submit nothing
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     style: Style,
     #[command(flatten)]
@@ -55,7 +59,11 @@ pub(super) async fn run(arguments: RunArgs) -> Result<Exit> {
         sites: Vec::new(),
     };
     let tasks = arguments.tasks.source()?.open()?;
-    let record = RunRecord { sites: arguments.sites.settings(arguments.jobs)?, ..record };
+    let record = RunRecord { sites: arguments.sites.runnable(arguments.jobs)?, ..record };
+    if arguments.dry_run {
+        let dir = RunDir::at(&arguments.dir.unwrap_or("coaster-runs/NNN".into()))?;
+        return dry_run(&dir, &record, tasks, &arguments.wants.wants()).await;
+    }
     let dir = RunDir::create(arguments.dir.as_deref())?;
     let prepared = prepare(&dir, &record, tasks, &arguments.wants.wants()).await;
     prepared.inspect_err(|_| dir.discard())?.start(arguments.style).await
@@ -80,11 +88,12 @@ async fn prepare(
     tasks: Tasks,
     defaults: &Wants,
 ) -> Result<Prepared> {
-    let sites: Vec<Site> = record.sites.iter().map(Settings::site).collect::<Result<_>>()?;
+    let config = record.config()?;
+    let sites = &config.sites;
     let paths = paths_for(dir)?;
     let agents: Vec<_> =
         sites.iter().map(|site| Rc::new(Agent::new(site.clone(), paths.clone()))).collect();
-    let ownership = Ownership::claim(dir.access(), &sites)?;
+    let ownership = Ownership::claim(dir.access(), sites)?;
     let mut store = Store::create(dir, record)?;
     let intake = Intake::read(tasks, defaults, &mut store)?;
     let (offers, slow_surveys) = survey(&agents).await?;
@@ -93,12 +102,6 @@ async fn prepare(
         usable.map(|(site, offer)| (site, offer.as_ref().and_then(|offer| offer.as_ref().ok()))),
     )?;
     store.start_journal()?;
-    let config = Config {
-        job_prefix: record.job_prefix.clone(),
-        sites,
-        max_running: record.max_running,
-        max_failures: record.max_failures,
-    };
     Ok(Prepared { config, store, ownership, intake, agents, offers, slow_surveys })
 }
 
@@ -106,7 +109,7 @@ async fn prepare(
 async fn survey(agents: &[Rc<Agent>]) -> Result<(Vec<Option<Result<Offer>>>, Surveys)> {
     let surveys = agents.iter().cloned().enumerate();
     let mut surveys: Surveys = surveys
-        .map(|(index, agent)| async move { (SiteId(index), agent.survey().await) }.boxed_local())
+        .map(|(index, agent)| async move { (SiteId(index), agent.prepare().await) }.boxed_local())
         .collect();
     let mut offers = vec![None; agents.len()];
     let mut deadline = None;
@@ -119,7 +122,7 @@ async fn survey(agents: &[Rc<Agent>]) -> Result<(Vec<Option<Result<Offer>>>, Sur
     }
     let problems = agents.iter().zip(&offers).filter(|_| deadline.is_none());
     let problems = problems.filter_map(|(agent, offer)| {
-        Some(offer.clone()?.err()?.at(format_args!("site {}", agent.site.name)))
+        Some(offer.clone()?.err()?.at(format_args!("site {}", agent.site().name)))
     });
     problems.reduce(crate::problem::Problem::and).map_or(Ok((offers, surveys)), Err)
 }
@@ -128,6 +131,14 @@ impl Prepared {
     async fn start(self, style: Style) -> Result<Exit> {
         let Prepared { config, store, ownership, intake, agents, offers, mut slow_surveys } = self;
         let dir = store.dir().clone();
+        for (agent, command) in
+            agents.iter().filter_map(|agent| Some((agent, agent.manual_command()?)))
+        {
+            say(format_args!(
+                "site {}: start this on each node (with --cores N to use only so many):\n  {command}",
+                agent.site().name
+            ));
+        }
         let (news, inbox) = std::sync::mpsc::channel();
         let mut service = Service::new(config, agents, store, ownership, news)?;
         let handle = service.handle();

@@ -1,69 +1,102 @@
 //! The options that say where to run.
 
 use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
 
-use crate::problem::{At, Problem, Result};
-use crate::scheduler::is_inside_job;
-use crate::service::is_on_path;
-use crate::site::Settings;
+use crate::problem::{At, Problem, Result, unknown};
+use crate::scheduler::current_job;
+use crate::service::installed_scheduler;
+use crate::site::{self, SchedulerKind, Settings};
 
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Where to run")]
 pub struct SiteArgs {
-    /// Submit pilots to this scheduler: slurm, or local for this machine
+    /// The site file [default: $COASTER_SITES, then ./sites.toml, then this machine]
+    #[arg(long, value_name = "FILE")]
+    pub sites: Option<PathBuf>,
+    /// Use only this site of the file; may be repeated [default: all]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub site: Vec<String>,
+    /// slurm, pbspro, torque, pbs, sge, local, here, manual or custom. Needs no site file
     #[arg(long, value_name = "NAME")]
-    scheduler: Option<String>,
+    pub scheduler: Option<String>,
     /// The queue, or partition
     #[arg(long, value_name = "Q")]
-    queue: Option<String>,
+    pub queue: Option<String>,
     /// The account to charge
     #[arg(long, value_name = "A")]
-    account: Option<String>,
-    /// Set a site key, such as max_pilots=8
+    pub account: Option<String>,
+    /// Set a site key, such as max_pilots=8; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
+    pub set: Vec<String>,
 }
 
 impl SiteArgs {
-    /// `jobs` is `-j`, which on this machine sets the slots.
-    pub fn settings(&self, jobs: Option<NonZeroU32>) -> Result<Vec<Settings>> {
-        let mut settings = Settings::named("local");
+    pub(super) fn file(&self) -> Option<PathBuf> {
+        let named =
+            std::env::var_os("COASTER_SITES").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let nearby = Some(Path::new("sites.toml")).filter(|path| path.exists());
+        self.sites.clone().or(named).or(nearby.map(Path::to_owned))
+    }
+
+    /// The chosen sites with the overrides applied, whether they can run or not.
+    pub fn chosen(&self) -> Result<Vec<Settings>> {
+        let mut sites = match self.file() {
+            Some(path) => site::read(&path)?,
+            None => vec![Settings::named("local")],
+        };
+        let is_it = |site: &Settings, name: &String| site.name.eq_ignore_ascii_case(name);
+        for site in &mut sites {
+            self.apply(site)?;
+            if self.file().is_none() {
+                site.name = site.site()?.scheduler.name();
+            }
+        }
+        if let Some(name) =
+            self.site.iter().find(|name| !sites.iter().any(|site| is_it(site, name)))
+        {
+            return Err(unknown("site", name, sites.iter().map(|site| &*site.name)));
+        }
+        sites.retain(|site| self.site.is_empty() || self.site.iter().any(|name| is_it(site, name)));
+        Ok(sites)
+    }
+
+    fn apply(&self, site: &mut Settings) -> Result<()> {
         for (key, value) in
             [("scheduler", &self.scheduler), ("queue", &self.queue), ("account", &self.account)]
         {
             value
                 .iter()
-                .try_for_each(|value| settings.set(key, value.as_str()))
+                .try_for_each(|value| site.set(key, value.as_str()))
                 .at(format_args!("--{key}"))?;
         }
-        for assignment in &self.set {
-            settings.assign(assignment).at(format_args!("--set {}", assignment.escape_debug()))?;
-        }
-        match settings.keys.get("scheduler").and_then(|name| name.as_str()) {
-            Some(scheduler) => settings.name = scheduler.to_owned(),
-            None if self.queue.is_some() || self.account.is_some() => {
-                return Err(Problem::new("--queue and --account need a scheduler")
-                    .remedy("add --scheduler NAME"));
+        self.set.iter().try_for_each(|setting| {
+            site.assign(setting).at(format_args!("--set {}", setting.escape_debug()))
+        })
+    }
+
+    /// The sites of a run. `jobs` is `-j`, which on this machine sets the slots.
+    pub fn runnable(&self, jobs: Option<NonZeroU32>) -> Result<Vec<Settings>> {
+        let mut sites = self.chosen()?;
+        for settings in &mut sites {
+            if let (Some(jobs), SchedulerKind::Local) = (jobs, settings.site()?.scheduler) {
+                settings.set("tasks_per_node", jobs.get())?;
+                settings.set("oversubscribe", true)?;
             }
-            None if jobs.is_none() => guard_login_node()?,
-            None => {}
+            settings.check().at(format_args!("site {}", settings.name))?;
+            if jobs.is_none() && !settings.keys.contains_key("scheduler") {
+                guard_login_node()?;
+            }
         }
-        if let Some(jobs) = jobs
-            && !settings.site()?.is_batch()
-        {
-            settings.set("tasks_per_node", jobs.get())?;
-            settings.set("oversubscribe", true)?;
-        }
-        Ok(vec![settings])
+        Ok(sites)
     }
 }
 
 /// Nobody should flood a login node by forgetting an option.
 fn guard_login_node() -> Result<()> {
-    let schedulers = [("sbatch", "slurm"), ("qconf", "sge"), ("qsub", "pbs")];
-    match schedulers.into_iter().find(|(command, _)| is_on_path(command)) {
-        Some((command, name)) if !is_inside_job() => Err(Problem::new(format!(
-            "`{command}` is on PATH, so this may be a login node, and no site was given"
+    match installed_scheduler().map(SchedulerKind::name) {
+        Some(name) if current_job().is_none() => Err(Problem::new(format!(
+            "this may be a login node, since it has the commands of {name}, and no site was given"
         ))
         .remedy(format!(
             "add `--scheduler {name}` to run on the cluster, or `-j N` to run N tasks at once here"

@@ -71,8 +71,7 @@ pub enum Action {
         is_urgent: bool,
     },
     Submit(SiteId, Order),
-    /// List the user's jobs, of which these are known to be ours.
-    Poll(SiteId, Vec<String>),
+    Poll(SiteId, Poll),
     /// Read what these pilots wrote into the run directory.
     Inspect(SiteId, Vec<PilotId>),
     Cancel(SiteId, Vec<JobRef>),
@@ -120,6 +119,14 @@ pub struct Order {
     pub count: u32,
     pub nodes: u32,
     pub walltime: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Poll {
+    /// The jobs that are known to be ours.
+    pub jobs: Vec<String>,
+    /// Others must be listed too, since one is to be found by its name.
+    pub wants_names: bool,
 }
 
 /// A whole job or array, or one element, counted from 1.

@@ -9,10 +9,11 @@ use rustc_hash::FxHashMap;
 
 use super::submit::Submitter;
 use super::{
-    Action, Engine, JobRef, JobState, Listing, PilotRecord, Record, SiteId, Trace, WorkerRecord,
+    Action, Engine, JobRef, JobState, Listing, PilotRecord, Poll, Record, SiteId, Trace,
+    WorkerRecord,
 };
 use crate::problem::Problem;
-use crate::site::{Offer, Site};
+use crate::site::{Offer, SchedulerKind, Site};
 use crate::units::{Span, Time};
 
 /// Polls soon after a burst of submissions find a bad request without waiting a whole interval.
@@ -108,6 +109,7 @@ pub(super) struct Pilot {
     pub(super) stage: Stage,
     pub(super) since: Time,
     pub(super) workers: BTreeSet<WorkerId>,
+    node_names: BTreeSet<String>,
     pub(super) nodes_joined: u32,
     pub(super) cores: u32,
     pub(super) running: u32,
@@ -126,6 +128,7 @@ impl Pilot {
             stage,
             since: now,
             workers: BTreeSet::new(),
+            node_names: BTreeSet::new(),
             nodes_joined: 0,
             cores: 0,
             running: 0,
@@ -184,7 +187,14 @@ impl Engine {
 
     /// Returns the worker's site and its pilot's length, if it is wanted.
     pub(super) fn join_pilot(&mut self, hello: &Hello) -> Option<(SiteId, Option<Duration>)> {
-        let pilot = self.pilots.get_mut(&hello.pilot?)?;
+        let Some(pilot) = hello.pilot else {
+            let is_it = |site: &Site| {
+                site.scheduler == SchedulerKind::Manual
+                    && hello.site.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&site.name))
+            };
+            return Some((SiteId(self.sites.iter().position(|state| is_it(&state.site))?), None));
+        };
+        let pilot = self.pilots.get_mut(&pilot)?;
         if pilot.is_on_order() {
             (pilot.stage, pilot.since, pilot.last_busy) = (Stage::Working, self.now, self.now);
             pilot.deadline = hello.time_left.map(|left| self.now + left);
@@ -193,8 +203,7 @@ impl Engine {
             self.out.record(Record::Pilot(pilot.record.clone()));
         }
         // A launcher that starts two copies on a node must not double its tasks.
-        let is_twin = |id: &WorkerId| self.workers[id].record.node == hello.node;
-        let has_twin = pilot.workers.len() <= 1024 && pilot.workers.iter().any(is_twin);
+        let has_twin = hello.is_node_named && !pilot.node_names.insert(hello.node.clone());
         if pilot.stage != Stage::Working || has_twin {
             return None;
         }
@@ -214,6 +223,7 @@ impl Engine {
     pub(super) fn leave_pilot(&mut self, id: PilotId, worker: &WorkerRecord) {
         let Some(pilot) = self.pilots.get_mut(&id) else { return };
         pilot.workers.remove(&worker.id);
+        pilot.node_names.remove(&worker.node);
         pilot.cores -= worker.capacity.cores;
         if pilot.workers.is_empty() && pilot.stage == Stage::Working {
             self.set_stage(id, Stage::Unwanted);
@@ -291,7 +301,11 @@ impl Engine {
         (state.last_poll, state.is_polling) = (self.now, true);
         let mut jobs: Vec<_> = self.pilots_of(site).filter_map(|p| p.record.job.clone()).collect();
         jobs.dedup();
-        self.out.push(Action::Poll(site, jobs));
+        let is_unclear = |p: &Pilot| {
+            p.record.job.is_none() && !matches!(p.stage, Stage::Ordered | Stage::Submitting)
+        };
+        let wants_names = self.pilots_of(site).any(is_unclear);
+        self.out.push(Action::Poll(site, Poll { jobs, wants_names }));
     }
 
     pub(super) fn inspected(&mut self, site: SiteId, traces: Vec<Trace>) {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::pilots::Stage;
 use super::{Engine, Phase, SiteId, State};
+use crate::site::SchedulerKind;
 use crate::text::count;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +94,8 @@ impl Engine {
                 .then(|| "asking the scheduler about the site".to_owned()),
             (pilots.queued > 0 && state.site.is_batch())
                 .then(|| format!("{} in the queue", count(pilots.queued, "pilot"))),
+            (state.site.scheduler == SchedulerKind::Manual && state.slots == 0)
+                .then(|| "waiting for you to start workers".to_owned()),
             state.word.clone(),
             is_capped.then(|| "at max_tasks".to_owned()),
             state.held_back.clone().filter(|_| state.site.is_batch() && state.stopped.is_none()),

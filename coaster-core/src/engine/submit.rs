@@ -10,7 +10,7 @@ use super::outbox::AfterCommit;
 use super::pilots::{Pilot, Stage};
 use super::{Action, Engine, Order, PilotRecord, Record, Refusal, RefusalKind, SiteId};
 use crate::problem::Problem;
-use crate::site::Site;
+use crate::site::{SchedulerKind, Site};
 use crate::units::Time;
 
 const CONCURRENT_CALLS: usize = 16;
@@ -53,7 +53,7 @@ impl Submitter {
             calls: BTreeMap::new(),
             concurrency: CONCURRENT_CALLS,
             next_call: Time::default(),
-            uses_arrays: site.arrays && site.is_batch(),
+            uses_arrays: site.arrays && site.is_batch() && site.scheduler != SchedulerKind::Custom,
             batch: u32::MAX,
             ceiling: None,
             failures: 0,

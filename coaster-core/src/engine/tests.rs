@@ -59,6 +59,8 @@ impl Story {
             worker: WorkerId(worker),
             pilot: Some(PilotId(worker as u32)),
             node: format!("node{worker}"),
+            is_node_named: true,
+            site: None,
             grant: Grant { cores: Some(cores), ..Grant::default() },
             time_left: None,
             holding,

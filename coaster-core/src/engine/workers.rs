@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coaster_worker::protocol::{
-    AttemptId, Context, FromWorker, Grant, HEARTBEAT, Hello, Report, SILENCE, Size, TaskId,
-    ToWorker, WorkerId,
+    AttemptId, Context, FromWorker, HEARTBEAT, Hello, Report, SILENCE, Size, TaskId, ToWorker,
+    WorkerId,
 };
 use rustc_hash::FxHashMap;
 
@@ -135,7 +135,7 @@ impl Engine {
             joined: self.now,
             left: None,
         };
-        self.check_grant(site, &hello.node, &hello.grant);
+        self.check_grant(site, hello);
         self.sites[site.0].slots += record.capacity.slots;
         if let Some(pilot) = hello.pilot.and_then(|pilot| self.pilots.get_mut(&pilot)) {
             pilot.cores += record.capacity.cores;
@@ -169,14 +169,20 @@ impl Engine {
     }
 
     /// Says once per site that workers get less than was meant.
-    fn check_grant(&mut self, site: SiteId, node: &str, grant: &Grant) {
+    fn check_grant(&mut self, site: SiteId, Hello { node, grant, pilot, .. }: &Hello) {
         let state = &mut self.sites[site.0];
         let asked = state.offer.as_ref().and_then(|offer| offer.cores);
-        let warning = match (grant.cores, asked) {
+        // Some schedulers spread a job's cores unevenly, so their sum is what counts.
+        let (granted, nodes) = match (grant.pilot_cores, pilot.and_then(|id| self.pilots.get(&id)))
+        {
+            (Some(total), Some(pilot)) => (Some(total), pilot.record.nodes),
+            _ => (grant.cores, 1),
+        };
+        let warning = match (granted, asked.map(|cores| cores.saturating_mul(nodes))) {
             _ if state.has_warned_of_grant || !state.site.is_batch() => return,
             (Some(granted), Some(asked)) if granted < asked => format!(
-                "short grant: asked for {asked} cores on each node, and {node} was granted \
-                 {granted}, so it runs no more than that; {}",
+                "short grant: a pilot asked for {asked} cores and was granted {granted} (on \
+                 {node}), so it runs no more than that\n  help: {}",
                 crate::scheduler::short_grant_cure(&state.site)
             ),
             _ if grant.affinity < grant.cores.or(asked).unwrap_or(0).min(grant.machine_cores) => {

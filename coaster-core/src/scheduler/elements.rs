@@ -1,9 +1,11 @@
 //! Sets of array elements as schedulers print them: `7`, `[60-89,91-94%5]`, `17-19:1,21-24:1`.
 
+use crate::engine::{JobRef, JobState, Listing};
+
 /// No array of ours is longer, so a longer one is somebody else's and need not be spelt out.
 const LONGEST: u32 = 1000;
 
-pub(super) fn parse(text: &str) -> Option<Vec<u32>> {
+fn parse(text: &str) -> Option<Vec<u32>> {
     let list = match text.strip_prefix('[') {
         // Slurm may have cut it short.
         Some(inside) => inside.strip_suffix(']')?,
@@ -21,4 +23,22 @@ pub(super) fn parse(text: &str) -> Option<Vec<u32>> {
         elements.extend((first..=last).step_by(step));
     }
     Some(elements)
+}
+
+/// A listing for each element of a row. Elements that cannot be made out all count as there.
+pub(super) fn listings(
+    job: &str,
+    elements: Option<&str>,
+    name: &str,
+    state: &JobState,
+) -> Vec<Listing> {
+    let listing = |element| Listing {
+        id: JobRef { job: job.to_owned(), element },
+        name: name.to_owned(),
+        state: state.clone(),
+    };
+    match elements.and_then(parse) {
+        Some(elements) => elements.into_iter().map(Some).map(listing).collect(),
+        None => vec![listing(None)],
+    }
 }

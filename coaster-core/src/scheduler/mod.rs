@@ -1,25 +1,37 @@
 //! Batch schedulers, one small module each. All of it is pure: a request becomes a script and an
 //! argv, and a reply becomes states. To add one, write its module and list it in [`named`].
 
+mod custom;
 mod elements;
 mod environment;
+mod launcher;
+mod pbs;
 mod script;
+mod sge;
 mod slurm;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-pub use environment::{is_inside_job, is_job_variable};
-pub use script::{Paths, job_script, node_script, parse_log};
+pub use custom::SUBMIT_PLACEHOLDERS;
+pub use environment::{current_job, is_job_variable};
+pub use launcher::grant_listing;
+pub use script::{Paths, here_script, job_script, node_script, parse_log};
 
-use crate::engine::{JobRef, Listing, Order, Refusal, RefusalKind};
+use crate::engine::{JobRef, Listing, Order, Poll, Refusal, RefusalKind};
 use crate::problem::Problem;
-use crate::site::{Facts, SchedulerKind, Site};
+use crate::site::{Facts, RequestStyle, SchedulerKind, Site};
 use crate::text::brief;
 
 pub fn named(kind: SchedulerKind) -> Option<&'static dyn Scheduler> {
     match kind {
-        SchedulerKind::Local => None,
+        SchedulerKind::Local | SchedulerKind::Here | SchedulerKind::Manual => None,
+        SchedulerKind::PbsPro => Some(&pbs::Pbs::Pro),
+        SchedulerKind::Torque | SchedulerKind::Pbs => Some(&pbs::Pbs::Torque),
+        SchedulerKind::Sge => Some(&sge::Sge),
+        SchedulerKind::Custom => Some(&custom::Custom),
         SchedulerKind::Slurm => Some(&slurm::Slurm),
     }
 }
@@ -29,20 +41,30 @@ pub type Argv = Vec<String>;
 pub trait Scheduler: Sync {
     fn dialect(&self) -> &'static Dialect;
 
+    /// The command that submits.
+    fn program(&self, _: &Site) -> String {
+        "qsub".to_owned()
+    }
+
     /// The job's options, one for each directive line.
     fn directives(&self, request: &Request) -> Vec<String>;
 
-    fn submit(&self, site: &Site, script: &str) -> Argv;
+    fn submit(&self, request: &Request, script: &str) -> Argv;
 
     /// Every job id that a successful submission's reply could be taken to name.
     fn job_ids(&self, site: &Site, reply: &Reply) -> Vec<String>;
 
     /// Lists the user's jobs. Anything doubtful is an error, never an empty queue.
-    fn poll(&self, site: &Site, jobs: &[String], replies: &Replies) -> Asking<Vec<Listing>>;
+    fn poll(&self, site: &Site, poll: &Poll, replies: &Replies) -> Asking<Vec<Listing>>;
 
     fn cancel(&self, site: &Site, jobs: &[JobRef]) -> Vec<Argv>;
 
-    fn queues(&self, replies: &Replies) -> Asking<Vec<Queue>>;
+    fn queues(&self, site: &Site, replies: &Replies) -> Asking<Vec<Queue>>;
+
+    /// Fills in the keys that the user left to us, given the queue that the site uses.
+    fn settle(&self, _: &mut Site, _: &mut Queue, _: &Replies) -> Asking<()> {
+        Ok(())
+    }
 }
 
 /// The fixed words of a scheduler.
@@ -68,6 +90,17 @@ pub struct Queue {
     pub is_default: bool,
     pub is_open: bool,
     pub facts: Facts,
+    /// Grid Engine's parallel environments.
+    pub pes: Vec<String>,
+}
+
+impl Queue {
+    pub fn is_used_by(&self, site: &Site) -> bool {
+        match &site.queue {
+            Some(names) => names.split([',', '@']).next() == Some(&self.name),
+            None => self.is_default,
+        }
+    }
 }
 
 /// What a scheduler's command did. One that was killed or timed out has no code.
@@ -156,15 +189,6 @@ pub fn submitted(scheduler: &dyn Scheduler, site: &Site, reply: &Reply) -> Resul
     })
 }
 
-/// The facts of the queue that the site's jobs will go to, if the scheduler lists it.
-pub fn facts_for(site: &Site, queues: &[Queue]) -> Option<Facts> {
-    let found = queues.iter().find(|queue| match &site.queue {
-        Some(names) => names.split([',', '@']).next() == Some(&queue.name),
-        None => queue.is_default,
-    });
-    found.map(|queue| queue.facts.clone())
-}
-
 /// The facts of a set of nodes, given as how many have which cores and memory.
 fn node_facts(nodes: impl IntoIterator<Item = (u32, u32, Option<u64>)>) -> Facts {
     let mut by_cores = std::collections::BTreeMap::<u32, (u32, Option<u64>)>::new();
@@ -181,11 +205,20 @@ fn node_facts(nodes: impl IntoIterator<Item = (u32, u32, Option<u64>)>) -> Facts
         memory: commonest.and_then(|(_, &(_, memory))| memory),
         most_cores: by_cores.keys().copied().max(),
         max_nodes: by_cores.values().map(|&(count, _)| count).reduce(u32::saturating_add),
-        max_time: None,
+        ..Facts::default()
     }
 }
 
 /// The setting to try when workers are granted fewer cores than were asked for.
-pub fn short_grant_cure(_site: &Site) -> String {
-    "check `directives` and `skip_directives`, or set exclusive = true".to_owned()
+pub fn short_grant_cure(site: &Site) -> &'static str {
+    match (site.scheduler, site.request_style()) {
+        (SchedulerKind::PbsPro, style) if style != RequestStyle::Select => {
+            "set request = \"select\""
+        }
+        (SchedulerKind::Torque | SchedulerKind::Pbs, style) if style != RequestStyle::Ppn => {
+            "set request = \"ppn\" (\"select\" on PBS Pro); if the site always gives whole nodes, set exclusive = true"
+        }
+        (SchedulerKind::Sge, _) => "set `pe` to a parallel environment of the queue",
+        _ => "check `directives` and `skip_directives`, or set exclusive = true",
+    }
 }

@@ -4,6 +4,7 @@
 use std::fmt::Write;
 use std::time::Duration;
 
+use super::launcher::launch;
 use super::{Request, Scheduler};
 use crate::site::{SchedulerKind, Site};
 use crate::text::{quote, quote_all};
@@ -16,6 +17,8 @@ const EXIT_MARKER: &str = "coaster: pilot exited with code ";
 pub struct Paths {
     /// Starts a worker.
     pub worker: Vec<String>,
+    /// Where `setup` runs.
+    pub directory: String,
     pub access: String,
     pub pilots: String,
     /// The submitter's `PATH` and its like, which `setup` should add to rather than replace.
@@ -23,6 +26,11 @@ pub struct Paths {
 }
 
 impl Paths {
+    pub fn worker_command(&self, site: &Site) -> String {
+        let (worker, access) = (quote_all(&self.worker), quote(&self.access));
+        format!("{worker} --access {access} --orphan-timeout {}", site.orphan_timeout.0.as_secs())
+    }
+
     pub fn node_script(&self, site: &Site) -> String {
         format!("{}/{}.node.sh", self.pilots, site.name)
     }
@@ -33,7 +41,7 @@ pub fn job_script(scheduler: &dyn Scheduler, request: &Request, paths: &Paths) -
     let dialect = scheduler.dialect();
     let mut script = "#!/bin/bash\n".to_owned();
     for directive in with_site_changes(scheduler.directives(request), site, dialect.marker) {
-        let _ = writeln!(script, "{} {directive}", dialect.marker);
+        let _ = writeln!(script, "{}", format!("{} {directive}", dialect.marker).trim());
     }
     let pilot = match order.count {
         1 => order.first.to_string(),
@@ -41,25 +49,29 @@ pub fn job_script(scheduler: &dyn Scheduler, request: &Request, paths: &Paths) -
     };
     // Workers stop this long before the scheduler would, since not every one gives notice.
     let margin = (*walltime / 6).min(Duration::from_secs(30));
-    let node = format!("/bin/bash {} \"$pilot\" \"$deadline\"", quote(paths.node_script(site)));
-    let launch = match order.nodes {
-        1 => node,
-        n => format!(
-            "srun --nodes={n} --ntasks={n} --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=0 --wait=0 {node}"
-        ),
-    };
-    let _ = write!(
-        script,
+    let deadline = format!("$(($(date +%s) + {}))", (*walltime - margin).as_secs());
+    let launch = launch(site, site.scheduler, Some((order.nodes, request.cores)));
+    script + &body(site, paths, &pilot, &deadline, &launch)
+}
+
+/// Starts workers in the job, of scheduler `kind`, that Coaster runs in. Takes the pilot's id.
+pub fn here_script(site: &Site, kind: SchedulerKind, paths: &Paths) -> String {
+    let deadline = "$((${SLURM_JOB_END_TIME:-0} - 30)); ((deadline > 0)) || deadline=-";
+    "#!/bin/bash\n".to_owned() + &body(site, paths, "$1", deadline, &launch(site, kind, None))
+}
+
+fn body(site: &Site, paths: &Paths, pilot: &str, deadline: &str, launch: &str) -> String {
+    format!(
         "pilot={pilot}\n\
          exec >>{logs}/\"$pilot\".log 2>&1\n\
-         deadline=$(($(date +%s) + {usable}))\n\
+         trap 'echo \"{EXIT_MARKER}$?\"' EXIT\n\
          trap : TERM USR1 USR2\n\
-         {launch}\n\
-         echo \"{EXIT_MARKER}$?\"\n",
+         deadline={deadline}\n\
+         node_script={node_script}\n\
+         {launch}\n",
         logs = quote(&paths.pilots),
-        usable = (*walltime - margin).as_secs(),
-    );
-    script
+        node_script = quote(paths.node_script(site)),
+    )
 }
 
 /// Our directives, less those that the site drops or replaces, and then its own.
@@ -80,18 +92,31 @@ fn option_name(directive: &str) -> &str {
     option.trim().trim_start_matches('-').split(['=', ' ']).next().unwrap_or_default()
 }
 
-/// Takes the pilot's id and its deadline, and then the node's name and cores where the node
-/// cannot read them for itself.
+/// Takes the pilot's id and deadline, the node's name and cores, and all nodes' cores. Some
+/// launchers drop an empty argument, so `-` stands for one that is unknown.
 pub fn node_script(site: &Site, paths: &Paths) -> String {
-    let (node, cores) = match site.scheduler {
-        SchedulerKind::Slurm => ("${3:-$SLURMD_NODENAME}", "${4:-$SLURM_CPUS_ON_NODE}"),
-        SchedulerKind::Local => ("$3", "$4"),
+    let mut script = "#!/bin/bash\n".to_owned();
+    script += "coaster_options=(--pilot \"$1\")\n";
+    script += "coaster_pass() { [ \"${2:--}\" = - ] || coaster_options+=(\"$1\" \"$2\"); }\n";
+    script += "coaster_pass --deadline \"$2\"\n";
+    let may_be_slurm = matches!(site.scheduler, SchedulerKind::Slurm | SchedulerKind::Here);
+    let (node, cores) = if may_be_slurm {
+        ("${3:-$SLURMD_NODENAME}", "${4:-$SLURM_CPUS_ON_NODE}")
+    } else {
+        ("$3", "$4")
     };
-    let cores = if site.exclusive { "" } else { cores };
-    let mut script = format!(
-        "#!/bin/bash\ncoaster_pilot=$1 coaster_deadline=$2 coaster_node={node} coaster_cores={cores}\nset --\n"
-    );
-    if site.is_batch() {
+    let _ = writeln!(script, "coaster_pass --node \"{node}\"");
+    // On a whole node, the scheduler may count only the cores that were named.
+    if !site.exclusive {
+        let _ =
+            writeln!(script, "coaster_pass --cores \"{cores}\"\ncoaster_pass --pilot-cores \"$5\"");
+    }
+    if may_be_slurm {
+        script += "coaster_memory=${SLURM_MEM_PER_NODE:-$((SLURM_MEM_PER_CPU * SLURM_CPUS_ON_NODE))}\n\
+                   ((coaster_memory <= 1)) || coaster_pass --memory \"$coaster_memory\"\n";
+    }
+    let _ = writeln!(script, "set --\ncd {}", quote(&paths.directory));
+    if site.scheduler != SchedulerKind::Local {
         script += "# These were meant for the scheduler's commands, or for the job as a whole.\n\
                    unset LC_ALL OMP_NUM_THREADS\n";
         if site.setup.iter().any(|line| line.contains("module ")) {
@@ -111,17 +136,8 @@ pub fn node_script(site: &Site, paths: &Paths) -> String {
             "{line}\n[ $? = 0 ] || {{ echo 'coaster: line {number} of `setup` failed' >&2; exit 1; }}"
         );
     }
-    let _ = write!(
-        script,
-        "exec {worker} --access {access} --orphan-timeout {orphan}{detach} \\\n",
-        worker = quote_all(&paths.worker),
-        access = quote(&paths.access),
-        orphan = site.orphan_timeout.0.as_secs(),
-        detach = if site.is_batch() { "" } else { " --detach" },
-    );
-    let options = ["pilot", "deadline", "node", "cores"]
-        .map(|name| format!("    ${{coaster_{name}:+--{name} \"$coaster_{name}\"}}"));
-    script + &options.join(" \\\n") + "\n"
+    let detach = if site.scheduler == SchedulerKind::Local { " --detach" } else { "" };
+    script + &format!("exec {}{detach} \"${{coaster_options[@]}}\"\n", paths.worker_command(site))
 }
 
 /// The exit code that a pilot's log ends with, if it has ended, and the lines before it.

@@ -7,7 +7,7 @@ use super::{
     Argv, Asking, Dialect, Pending, Queue, Replies, Reply, Request, Scheduler, argv, node_facts,
 };
 use crate::engine::RefusalKind::{Limit, Outage, Permanent};
-use crate::engine::{JobRef, JobState, Listing};
+use crate::engine::{JobRef, JobState, Listing, Poll};
 use crate::problem::Problem;
 use crate::site::Site;
 use crate::units::{Span, clock_time};
@@ -71,6 +71,10 @@ impl Scheduler for Slurm {
         &DIALECT
     }
 
+    fn program(&self, _: &Site) -> String {
+        "sbatch".to_owned()
+    }
+
     fn directives(&self, &Request { site, order, cores, walltime }: &Request) -> Vec<String> {
         let always = [
             format!("--job-name={}", order.name),
@@ -93,7 +97,7 @@ impl Scheduler for Slurm {
     }
 
     /// Without `--parsable`, since a site's banner may well hold a bare number.
-    fn submit(&self, _: &Site, script: &str) -> Argv {
+    fn submit(&self, _: &Request, script: &str) -> Argv {
         argv(&["sbatch", script])
     }
 
@@ -112,8 +116,8 @@ impl Scheduler for Slurm {
         }
     }
 
-    fn poll(&self, _: &Site, jobs: &[String], replies: &Replies) -> Asking<Vec<Listing>> {
-        let mut clusters: BTreeSet<_> = jobs.iter().map(|job| split_cluster(job).1).collect();
+    fn poll(&self, _: &Site, poll: &Poll, replies: &Replies) -> Asking<Vec<Listing>> {
+        let mut clusters: BTreeSet<_> = poll.jobs.iter().map(|job| split_cluster(job).1).collect();
         if clusters.is_empty() {
             clusters.insert(None);
         }
@@ -146,7 +150,7 @@ impl Scheduler for Slurm {
         calls.into_values().collect()
     }
 
-    fn queues(&self, replies: &Replies) -> Asking<Vec<Queue>> {
+    fn queues(&self, _: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
         let table = replies.stdout(&["sinfo", "-h", "-e", "-o", "%P|%a|%l|%L|%D|%c|%m|%s|%h"])?;
         let rows = table.lines().map(|row| row.trim().split('|').collect::<Vec<_>>());
         let mut rows: Vec<_> = rows.filter(|row| row.len() >= 8).collect();
@@ -163,7 +167,13 @@ impl Scheduler for Slurm {
             facts.max_nodes =
                 facts.max_nodes.into_iter().chain(row[7].rsplit('-').next().and_then(number)).min();
             let name = row[0].trim_end_matches('*').to_owned();
-            Queue { name, is_default: row[0].ends_with('*'), is_open: row[1] == "up", facts }
+            Queue {
+                name,
+                is_default: row[0].ends_with('*'),
+                is_open: row[1] == "up",
+                facts,
+                pes: Vec::new(),
+            }
         });
         Ok(queues.collect())
     }
@@ -197,14 +207,5 @@ fn parse_row(row: &str, cluster: Option<&str>) -> Option<Vec<Listing>> {
             None => JobState::Waiting(if reason == "None" { "" } else { reason }.to_owned()),
         },
     };
-    let listing = |element| Listing {
-        id: JobRef { job: job.clone(), element },
-        name: name.to_owned(),
-        state: state.clone(),
-    };
-    // Elements that cannot be made out all count as there.
-    Some(match elements.and_then(super::elements::parse) {
-        Some(elements) => elements.into_iter().map(|element| listing(Some(element))).collect(),
-        None => vec![listing(None)],
-    })
+    Some(super::elements::listings(&job, elements, name, &state))
 }

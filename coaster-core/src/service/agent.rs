@@ -1,29 +1,39 @@
 //! Does for one site what the engine asks: surveys it, and submits, lists and cancels its pilots.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::rc::Rc;
 
 use coaster_worker::protocol::PilotId;
 
 use super::local::LocalPilots;
-use super::process::{ask, is_on_path, run};
-use crate::engine::{JobRef, Listing, Order, Refusal, RefusalKind, Trace};
-use crate::problem::{At, Problem, Result, unknown};
-use crate::scheduler::{self, Argv, Paths, Request, Scheduler};
-use crate::site::{Facts, Offer, Site};
+use super::process::{ask, run};
+use super::survey::{Survey, survey};
+use crate::engine::{JobRef, Listing, Order, Poll, Refusal, RefusalKind, Trace};
+use crate::problem::{At, Problem, Result};
+use crate::scheduler::{self, Argv, Paths, Request, current_job};
+use crate::site::{Offer, SchedulerKind, Site};
 use crate::store::RunDir;
+use crate::text::quote;
 
 const LOG_TAIL: i64 = 4096;
 
 pub struct Agent {
-    pub site: Site,
+    /// As the survey completed it.
+    site: RefCell<Rc<Site>>,
+    cores: Cell<u32>,
     paths: Paths,
-    scheduler: Option<&'static dyn Scheduler>,
-    offer: RefCell<Option<Offer>>,
     local: LocalPilots,
+}
+
+pub struct Job {
+    pub path: String,
+    pub script: String,
+    pub submit: Argv,
 }
 
 /// Where a run's pilots find things when they share its file system.
@@ -39,6 +49,7 @@ pub fn paths_for(dir: &RunDir) -> Result<Paths> {
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     Ok(Paths {
         worker: vec![text(&std::env::current_exe()?)?, "worker".to_owned()],
+        directory: text(&std::env::current_dir()?)?,
         access: text(&dir.access().0)?,
         pilots: text(&dir.pilots())?,
         search_paths: variables
@@ -49,106 +60,115 @@ pub fn paths_for(dir: &RunDir) -> Result<Paths> {
 
 impl Agent {
     pub fn new(site: Site, paths: Paths) -> Agent {
-        let scheduler = scheduler::named(site.scheduler);
-        Agent { site, paths, scheduler, offer: RefCell::default(), local: LocalPilots::default() }
+        Agent {
+            site: Rc::new(site).into(),
+            cores: Cell::new(1),
+            paths,
+            local: LocalPilots::default(),
+        }
     }
 
-    pub async fn survey(&self) -> Result<Offer> {
-        let facts = match self.scheduler {
-            Some(scheduler) => self.ask_for_facts(scheduler).await?,
-            None => {
-                let cores =
-                    std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
-                let system = rustix::system::sysinfo();
-                let memory = Some(system.totalram * u64::from(system.mem_unit));
-                Facts { cores: Some(cores), memory, ..Facts::default() }
-            }
-        };
-        let offer = self.site.offer(&facts)?;
-        let path = self.paths.node_script(&self.site);
-        fs::write(&path, self.node_script()).at(&path)?;
-        self.offer.replace(Some(offer.clone()));
+    pub fn site(&self) -> Rc<Site> {
+        self.site.borrow().clone()
+    }
+
+    /// Finds out what the site offers, and writes the scripts that all its pilots share.
+    pub async fn prepare(&self) -> Result<Offer> {
+        let offer = self.adopt(survey(&self.site()).await?)?;
+        let (path, script) = self.node_script();
+        fs::write(&path, script).at(&path)?;
+        if let (SchedulerKind::Here, Some(kind)) = (self.site().scheduler, current_job()) {
+            fs::write(self.here_script(), scheduler::here_script(&self.site(), kind, &self.paths))?;
+        }
         Ok(offer)
     }
 
-    async fn ask_for_facts(&self, scheduler: &dyn Scheduler) -> Result<Facts> {
-        let program = &scheduler.submit(&self.site, "")[0];
-        if !is_on_path(program) {
-            return Err(Problem::new(format!("`{program}` is not on PATH"))
-                .remedy("run on the cluster's login node with the scheduler's module loaded, or change `scheduler`"));
-        }
-        let queues = ask(|replies| scheduler.queues(replies)).await;
-        let facts =
-            queues.as_ref().ok().and_then(|queues| scheduler::facts_for(&self.site, queues));
-        match (facts, queues, &self.site.queue) {
-            (Some(facts), ..) if facts.cores.is_some() => Ok(facts),
-            // A queue may be hidden, or route to others. The submission will tell.
-            (facts, ..) if self.site.cores_per_node.is_some() => Ok(facts.unwrap_or_default()),
-            (None, Ok(queues), Some(name)) if !queues.is_empty() => {
-                Err(unknown("queue", name, queues.iter().map(|queue| &*queue.name)))
-            }
-            (_, queues, _) => {
-                let why = queues.err().unwrap_or("it names no such nodes".to_owned());
-                Err(Problem::new(format!("cannot learn the nodes' size from the scheduler: {why}"))
-                    .remedy("set `queue`, or set `cores_per_node`"))
-            }
-        }
+    pub fn adopt(&self, Survey { site, queue, .. }: Survey) -> Result<Offer> {
+        let offer = site.offer(&queue.facts)?;
+        self.site.replace(Rc::new(site));
+        self.cores.set(offer.cores.unwrap_or(1));
+        Ok(offer)
     }
 
-    pub fn node_script(&self) -> String {
-        scheduler::node_script(&self.site, &self.paths)
+    /// Its path and its text.
+    pub fn node_script(&self) -> (String, String) {
+        (self.paths.node_script(&self.site()), scheduler::node_script(&self.site(), &self.paths))
     }
 
-    /// The job script's path and text, and the command that submits it.
-    pub fn job(&self, order: &Order) -> Option<(String, String, Argv)> {
-        let (scheduler, cores) = (self.scheduler?, self.offer.borrow().as_ref()?.cores);
-        let request = Request {
-            site: &self.site,
-            order,
-            cores: cores.unwrap_or(1),
-            walltime: order.walltime?,
-        };
+    fn here_script(&self) -> String {
+        format!("{}/{}.here.sh", self.paths.pilots, self.site().name)
+    }
+
+    /// What the user runs on each node of a manual site.
+    pub fn manual_command(&self) -> Option<String> {
+        let site = Some(self.site()).filter(|site| site.scheduler == SchedulerKind::Manual)?;
+        let worker = format!("{} --site {}", self.paths.worker_command(&site), quote(&site.name));
+        Some([&site.setup[..], &[worker]].concat().join(" && "))
+    }
+
+    /// Absent where pilots are not batch jobs.
+    pub fn job(&self, order: &Order) -> Option<Job> {
+        let site = self.site();
+        let scheduler = scheduler::named(site.scheduler)?;
+        let request =
+            Request { site: &site, order, cores: self.cores.get(), walltime: order.walltime? };
         let path = format!("{}/{}.sh", self.paths.pilots, order.first);
-        let argv = scheduler.submit(&self.site, &path);
-        Some((path, scheduler::job_script(scheduler, &request, &self.paths), argv))
+        Some(Job {
+            submit: scheduler.submit(&request, &path),
+            script: scheduler::job_script(scheduler, &request, &self.paths),
+            path,
+        })
     }
 
     pub(super) async fn submit(&self, order: &Order) -> Result<String, Refusal> {
         let cannot = |problem| Refusal { kind: RefusalKind::Permanent, problem };
-        let (Some(scheduler), Some((path, script, argv))) = (self.scheduler, self.job(order))
+        let site = self.site();
+        let (Some(scheduler), Some(Job { path, script, submit })) =
+            (scheduler::named(site.scheduler), self.job(order))
         else {
-            let log = File::create(format!("{}/{}.log", self.paths.pilots, order.first));
-            let job = log.and_then(|log| {
-                self.local.start(order.first, &self.paths.node_script(&self.site), log)
-            });
+            let is_here = site.scheduler == SchedulerKind::Here;
+            let script = if is_here { self.here_script() } else { self.paths.node_script(&site) };
+            let log = File::options()
+                .append(true)
+                .create(true)
+                .open(format!("{}/{}.log", self.paths.pilots, order.first));
+            let job = log.and_then(|log| self.local.start(order.first, &script, log, is_here));
             return job.at("cannot start a worker with bash").map_err(cannot);
         };
-        tokio::fs::write(&path, script).await.at(&path).map_err(cannot)?;
-        let answer = scheduler::submitted(scheduler, &self.site, &run(&argv).await);
-        if answer.is_err() {
+        let write = async {
+            tokio::fs::write(&path, script).await?;
+            // Some schedulers run the file itself.
+            tokio::fs::set_permissions(&path, fs::Permissions::from_mode(0o700)).await
+        };
+        write.await.at(&path).map_err(cannot)?;
+        // Whatever a scheduler writes beside a job stays in the run. A user's own command may be relative.
+        let directory =
+            Some(&*self.paths.pilots).filter(|_| site.scheduler != SchedulerKind::Custom);
+        let answer = scheduler::submitted(scheduler, &site, &run(&submit, directory).await);
+        if answer.is_err() && directory.is_some() {
             // The last one is kept to look at; a site that refuses all must not leave a pile.
-            let _ = tokio::fs::rename(
-                &path,
-                format!("{}/{}.refused.sh", self.paths.pilots, self.site.name),
-            )
-            .await;
+            let _ =
+                tokio::fs::rename(&path, format!("{}/{}.refused.sh", self.paths.pilots, site.name))
+                    .await;
         }
         answer
     }
 
-    pub(super) async fn poll(&self, jobs: &[String]) -> Result<Vec<Listing>, String> {
-        match self.scheduler {
-            Some(scheduler) => ask(|replies| scheduler.poll(&self.site, jobs, replies)).await,
+    pub(super) async fn poll(&self, poll: &Poll) -> Result<Vec<Listing>, String> {
+        let site = self.site();
+        match scheduler::named(site.scheduler) {
+            Some(scheduler) => ask(|replies| scheduler.poll(&site, poll, replies)).await,
             None => Ok(self.local.list()),
         }
     }
 
     /// The exit codes say little, so the next poll is the judge.
     pub(super) async fn cancel(&self, jobs: &[JobRef]) {
-        match self.scheduler {
+        let site = self.site();
+        match scheduler::named(site.scheduler) {
             Some(scheduler) => {
-                for argv in scheduler.cancel(&self.site, jobs) {
-                    run(&argv).await;
+                for argv in scheduler.cancel(&site, jobs) {
+                    run(&argv, None).await;
                 }
             }
             None => {

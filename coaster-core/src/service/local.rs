@@ -8,7 +8,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use coaster_worker::protocol::PilotId;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::process::Command;
 use tokio::sync::watch;
 
@@ -23,10 +23,20 @@ struct Child {
 pub(super) struct LocalPilots(RefCell<BTreeMap<String, Child>>);
 
 impl LocalPilots {
-    /// A local job's id is its pilot's.
-    pub(super) fn start(&self, pilot: PilotId, script: &str, log: File) -> io::Result<String> {
+    /// A local job's id is its pilot's. A script that does not leave the terminal's process group
+    /// by itself is started `as_group`, out of the reach of Ctrl-C.
+    pub(super) fn start(
+        &self,
+        pilot: PilotId,
+        script: &str,
+        log: File,
+        as_group: bool,
+    ) -> io::Result<String> {
         let mut command = Command::new("bash");
         command.arg(script).arg(pilot.to_string()).stdin(Stdio::null());
+        if as_group {
+            command.process_group(0);
+        }
         let mut child = command.stdout(log.try_clone()?).stderr(log).spawn()?;
         let (exited, exit_code) = watch::channel(None);
         let pid = child.id().and_then(|pid| Pid::from_raw(pid as i32));
@@ -58,7 +68,8 @@ impl LocalPilots {
         let found = self.0.borrow().get(job).map(|child| (child.pid, child.exit_code.clone()));
         let Some((Some(pid), mut exit_code)) = found else { return };
         if exit_code.borrow().is_none() {
-            let _ = kill_process(pid, Signal::TERM);
+            let _ =
+                kill_process_group(pid, Signal::TERM).or_else(|_| kill_process(pid, Signal::TERM));
             let _ = tokio::time::timeout(Duration::from_secs(10), exit_code.changed()).await;
         }
     }

@@ -10,6 +10,7 @@ mod ownership;
 mod process;
 mod requests;
 mod storage;
+mod survey;
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -23,6 +24,7 @@ use requests::Request;
 pub use requests::{Answer, Query, RunState, RunStatus};
 use storage::Job;
 pub use storage::Storage;
+pub use survey::{Survey, installed_scheduler, is_missing, survey};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
@@ -208,8 +210,8 @@ impl Service {
                     Event::Submitted(order.first, agent.submit(&order).await)
                 });
             }
-            Action::Poll(site, jobs) => {
-                self.call(site, async move |agent| Event::Polled(site, agent.poll(&jobs).await));
+            Action::Poll(site, poll) => {
+                self.call(site, async move |agent| Event::Polled(site, agent.poll(&poll).await));
             }
             Action::Inspect(site, pilots) => {
                 self.call(site, async move |agent| {

@@ -1,7 +1,8 @@
 //! Owning a run: the listening socket, and the owner file that leads workers and commands to it.
 
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, SystemTime};
 
 use coaster_worker::access::{Access, Owner, OwnerState, host_name};
@@ -9,8 +10,8 @@ use coaster_worker::link::Key;
 use tokio::net::{TcpListener, TcpSocket};
 
 use super::{Handle, connections};
-use crate::problem::{At, Result};
-use crate::site::Site;
+use crate::problem::{At, Problem, Result};
+use crate::site::{SchedulerKind, Site};
 
 const BEAT: Duration = Duration::from_secs(10);
 
@@ -30,9 +31,7 @@ impl Ownership {
         let addresses = addresses(sites)?;
         let interface =
             if addresses.is_empty() { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
-        let socket = TcpSocket::new_v4()?;
-        socket.bind(SocketAddr::new(interface.into(), 0)).at("cannot listen for workers")?;
-        let listener = socket.listen(4096)?;
+        let listener = listen(interface, sites)?;
         let owner = Owner {
             host: host_name(),
             pid: std::process::id(),
@@ -68,18 +67,39 @@ impl Ownership {
     }
 }
 
+/// Takes the first free port that every site allows.
+fn listen(interface: Ipv4Addr, sites: &[Site]) -> Result<TcpListener> {
+    let ranges = sites.iter().filter_map(|site| Some(site.ports.clone()?.0));
+    let ports =
+        ranges.reduce(|a, b| *a.start().max(b.start())..=*a.end().min(b.end())).unwrap_or(0..=0);
+    let mut failure = Problem::new("the sites' `ports` have none in common");
+    for port in ports {
+        let socket = TcpSocket::new_v4()?;
+        socket.set_reuseaddr(true)?;
+        match socket
+            .bind(SocketAddr::new(interface.into(), port))
+            .and_then(|()| socket.listen(4096))
+        {
+            Ok(listener) => return Ok(listener),
+            Err(error) => failure = Problem::new(error).at(format_args!("port {port}")),
+        }
+    }
+    Err(failure.at("cannot listen for workers").remedy("widen `ports`"))
+}
+
 /// Where workers on other hosts should look for us. Empty if there will be none.
 fn addresses(sites: &[Site]) -> Result<Vec<String>> {
-    let outside: Vec<&Site> = sites.iter().filter(|site| site.is_batch()).collect();
-    let mut addresses: Vec<String> =
-        outside.iter().filter_map(|site| site.address.clone()).collect();
-    if addresses.len() < outside.len() {
-        let own = if_addrs::get_if_addrs().at("cannot list this host's addresses")?;
-        let usable = own.iter().map(if_addrs::Interface::ip).filter(|ip| match ip {
-            IpAddr::V4(ip) => !ip.is_loopback() && !ip.is_link_local(),
-            IpAddr::V6(_) => false,
+    let mut addresses = BTreeSet::new();
+    for site in sites.iter().filter(|site| site.scheduler != SchedulerKind::Local) {
+        let mut own = if_addrs::get_if_addrs().at("cannot list this host's addresses")?;
+        own.retain(|interface| match &site.address {
+            _ if !interface.ip().is_ipv4() => false,
+            Some(name) => interface.name == *name,
+            None => !interface.is_loopback() && !interface.is_link_local(),
         });
-        addresses.extend(usable.map(|ip| ip.to_string()));
+        // What is not an interface's name is a host's name or an address.
+        addresses.extend(site.address.clone().filter(|_| own.is_empty()));
+        addresses.extend(own.iter().map(|interface| interface.ip().to_string()));
     }
-    Ok(addresses)
+    Ok(addresses.into_iter().collect())
 }

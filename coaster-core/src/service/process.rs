@@ -8,25 +8,30 @@ use rustix::fs::{Access, access};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
 
-use crate::scheduler::{Asking, Pending, Replies, Reply, is_inside_job, is_job_variable};
+use crate::scheduler::{Asking, Pending, Replies, Reply, current_job, is_job_variable};
 
 const COMMAND_LIMIT: Duration = Duration::from_secs(40);
 
 pub fn is_on_path(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).any(|folder| access(folder.join(program), Access::EXEC_OK).is_ok())
+    let folders =
+        if program.contains('/') { vec![".".into()] } else { env::split_paths(&path).collect() };
+    folders.iter().any(|folder| access(folder.join(program), Access::EXEC_OK).is_ok())
 }
 
 /// A command that cannot be started replies as a shell would, with code 127.
-pub(super) async fn run(argv: &[String]) -> Reply {
+pub(super) async fn run(argv: &[String], directory: Option<&str>) -> Reply {
     let failed =
         |code, what| Reply { code, stdout: String::new(), stderr: format!("{}: {what}", argv[0]) };
     let mut command = Command::new(&argv[0]);
-    let is_inside_job = is_inside_job();
+    let is_inside_job = current_job().is_some();
     for (name, _) in env::vars_os() {
         if is_job_variable(&name.to_string_lossy(), is_inside_job) {
             command.env_remove(name);
         }
+    }
+    if let Some(directory) = directory {
+        command.current_dir(directory);
     }
     command.args(&argv[1..]).env("LC_ALL", "C");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -72,7 +77,7 @@ pub(super) async fn ask<T>(question: impl Fn(&Replies) -> Asking<T>) -> Result<T
             Ok(answer) => return Ok(answer),
             Err(Pending::Failed(words)) => return Err(words),
             Err(Pending::Needs(argv)) => {
-                let reply = run(&argv).await;
+                let reply = run(&argv, None).await;
                 replies.0.insert(argv, reply);
             }
         }

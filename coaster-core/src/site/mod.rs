@@ -1,31 +1,22 @@
 //! Sites: where pilots go, and how they are shaped.
 
+mod check;
+mod file;
 mod node;
 mod settings;
+mod words;
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+pub use file::read;
 pub use node::{Facts, Offer};
 use serde::{Deserialize, Serialize};
 pub use settings::Settings;
+pub use words::{Allocation, Launcher, Ports, RequestStyle, SchedulerKind};
 
 use crate::units::{Bytes, Span};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum SchedulerKind {
-    Local,
-    Slurm,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Allocation {
-    Dynamic,
-    Static,
-}
 
 /// A site's keys, with defaults filled in. `docs/sites.md` explains each.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,6 +27,8 @@ pub struct Site {
     pub scheduler: SchedulerKind,
     pub queue: Option<String>,
     pub account: Option<String>,
+    pub pe: Option<String>,
+    pub request: Option<RequestStyle>,
 
     pub cores_per_node: Option<NonZeroU32>,
     pub tasks_per_node: Option<NonZeroU32>,
@@ -60,11 +53,18 @@ pub struct Site {
     pub max_queued_pilots: Option<NonZeroU32>,
     pub max_node_hours: Option<f64>,
 
+    pub launcher: Option<Launcher>,
     pub directives: Vec<String>,
     pub skip_directives: Vec<String>,
     pub setup: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub address: Option<String>,
+    pub ports: Option<Ports>,
+
+    pub submit: Option<String>,
+    pub status: Option<String>,
+    pub cancel: Option<String>,
+    pub job_id: Option<String>,
 }
 
 impl Default for Site {
@@ -74,6 +74,8 @@ impl Default for Site {
             scheduler: SchedulerKind::Local,
             queue: None,
             account: None,
+            pe: None,
+            request: None,
             cores_per_node: None,
             tasks_per_node: None,
             oversubscribe: false,
@@ -94,11 +96,17 @@ impl Default for Site {
             poll_interval: Span(Duration::from_mins(1)),
             max_queued_pilots: None,
             max_node_hours: None,
+            launcher: None,
             directives: Vec::new(),
             skip_directives: Vec::new(),
             setup: Vec::new(),
             env: BTreeMap::new(),
             address: None,
+            ports: None,
+            submit: None,
+            status: None,
+            cancel: None,
+            job_id: None,
         }
     }
 }
@@ -106,6 +114,18 @@ impl Default for Site {
 impl Site {
     /// Whether its pilots are batch jobs, with a queue and a time limit.
     pub fn is_batch(&self) -> bool {
-        self.scheduler != SchedulerKind::Local
+        !matches!(
+            self.scheduler,
+            SchedulerKind::Local | SchedulerKind::Here | SchedulerKind::Manual
+        )
+    }
+
+    pub fn request_style(&self) -> RequestStyle {
+        let usual = if self.scheduler == SchedulerKind::PbsPro {
+            RequestStyle::Select
+        } else {
+            RequestStyle::Ppn
+        };
+        self.request.unwrap_or(usual)
     }
 }

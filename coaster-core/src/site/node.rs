@@ -6,7 +6,7 @@ use std::time::Duration;
 use coaster_worker::protocol::{Grant, Size};
 use serde::{Deserialize, Serialize};
 
-use super::Site;
+use super::{SchedulerKind, Site};
 use crate::problem::{Problem, Result};
 use crate::units::Span;
 
@@ -20,6 +20,8 @@ pub struct Facts {
     pub memory: Option<u64>,
     pub max_time: Option<Duration>,
     pub max_nodes: Option<u32>,
+    /// For a whole job.
+    pub max_cores: Option<u32>,
 }
 
 /// What one pilot of a site can be expected to bring.
@@ -41,7 +43,9 @@ pub struct Offer {
 
 impl Site {
     pub fn offer(&self, facts: &Facts) -> Result<Offer> {
-        let cores = self.cores_per_node.map(NonZeroU32::get).or(facts.cores);
+        let usual =
+            facts.cores.map(|cores| facts.max_cores.map_or(cores, |most| most.clamp(1, cores)));
+        let cores = self.cores_per_node.map(NonZeroU32::get).or(usual);
         if let (Some(cores), Some(most), true) = (cores, facts.most_cores, self.is_batch())
             && cores > most
         {
@@ -57,7 +61,10 @@ impl Site {
             pilot_time = limit;
         }
         let mut max_nodes = self.max_nodes.get();
-        if let Some(limit) = facts.max_nodes.filter(|&limit| limit < max_nodes) {
+        let by_cores = facts.max_cores.zip(cores).map(|(most, cores)| (most / cores).max(1));
+        if let Some(limit) =
+            facts.max_nodes.into_iter().chain(by_cores).min().filter(|&limit| limit < max_nodes)
+        {
             remarks.push(format!("max_nodes is {limit}, the queue's limit"));
             max_nodes = limit;
         }
@@ -68,7 +75,18 @@ impl Site {
             ))
             .remedy("lower node_granularity, raise max_nodes, or choose another queue"));
         }
-        let memory = self.memory_per_node.map(|bytes| bytes.0).or(facts.memory).unwrap_or(u64::MAX);
+        // Part of a node comes with part of its memory.
+        let share = |memory: u64| match (cores, facts.cores) {
+            (Some(ours), Some(all)) if self.is_batch() && !self.exclusive && ours < all => {
+                memory / u64::from(all) * u64::from(ours)
+            }
+            _ => memory,
+        };
+        let memory = self
+            .memory_per_node
+            .map(|bytes| bytes.0)
+            .or(facts.memory.map(share))
+            .unwrap_or(u64::MAX);
         let node = |cores| self.with_slots(cores, memory, self.gpus_per_node.unwrap_or(0));
         Ok(Offer {
             cores,
@@ -76,7 +94,11 @@ impl Site {
             largest: node(cores.unwrap_or(u32::MAX)),
             pilot_time: self.is_batch().then_some(pilot_time),
             max_nodes: if self.is_batch() { max_nodes - max_nodes % step } else { 1 },
-            max_pilots: if self.is_batch() { self.max_pilots.get() } else { 1 },
+            max_pilots: match self.scheduler {
+                SchedulerKind::Manual => 0,
+                SchedulerKind::Local | SchedulerKind::Here => 1,
+                _ => self.max_pilots.get(),
+            },
             remarks,
         })
     }
@@ -85,10 +107,13 @@ impl Site {
     pub fn capacity(&self, offer: &Offer, grant: &Grant) -> Size {
         let asked = self.memory_per_node.map(|bytes| bytes.0);
         let expected = Some(offer.node.memory).filter(|&memory| memory < u64::MAX);
+        let gpus = self
+            .gpus_per_node
+            .map(|asked| grant.visible_gpus.map_or(asked, |seen| seen.min(asked)));
         self.with_slots(
             grant.cores.or(offer.cores).unwrap_or(grant.affinity),
             asked.or(grant.memory).or(expected).unwrap_or(grant.machine_memory),
-            grant.gpus.or(self.gpus_per_node).unwrap_or(0),
+            grant.gpus.or(gpus).unwrap_or(0),
         )
     }
 

@@ -10,7 +10,10 @@ use super::Site;
 use crate::problem::{At, Problem, Result, unknown};
 
 /// Keys whose values are words of ours, and so have no letter case.
-const WORD_KEYS: [&str; 2] = ["scheduler", "allocation"];
+const WORD_KEYS: [&str; 3] = ["scheduler", "allocation", "request"];
+
+/// Keys whose values stand as one word in a directive.
+const NAME_KEYS: [&str; 3] = ["queue", "account", "pe"];
 
 static KEYS: LazyLock<Vec<String>> = LazyLock::new(|| match serde_json::json!(Site::default()) {
     serde_json::Value::Object(keys) => {
@@ -57,6 +60,14 @@ impl Settings {
         }
     }
 
+    pub fn problems(&self) -> Result<Vec<Problem>> {
+        Ok(self.site()?.problems())
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.problems()?.into_iter().reduce(Problem::and).map_or(Ok(()), Err)
+    }
+
     pub fn site(&self) -> Result<Site> {
         Ok(Site { name: self.name.clone(), ..self.keys.clone().try_into()? })
     }
@@ -69,7 +80,9 @@ fn checked(key: &str, value: Value) -> Result<Value> {
         Value::String(word) if WORD_KEYS.contains(&key) => word.trim().to_lowercase().into(),
         Value::String(one) if is_list => vec![one].into(),
         // Accounts are often numbers.
-        Value::Integer(number) if ["queue", "account"].contains(&key) => number.to_string().into(),
+        Value::Integer(number) if NAME_KEYS.contains(&key) || key == "ports" => {
+            number.to_string().into()
+        }
         Value::Datetime(clock) => clock.to_string().into(),
         Value::Table(env) => Value::Table(env.into_iter().map(as_text).collect()),
         other => other,
@@ -83,6 +96,17 @@ fn checked(key: &str, value: Value) -> Result<Value> {
         _ if key != "setup" && key != "env" && has_control(&value) => {
             Err(Problem::new("holds a line break or another control character")
                 .remedy("remove it; further directives go into the `directives` list"))
+        }
+        Value::String(name)
+            if NAME_KEYS.contains(&key)
+                && (name.is_empty() || name.contains([' ', '"', '\'', '#', '\\'])) =>
+        {
+            Err(Problem::new("must be one word, without quotes or #")
+                .remedy("put anything more into the `directives` list"))
+        }
+        Value::Table(env) if env.keys().any(|name| name.is_empty() || name.contains('=')) => {
+            Err(Problem::new("has a name that is empty or holds `=`")
+                .remedy("write env = { NAME = \"value\" }"))
         }
         _ => Ok(value),
     }

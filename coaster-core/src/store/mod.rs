@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use tasks::{Added, SubmissionId};
 
-use crate::engine::{Ending, Tally};
+use crate::engine::{Config, Ending, Tally};
 use crate::problem::{At, Problem, Result};
 use crate::site::Settings;
 
@@ -36,6 +36,17 @@ pub struct RunRecord {
     pub sites: Vec<Settings>,
     pub max_running: Option<u32>,
     pub max_failures: Option<u64>,
+}
+
+impl RunRecord {
+    pub fn config(&self) -> Result<Config> {
+        Ok(Config {
+            job_prefix: self.job_prefix.clone(),
+            sites: self.sites.iter().map(Settings::site).collect::<Result<_>>()?,
+            max_running: self.max_running,
+            max_failures: self.max_failures,
+        })
+    }
 }
 
 pub struct Store {

@@ -1,7 +1,6 @@
 //! One line of a JSON Lines task file.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU32;
 
 use coaster_worker::protocol::Command;
 use serde::de::DeserializeOwned;
@@ -41,12 +40,12 @@ pub(super) fn parse(line: &[u8], number: u64) -> Result<NewTask> {
         task.program.env.push((name.into(), value.into()));
     }
     let wants = &mut task.wants;
-    wants.cores = fields.take("cores")?.map(NonZeroU32::get);
+    wants.cores = fields.take_count("cores", 1)?;
     wants.memory = fields.take("memory")?.map(|Bytes(bytes)| bytes);
-    wants.gpus = fields.take("gpus")?;
+    wants.gpus = fields.take_count("gpus", 0)?;
     wants.time = fields.take("time")?.map(|Span(time)| time);
     wants.timeout = fields.take("timeout")?.map(|Span(timeout)| timeout);
-    wants.retries = fields.take("retries")?;
+    wants.retries = fields.take_count("retries", 0)?;
     wants.sites = fields.take_list("sites")?;
     Ok(task)
 }
@@ -58,7 +57,7 @@ impl Fields {
         let object: Map<String, Value> = serde_json::from_slice(line).map_err(|error| {
             let text = error.to_string();
             let what = text.rsplit_once(" at line ").map_or(&*text, |(what, _)| what);
-            Problem::new(format!("broken JSON at column {}: {what}", error.column()))
+            Problem::new(format!("broken JSON at column {}: {what}", error.column().max(1)))
                 .remedy(r#"write one whole object on each line, such as {"command": "echo hi"}"#)
         })?;
         let mut fields = Map::new();
@@ -77,6 +76,18 @@ impl Fields {
     fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.0.remove(key) else { return Ok(None) };
         serde_json::from_value(value).at(format_args!("`{key}`"))
+    }
+
+    /// Tables that were saved as JSON often have `2.0` or `"2"`.
+    fn take_count(&mut self, key: &str, least: u32) -> Result<Option<u32>> {
+        let Some(value) = self.take::<Value>(key)? else { return Ok(None) };
+        match value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()) {
+            Some(number) if number.fract() == 0.0 && (f64::from(least)..=1e6).contains(&number) => {
+                Ok(Some(number as u32))
+            }
+            _ => Err(Problem::new(format!("`{key}` is {value}"))
+                .remedy(format!("give a whole number from {least} to a million"))),
+        }
     }
 
     /// A list of strings, or one alone.

@@ -1,0 +1,152 @@
+//! `coaster sites`.
+
+use std::fmt::Write as _;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{Exit, SiteArgs, print};
+use crate::problem::{Problem, Result};
+use crate::scheduler::Queue;
+use crate::service::{Survey, installed_scheduler, is_on_path, survey};
+use crate::site::{SchedulerKind, Settings, Site};
+use crate::text::{count, printable};
+use crate::units::Span;
+
+#[derive(clap::Subcommand)]
+pub(super) enum SitesCommand {
+    /// Print each site with its defaults filled in, and what would stop it from running
+    Show {
+        /// The site file [default: as for `run`]
+        file: Option<PathBuf>,
+        /// Print JSON, with durations in seconds
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        options: SiteArgs,
+    },
+    /// Ask this cluster's scheduler, and print a site file for it
+    Detect {
+        /// The queue to describe [default: the scheduler's own]
+        #[arg(long, value_name = "Q")]
+        queue: Option<String>,
+    },
+}
+
+pub(super) async fn sites(command: SitesCommand) -> Result<Exit> {
+    match command {
+        SitesCommand::Show { file, json, mut options } => {
+            options.sites = file.or(options.sites);
+            let sites: Vec<Value> =
+                options.chosen()?.iter().map(describe).collect::<Result<_>>()?;
+            print(if json {
+                format!("{:#}\n", Value::from(sites))
+            } else {
+                printable(&sites.iter().map(as_text).collect::<Vec<_>>().join("\n"))
+            })
+        }
+        SitesCommand::Detect { queue } => print(printable(&detect(queue).await?)),
+    }
+}
+
+fn describe(settings: &Settings) -> Result<Value> {
+    let mut site = settings.site()?;
+    if matches!(site.scheduler, SchedulerKind::PbsPro | SchedulerKind::Torque) {
+        site.request = Some(site.request_style());
+    }
+    let mut described = json!(site);
+    described["problems"] = settings.problems()?.iter().map(Problem::one_line).collect();
+    Ok(described)
+}
+
+fn as_text(site: &Value) -> String {
+    let mut text = format!("[site.{}]\n", site["name"].as_str().unwrap_or_default());
+    for (key, value) in site.as_object().into_iter().flatten() {
+        let is_duration = ["_time", "_timeout", "_interval"].iter().any(|end| key.ends_with(end));
+        let _ = match value {
+            _ if key == "name" || value.is_null() || *value == json!([]) || *value == json!({}) => {
+                Ok(())
+            }
+            Value::Array(problems) if key == "problems" => problems
+                .iter()
+                .filter_map(Value::as_str)
+                .try_for_each(|problem| writeln!(text, "# problem: {problem}")),
+            Value::Object(env) => {
+                env.iter().try_for_each(|(name, value)| writeln!(text, "{key}.{name} = {value}"))
+            }
+            Value::Number(n) if is_duration => writeln!(
+                text,
+                "{key} = \"{}\"",
+                Span(Duration::from_secs_f64(n.as_f64().unwrap_or(0.0)))
+            ),
+            Value::Number(n) if key == "memory_per_node" => {
+                writeln!(text, "{key} = \"{}M\"", n.as_u64().unwrap_or(0) >> 20)
+            }
+            _ => writeln!(text, "{key} = {value}"),
+        };
+    }
+    text
+}
+
+async fn detect(queue: Option<String>) -> Result<String> {
+    let Some(scheduler) = installed_scheduler() else {
+        return Ok("# Neither sbatch nor qsub is on PATH, so this site is the machine itself.\n\
+                   [site.local]\nscheduler = \"local\"\n"
+            .to_owned());
+    };
+    let mut wanted = Site { scheduler, queue, ..Site::default() };
+    let mut found = survey(&wanted).await;
+    if found.is_err() && wanted.queue.is_none() {
+        // With no default queue, any open one makes a file that works.
+        let queues =
+            survey(&Site { cores_per_node: Some(std::num::NonZeroU32::MIN), ..wanted.clone() })
+                .await?
+                .queues;
+        wanted.queue = queues.into_iter().find(|queue| queue.is_open).map(|queue| queue.name);
+        found = survey(&wanted).await;
+    }
+    let Survey { site, queue, queues } = found?;
+    let offer = site.offer(&queue.facts)?;
+    let mut text =
+        "# Written by `coaster sites detect`. Save it as sites.toml.\n#\n# Queues:\n".to_owned();
+    text.extend(queues.iter().map(describe_queue));
+    let _ = writeln!(
+        text,
+        "\n[site.cluster]\nscheduler = {}\nqueue = {}",
+        json!(site.scheduler),
+        json!(queue.name)
+    );
+    text.extend(site.pe.iter().map(|pe| {
+        format!("pe = {}  # for pilots of several nodes, choose one that spans hosts\n", json!(pe))
+    }));
+    text.extend(site.launcher.iter().map(|launcher| format!("launcher = {}\n", json!(launcher))));
+    if site.scheduler == SchedulerKind::Torque && is_on_path("aprun") {
+        text += "request = \"size\"  # aprun suggests a Cray; some want \"mpp\"\n";
+    }
+    let _ = write!(
+        text,
+        "cores_per_node = {}  # fewer may start sooner\n\
+         pilot_time = \"{}\"  # the longest pilot: more than your longest task\n\
+         max_pilots = {}  # queued and running\n\
+         # account = \"my-project\"\n\
+         # setup = [\"module load python\"]\n",
+        offer.cores.unwrap_or(1),
+        Span(offer.pilot_time.unwrap_or_default()),
+        offer.max_pilots,
+    );
+    Ok(text)
+}
+
+fn describe_queue(queue: &Queue) -> String {
+    let facts = &queue.facts;
+    let parts = [
+        facts.cores.map(|cores| format!("{} a node", count(cores, "core"))),
+        facts.max_nodes.map(|nodes| format!("up to {} a job", count(nodes, "node"))),
+        facts.max_cores.map(|cores| format!("up to {} a job", count(cores, "core"))),
+        facts.max_time.map(|time| format!("up to {}", Span(time))),
+        (!queue.pes.is_empty()).then(|| format!("parallel environments: {}", queue.pes.join(" "))),
+        (!queue.is_open).then(|| "closed".to_owned()),
+    ];
+    format!("#   {}: {}\n", queue.name, parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+}

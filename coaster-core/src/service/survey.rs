@@ -1,0 +1,101 @@
+//! Finding out what a site has, from its scheduler or from the machine or job that we run in.
+
+use std::num::NonZeroU32;
+
+use super::process::{ask, is_on_path};
+use crate::problem::{Problem, Result, unknown};
+use crate::scheduler::{self, Queue, Scheduler, current_job, grant_listing};
+use crate::site::{Facts, SchedulerKind, Site};
+
+#[derive(Default)]
+pub struct Survey {
+    /// With what the user left to us filled in.
+    pub site: Site,
+    /// The one that the site's jobs will go to, as far as it is known.
+    pub queue: Queue,
+    pub queues: Vec<Queue>,
+}
+
+pub fn installed_scheduler() -> Option<SchedulerKind> {
+    // Slurm often comes with a `qsub` of its own, so it is first.
+    let signs = [
+        ("sbatch", SchedulerKind::Slurm),
+        ("qconf", SchedulerKind::Sge),
+        ("qsub", SchedulerKind::Pbs),
+    ];
+    signs.into_iter().find(|(command, _)| is_on_path(command)).map(|(_, kind)| kind)
+}
+
+/// Whether the site's submit command is not to be had here.
+pub fn is_missing(site: &Site) -> bool {
+    scheduler::named(site.scheduler).is_some_and(|scheduler| !is_on_path(&scheduler.program(site)))
+}
+
+pub async fn survey(site: &Site) -> Result<Survey> {
+    let facts = match (scheduler::named(site.scheduler), site.scheduler) {
+        (Some(scheduler), _) => return ask_scheduler(scheduler, site).await,
+        (None, SchedulerKind::Local) => this_machine(),
+        (None, SchedulerKind::Here) => this_job().await?,
+        (None, _) => Facts::default(),
+    };
+    Ok(Survey {
+        site: site.clone(),
+        queue: Queue { facts, ..Queue::default() },
+        queues: Vec::new(),
+    })
+}
+
+async fn ask_scheduler(scheduler: &dyn Scheduler, site: &Site) -> Result<Survey> {
+    if is_missing(site) {
+        return Err(Problem::new(format!("`{}` is not on PATH", scheduler.program(site)))
+            .remedy("run on the cluster's login node with the scheduler's module loaded, or change `scheduler`"));
+    }
+    let listed = ask(|replies| scheduler.queues(site, replies)).await;
+    let queues = listed.clone().unwrap_or_default();
+    let found = queues.iter().find(|queue| queue.is_used_by(site));
+    // A queue may be hidden, or route to others. Given its nodes' size, the submission will tell.
+    let needs_size = site.cores_per_node.is_none() && site.scheduler != SchedulerKind::Custom;
+    if needs_size && found.is_none_or(|queue| queue.facts.cores.is_none()) {
+        return Err(match (&site.queue, listed) {
+            (Some(name), Ok(_)) if found.is_none() && !queues.is_empty() => {
+                unknown("queue", name, queues.iter().map(|queue| &*queue.name))
+                    .at("`queue`: the scheduler lists no such name")
+            }
+            (_, listed) => {
+                let why = listed.err().unwrap_or("it lists no default queue with nodes".to_owned());
+                Problem::new(format!("cannot learn the nodes' size from the scheduler: {why}"))
+                    .remedy("set `queue`, or set `cores_per_node`")
+            }
+        });
+    }
+    let settled = ask(|replies| {
+        let (mut site, mut queue) = (site.clone(), found.cloned().unwrap_or_default());
+        scheduler.settle(&mut site, &mut queue, replies).map(|()| (site, queue))
+    });
+    let (site, queue) = settled.await.map_err(Problem::new)?;
+    site.problems().into_iter().reduce(Problem::and).map_or(Ok(Survey { site, queue, queues }), Err)
+}
+
+fn this_machine() -> Facts {
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+    let system = rustix::system::sysinfo();
+    Facts {
+        cores: Some(cores),
+        memory: Some(system.totalram * u64::from(system.mem_unit)),
+        ..Facts::default()
+    }
+}
+
+async fn this_job() -> Result<Facts> {
+    let kind = current_job().ok_or_else(|| {
+        Problem::new("scheduler = \"here\" uses the nodes of the current job, and this is not inside one")
+            .remedy("run coaster from a job script or an interactive job, or name the scheduler to submit pilots")
+    })?;
+    let listing =
+        tokio::process::Command::new("bash").args(["-c", grant_listing(kind)]).output().await?;
+    let listing = String::from_utf8_lossy(&listing.stdout);
+    let cores = listing
+        .lines()
+        .filter_map(|line| line.split_whitespace().nth(1)?.parse::<NonZeroU32>().ok());
+    Ok(Facts { cores: cores.max().map(NonZeroU32::get), ..Facts::default() })
+}
