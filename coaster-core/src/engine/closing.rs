@@ -19,6 +19,7 @@ const CLOSING_LIMIT: Duration = Duration::from_secs(45);
 pub(super) struct Closing {
     ending: Ending,
     since: Time,
+    has_dismissed: bool,
 }
 
 impl Engine {
@@ -31,13 +32,13 @@ impl Engine {
                 .push(Action::Tell(format!("{}: finishing the running tasks only", reason.what)));
         }
         self.phase = Phase::Draining(reason);
-        self.stocked.clone().into_iter().for_each(|id| self.recall(id, usize::MAX));
+        self.stocked.clone().into_iter().for_each(|id| self.recall_all(id));
         self.review_soon();
     }
 
     pub(super) fn close(&mut self, ending: Ending) {
         if matches!(self.phase, Phase::Running | Phase::Draining(_)) {
-            self.phase = Phase::Closing(Closing { ending, since: self.now });
+            self.phase = Phase::Closing(Closing { ending, since: self.now, has_dismissed: false });
             self.review_soon();
         }
     }
@@ -105,11 +106,16 @@ impl Engine {
         let spare = self.pilots.values().filter(|pilot| is_closing || pilot.running == 0);
         let spare: Vec<_> = spare.map(|pilot| pilot.record.id).collect();
         spare.into_iter().for_each(|id| self.release_pilot(id));
-        let Phase::Closing(Closing { since, .. }) = self.phase else { return };
-        let workers: Vec<_> = self.workers.keys().copied().collect();
+        let Phase::Closing(Closing { since, ref mut has_dismissed, .. }) = self.phase else {
+            return;
+        };
+        let is_overdue = self.now >= since + WORKER_LIMIT;
+        let is_due = !std::mem::replace(has_dismissed, true) || is_overdue;
+        let workers: Vec<_> =
+            if is_due { self.workers.keys().copied().collect() } else { Vec::new() };
         for id in workers {
             self.dismiss(id);
-            if self.now >= since + WORKER_LIMIT {
+            if is_overdue {
                 self.out.push(Action::Hangup(id));
                 self.remove_worker(id);
             }

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use coaster_worker::protocol::{Assignment, LINGER, Size, TaskId, ToWorker, WorkerId};
 
+use rustc_hash::FxHashSet;
+
 use super::backlog::{LineId, Waiting};
 use super::workers::{Held, Worker};
 use super::{Engine, Phase};
@@ -142,7 +144,7 @@ impl Engine {
         let Some(size) = worker.held().next().map(|held| held.waiting.needs.size) else { return };
         let wanted = self.depth(worker).saturating_sub(worker.ahead.len());
         if wanted == 0
-            || size.fits(worker.free())
+            || has_room(worker)
             || worker.running.values().any(|held| held.waiting.needs.size != size)
         {
             return;
@@ -167,7 +169,7 @@ impl Engine {
         let is_ending = worker.deadline.is_some_and(|end| end <= self.now + horizon + LAST_MOMENT);
         if !matches!(self.phase, Phase::Running)
             || !worker.takes_tasks()
-            || worker.is_recalling
+            || worker.recalls > 0
             || is_ending
         {
             return 0;
@@ -186,7 +188,13 @@ impl Engine {
         let Some(worker) = self.workers.get_mut(&id) else { return };
         let Some(mut waiting) = self.backlog.pop(line) else { return };
         waiting.task.history.attempts += 1;
-        let held = Held { waiting, since: self.now, had_whole_pilot, is_cancelled: false };
+        let held = Held {
+            waiting,
+            since: self.now,
+            had_whole_pilot,
+            is_cancelled: false,
+            is_recalled: false,
+        };
         let Waiting { task, needs } = &held.waiting;
         if !worker.context.as_ref().is_some_and(|known| Arc::ptr_eq(known, &task.context)) {
             worker.context = Some(task.context.clone());
@@ -270,42 +278,55 @@ impl Engine {
         self.stirred.push(id);
     }
 
-    /// Asks for the last `count` of the tasks that a worker holds ahead.
-    pub(super) fn recall(&mut self, id: WorkerId, count: usize) {
-        if let Some(worker) = self.workers.get_mut(&id).filter(|worker| !worker.ahead.is_empty()) {
-            let last = worker.ahead.iter().skip(worker.ahead.len().saturating_sub(count));
-            self.out.send(id, ToWorker::Recall(last.map(|held| held.waiting.task.id).collect()));
-            worker.is_recalling = true;
-        }
+    pub(super) fn recall_all(&mut self, id: WorkerId) {
+        let ahead = self.workers.get(&id).into_iter().flat_map(|worker| &worker.ahead);
+        self.recall(id, ahead.map(|held| held.waiting.task.id).collect());
     }
 
+    fn recall(&mut self, id: WorkerId, tasks: Vec<TaskId>) {
+        let Some(worker) = self.workers.get_mut(&id).filter(|_| !tasks.is_empty()) else { return };
+        let asked: FxHashSet<_> = tasks.iter().collect();
+        worker
+            .ahead
+            .iter_mut()
+            .for_each(|held| held.is_recalled |= asked.contains(&held.waiting.task.id));
+        worker.recalls += 1;
+        self.out.send(id, ToWorker::Recall(tasks));
+    }
+
+    /// Asks each worker for the later half of what idle ones could run, and at least for enough
+    /// to fill them. What is not needed goes out again as soon as it is back.
     fn recall_for_idle_slots(&mut self) {
-        // Idle workers of one site are much alike, so a few speak for all.
+        // Idle workers are much alike, so a few speak for all.
         let idle = self.open.iter().map(|id| &self.workers[id]).filter(|w| self.may_start_on(w));
-        let idle: Vec<&Worker> =
-            idle.filter(|worker| worker.holds_for.is_none()).take(64).collect();
-        if idle.is_empty() {
-            return;
-        }
-        let mut wanted: usize = idle.iter().map(|worker| worker.free().slots as usize).sum();
+        let idle: Vec<&Worker> = idle.take(64).collect();
         let mut recalls = Vec::new();
+        let mut asked_slots = 0;
+        let free_slots: usize = idle.iter().map(|worker| worker.free().slots as usize).sum();
         for &id in &self.stocked {
-            let worker = &self.workers[&id];
-            let fits_elsewhere = |held: &Held| {
-                let fits = |other: &&Worker| held.waiting.needs.size.fits(other.free());
-                idle.iter().copied().filter(fits).any(|other| self.suits(other, &held.waiting))
-            };
-            if wanted == 0 {
+            if asked_slots >= 4 * free_slots {
                 break;
             }
-            if worker.takes_tasks() && worker.ahead.iter().any(fits_elsewhere) {
-                let all_fit = worker.ahead.iter().all(fits_elsewhere);
-                let count = if all_fit { wanted.max(worker.ahead.len() / 2) } else { usize::MAX };
-                wanted = wanted.saturating_sub(count.min(worker.ahead.len()));
-                recalls.extend((!worker.is_recalling).then_some((id, count)));
+            let fits_elsewhere = |held: &&Held| {
+                let fits = |other: &&&Worker| held.waiting.needs.size.fits(other.free());
+                idle.iter().filter(fits).any(|other| self.suits(other, &held.waiting))
+            };
+            let wanted: Vec<&Held> =
+                self.workers[&id].ahead.iter().filter(fits_elsewhere).collect();
+            let later = &wanted[wanted.len().saturating_sub(free_slots.max(wanted.len() / 2))..];
+            asked_slots += later.len();
+            let mut tasks: Vec<TaskId> = later
+                .iter()
+                .filter(|held| !held.is_recalled)
+                .map(|held| held.waiting.task.id)
+                .collect();
+            // Halving again and again would empty the worker before its answer is here.
+            if later.len() - tasks.len() >= free_slots {
+                tasks.clear();
             }
+            recalls.push((id, tasks));
         }
-        recalls.into_iter().for_each(|(id, count)| self.recall(id, count));
+        recalls.into_iter().for_each(|(id, tasks)| self.recall(id, tasks));
     }
 }
 

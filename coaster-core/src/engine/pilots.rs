@@ -19,6 +19,9 @@ use crate::units::{Span, Time};
 /// Polls soon after a burst of submissions find a bad request without waiting a whole interval.
 const EARLY_POLLS: [u64; 3] = [2, 10, 30];
 
+/// A cancelled job may be listed as running for this long before it is cancelled again.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
+
 const INSPECTION_INTERVAL: Duration = Duration::from_millis(900);
 
 /// How long a pilot may run without a worker, be it booting or in a slow `setup`.
@@ -409,7 +412,9 @@ impl Engine {
             {
                 self.forget_pilot(id);
             }
-            (Stage::Gone, JobState::Waiting(_) | JobState::Stuck(_) | JobState::Running) => {
+            (Stage::Gone, JobState::Waiting(_) | JobState::Stuck(_) | JobState::Running)
+                if asked >= pilot.since + CANCEL_PATIENCE =>
+            {
                 self.sites[site.0].strays.extend(pilot.job_ref());
             }
             _ => {}

@@ -39,7 +39,8 @@ pub(super) struct Worker {
     /// Sent but not started. The worker starts them in this order as room appears, so the
     /// engine knows what runs without being told.
     pub(super) ahead: VecDeque<Held>,
-    pub(super) is_recalling: bool,
+    /// Recalls that it has yet to answer.
+    pub(super) recalls: u32,
     pub(super) holds_for: Option<LineId>,
     /// A moving mean of its tasks' times, while they keep ending.
     pub(super) pace: Option<Duration>,
@@ -53,6 +54,7 @@ pub(super) struct Held {
     /// It had all of the pilot's time before it.
     pub(super) had_whole_pilot: bool,
     pub(super) is_cancelled: bool,
+    pub(super) is_recalled: bool,
 }
 
 impl Held {
@@ -98,7 +100,7 @@ impl Engine {
         let Some(worker) = self.workers.get_mut(&id) else { return };
         (worker.disconnected, worker.heard, worker.pinged) = (None, self.now, Some(self.now));
         (worker.reports, worker.acknowledged) = (hello.acknowledged, hello.acknowledged);
-        (worker.is_recalling, worker.context) = (false, None);
+        (worker.recalls, worker.context) = (0, None);
         let env = &self.sites[worker.site.0].site.env;
         let site_env =
             env.iter().map(|(name, value)| (name.as_str().into(), value.as_str().into()));
@@ -158,7 +160,7 @@ impl Engine {
             running: FxHashMap::default(),
             used: Size::default(),
             ahead: VecDeque::new(),
-            is_recalling: false,
+            recalls: 0,
             holds_for: None,
             pace: None,
             last_result: self.now,
@@ -226,7 +228,7 @@ impl Engine {
                 }
             }
             FromWorker::Returned(tasks) => {
-                worker.is_recalling = false;
+                worker.recalls = worker.recalls.saturating_sub(1);
                 self.take_back(id, tasks);
             }
             FromWorker::Pong => {
@@ -304,7 +306,7 @@ impl Engine {
             }
         }
         // Tasks held behind a long one should count as demand again.
-        stalled.into_iter().for_each(|id| self.recall(id, usize::MAX));
+        stalled.into_iter().for_each(|id| self.recall_all(id));
         for id in lost {
             self.out.push(Action::Hangup(id));
             self.remove_worker(id);

@@ -6,25 +6,41 @@ use crate::site::{Launcher, SchedulerKind, Site};
 
 const NODE: &str = r#"/bin/bash "$node_script" "$pilot" "$deadline""#;
 
-/// Shell text that prints a line for each node of the current job: its name and its cores.
-pub fn grant_listing(kind: SchedulerKind) -> &'static str {
-    match kind {
-        // Such as `8(x2),3`.
+/// The same on this node. Hundreds of pilots may start at once, so they start few processes.
+const THIS_NODE: &str = r#". "$node_script" "$pilot" "$deadline""#;
+
+/// Shell text that reads the current job's nodes into `hosts`, and their cores into `cores`.
+pub fn read_grant(kind: SchedulerKind) -> String {
+    let read = match kind {
+        // The counts are written like `8(x2),3`.
         SchedulerKind::Slurm => {
-            r#"paste <(scontrol show hostnames) <(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | awk -F'[(x)]+' '{ do print $1; while (--$2 > 0) }')"#
+            r#"for run in ${SLURM_JOB_CPUS_PER_NODE//,/ }; do
+    IFS='(x)' read -r count _ times _ <<<"$run"
+    for ((i = 0; i < ${times:-1}; i++)); do counts+=("$count"); done
+done
+for host in $(scontrol show hostnames); do grant "$host" "${counts[${#hosts[@]}]}"; done"#
         }
         // A line for each rank. On PBS Pro, one rank may stand for $NCPUS cores.
         SchedulerKind::PbsPro | SchedulerKind::Torque | SchedulerKind::Pbs => {
-            r#"awk -v least="${NCPUS:-1}" '!n[$1]++ { host[++hosts] = $1 } END { for (i = 1; i <= hosts; i++) print host[i], (n[host[i]] > least ? n[host[i]] : least) }' "$PBS_NODEFILE""#
+            r#"while read -r host _; do grant "$host" 1; done <"$PBS_NODEFILE"
+for host in "${hosts[@]}"; do ((${cores[$host]} >= NCPUS)) || grant "$host" $((NCPUS - ${cores[$host]})); done"#
         }
         // A line for each host and queue, and no file at all without a parallel environment.
         SchedulerKind::Sge => {
-            r#"if [ -n "$PE_HOSTFILE" ]; then awk '!($1 in n) { host[++hosts] = $1 } { n[$1] += $2 } END { for (i = 1; i <= hosts; i++) print host[i], n[host[i]] }' "$PE_HOSTFILE"; else echo "$HOSTNAME ${NSLOTS:-1}"; fi"#
+            r#"if [ -z "$PE_HOSTFILE" ]; then grant "$HOSTNAME" "${NSLOTS:-1}"
+else while read -r host slots _; do grant "$host" "$slots"; done <"$PE_HOSTFILE"; fi"#
         }
         _ => {
-            r#"awk '!seen[$1]++ { print $1 }' "${COASTER_NODEFILE:-${COBALT_NODEFILE:-${LSB_DJOB_HOSTFILE:-${OAR_NODEFILE:-$PBS_NODEFILE}}}}""#
+            r#"while read -r host _; do grant "$host" 0; done \
+    <"${COASTER_NODEFILE:-${COBALT_NODEFILE:-${LSB_DJOB_HOSTFILE:-${OAR_NODEFILE:-$PBS_NODEFILE}}}}""#
         }
-    }
+    };
+    format!(
+        r#"declare -A cores
+grant() {{ [ "${{cores[$1]}}" ] || hosts+=("$1"); cores[$1]=$((${{cores[$1]:-0}} + $2)); total=$((total + $2)); }}
+hosts=() counts=() total=0
+{read}"#
+    )
 }
 
 /// `kind` is the scheduler of the job. `shape` is the nodes and cores that a pilot asked for, and
@@ -35,7 +51,7 @@ pub(super) fn launch(site: &Site, kind: SchedulerKind, shape: Option<(u32, u32)>
     let launcher = match (&site.launcher, kind) {
         (Some(launcher), _) => launcher.clone(),
         (None, SchedulerKind::Slurm | SchedulerKind::Custom) if is_one_node => {
-            return NODE.to_owned();
+            return format!("({THIS_NODE})");
         }
         (None, SchedulerKind::Slurm) => Launcher::Srun,
         (None, SchedulerKind::PbsPro) => Launcher::PbsTmrsh,
@@ -68,23 +84,22 @@ pub(super) fn launch(site: &Site, kind: SchedulerKind, shape: Option<(u32, u32)>
     let is_on_first_node =
         kind != SchedulerKind::Custom && !(kind == SchedulerKind::Slurm && shape.is_none());
     let each = format!(
-        r#"grant=$({listing})
-[ -n "$grant" ] || {{ echo 'coaster: the job has no list of its nodes' >&2; exit 1; }}
-total=$(awk '$2 {{ sum += $2 }} END {{ print sum }}' <<<"$grant")
-first={first}
-while read -r host cores; do
-    set -- {NODE} "$host" "${{cores:--}}" "${{total:--}}"
-    if [ "$host" = "$first" ]; then "$@" & else {reach} & fi </dev/null
+        r#"{read_grant}
+[ "${{hosts[0]}}" ] || {{ echo 'coaster: the job has no list of its nodes' >&2; exit 1; }}
+started=() failed=0
+for host in "${{hosts[@]}}"; do
+    set -- {NODE} "$host" "${{cores[$host]}}" "$total"
+    if [ "$host" = "{first}" ]; then . "${{@:2}}" & else {reach} & fi </dev/null
     started+=("$!")
-done <<<"$grant"
+done
 # A signal ends a wait early.
 for pid in "${{started[@]}}"; do
     while wait "$pid"; code=$?; kill -0 "$pid" 2>/dev/null; do :; done
     [ "$code" = 0 ] || failed=$code
 done
-(exit "${{failed:-0}}")"#,
-        listing = grant_listing(kind),
-        first = if is_on_first_node { "${grant%%[[:space:]]*}" } else { "" },
+exit "$failed""#,
+        read_grant = read_grant(kind),
+        first = if is_on_first_node { "${hosts[0]}" } else { "" },
     );
     match shape {
         // On a Cray the script runs on a service node, whatever the node file says.
@@ -108,7 +123,7 @@ fn srun(shares_the_job: bool) -> String {
 fn aprun(shape: Option<(u32, u32)>) -> String {
     match shape {
         Some((nodes, cores)) => {
-            format!("aprun -n {nodes} -N 1 -d {cores} -cc none {NODE} - {cores}")
+            format!("aprun -n {nodes} -N 1 -d {cores} -cc none {NODE} 0 {cores}")
         }
         None => format!(r#"aprun -n "$(sort -u "$PBS_NODEFILE" | wc -l)" -N 1 -cc none {NODE}"#),
     }

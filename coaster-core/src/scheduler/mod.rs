@@ -17,7 +17,7 @@ use std::time::Duration;
 
 pub use custom::SUBMIT_PLACEHOLDERS;
 pub use environment::{current_job, is_job_variable};
-pub use launcher::grant_listing;
+pub use launcher::read_grant;
 pub use script::{Paths, here_script, job_script, node_script, parse_log};
 
 use crate::engine::{JobRef, Listing, Order, Poll, Refusal, RefusalKind};

@@ -13,7 +13,7 @@ use crate::text::{quote, quote_all};
 const EXIT_MARKER: &str = "coaster: pilot exited with code ";
 
 /// Where things are, as the site's nodes see them.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Paths {
     /// Starts a worker.
     pub worker: Vec<String>,
@@ -49,23 +49,26 @@ pub fn job_script(scheduler: &dyn Scheduler, request: &Request, paths: &Paths) -
     };
     // Workers stop this long before the scheduler would, since not every one gives notice.
     let margin = (*walltime / 6).min(Duration::from_secs(30));
-    let deadline = format!("$(($(date +%s) + {}))", (*walltime - margin).as_secs());
+    let deadline = format!("$((now + {}))", (*walltime - margin).as_secs());
     let launch = launch(site, site.scheduler, Some((order.nodes, request.cores)));
     script + &body(site, paths, &pilot, &deadline, &launch)
 }
 
 /// Starts workers in the job, of scheduler `kind`, that Coaster runs in. Takes the pilot's id.
 pub fn here_script(site: &Site, kind: SchedulerKind, paths: &Paths) -> String {
-    let deadline = "$((${SLURM_JOB_END_TIME:-0} - 30)); ((deadline > 0)) || deadline=-";
+    let deadline = "$((${SLURM_JOB_END_TIME:-0} - 30)); ((deadline > 0)) || deadline=0";
     "#!/bin/bash\n".to_owned() + &body(site, paths, "$1", deadline, &launch(site, kind, None))
 }
 
 fn body(site: &Site, paths: &Paths, pilot: &str, deadline: &str, launch: &str) -> String {
     format!(
-        "pilot={pilot}\n\
+        "# If the user exported one of these names, tasks must not get our value.\n\
+         unset pilot now deadline node_script cores hosts host slots counts count times run total i started failed pid code\n\
+         pilot={pilot}\n\
          exec >>{logs}/\"$pilot\".log 2>&1\n\
          trap 'echo \"{EXIT_MARKER}$?\"' EXIT\n\
          trap : TERM USR1 USR2\n\
+         printf -v now '%(%s)T' -1\n\
          deadline={deadline}\n\
          node_script={node_script}\n\
          {launch}\n",
@@ -93,11 +96,11 @@ fn option_name(directive: &str) -> &str {
 }
 
 /// Takes the pilot's id and deadline, the node's name and cores, and all nodes' cores. Some
-/// launchers drop an empty argument, so `-` stands for one that is unknown.
+/// launchers drop an empty argument, so 0 stands for one that is unknown.
 pub fn node_script(site: &Site, paths: &Paths) -> String {
     let mut script = "#!/bin/bash\n".to_owned();
     script += "coaster_options=(--pilot \"$1\")\n";
-    script += "coaster_pass() { [ \"${2:--}\" = - ] || coaster_options+=(\"$1\" \"$2\"); }\n";
+    script += "coaster_pass() { [ \"${2:-0}\" = 0 ] || coaster_options+=(\"$1\" \"$2\"); }\n";
     script += "coaster_pass --deadline \"$2\"\n";
     let may_be_slurm = matches!(site.scheduler, SchedulerKind::Slurm | SchedulerKind::Here);
     let (node, cores) = if may_be_slurm {

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use super::process::{ask, is_on_path};
 use crate::problem::{Problem, Result, unknown};
-use crate::scheduler::{self, Queue, Scheduler, current_job, grant_listing};
+use crate::scheduler::{self, Queue, Scheduler, current_job, read_grant};
 use crate::site::{Facts, SchedulerKind, Site};
 
 #[derive(Default)]
@@ -91,11 +91,9 @@ async fn this_job() -> Result<Facts> {
         Problem::new("scheduler = \"here\" uses the nodes of the current job, and this is not inside one")
             .remedy("run coaster from a job script or an interactive job, or name the scheduler to submit pilots")
     })?;
-    let listing =
-        tokio::process::Command::new("bash").args(["-c", grant_listing(kind)]).output().await?;
+    let script = read_grant(kind) + "\necho \"${cores[@]}\"";
+    let listing = tokio::process::Command::new("bash").args(["-c", &script]).output().await?;
     let listing = String::from_utf8_lossy(&listing.stdout);
-    let cores = listing
-        .lines()
-        .filter_map(|line| line.split_whitespace().nth(1)?.parse::<NonZeroU32>().ok());
+    let cores = listing.split_whitespace().filter_map(|cores| cores.parse::<NonZeroU32>().ok());
     Ok(Facts { cores: cores.max().map(NonZeroU32::get), ..Facts::default() })
 }

@@ -38,7 +38,12 @@ impl Settings {
         if !KEYS.contains(&tidy) {
             return Err(unknown("key", key, KEYS.iter().map(String::as_str)));
         }
-        let value = checked(&tidy, value.into()).at(format_args!("`{tidy}`"))?;
+        let value = value.into();
+        // Numbers and switches are often quoted.
+        let unquoted = || checked(&tidy, value.as_str()?.trim().parse().ok()?).ok();
+        let value = checked(&tidy, value.clone())
+            .or_else(|error| unquoted().ok_or(error))
+            .at(format_args!("`{tidy}`"))?;
         self.keys.insert(tidy, value);
         Ok(())
     }
@@ -79,6 +84,8 @@ fn checked(key: &str, value: Value) -> Result<Value> {
     let value = match value {
         Value::String(word) if WORD_KEYS.contains(&key) => word.trim().to_lowercase().into(),
         Value::String(one) if is_list => vec![one].into(),
+        // A command copied from a web page may have no-break spaces.
+        Value::String(text) => text.replace('\u{a0}', " ").into(),
         // Accounts are often numbers.
         Value::Integer(number) if NAME_KEYS.contains(&key) || key == "ports" => {
             number.to_string().into()

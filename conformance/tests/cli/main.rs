@@ -2,8 +2,12 @@
 #![allow(clippy::unwrap_used)]
 
 mod control;
+mod field_cases;
 mod input;
 mod output;
+mod requests;
+mod schedulers;
+mod site_files;
 #[path = "../support/mod.rs"]
 mod support;
 mod tasks;

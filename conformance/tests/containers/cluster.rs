@@ -1,4 +1,4 @@
-//! A real scheduler in three containers, private to one test.
+//! A scheduler in three containers, private to one test.
 //!
 //! What differs between schedulers lives in their images, one folder of `docker/` each. An image
 //! picks its role by host name and provides `cluster-ready` and `cluster-queue`.
@@ -6,6 +6,7 @@
 //! testcontainers owns the containers. The `docker` command does what that crate cannot: internal
 //! networks, removing a named volume, and running a command as another user.
 
+use std::env;
 use std::path::Path;
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -18,7 +19,7 @@ use testcontainers::{Container, GenericImage, ImageExt};
 
 const HOSTS: [&str; 3] = ["head", "node1", "node2"];
 /// The names that the binary under test answers to.
-const PROGRAMS: [&str; 2] = ["coaster", "coaster-conformance"];
+const PROGRAMS: [&str; 3] = ["coaster", "coaster-conformance", "lrm-mock"];
 /// Marks everything made here, so that what a killed test leaves behind can be found.
 const LABEL: &str = "coaster-test";
 const READY_TIMEOUT: Duration = Duration::from_secs(90);
@@ -28,14 +29,34 @@ const SCRIPT_TIMEOUT: Duration = Duration::from_secs(300);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Slurm,
+    Sge,
+    /// The mock, unless `COASTER_PBSPRO_IMAGE` names another image.
+    PbsPro,
+    /// The mock, unless `COASTER_TORQUE_IMAGE` names another image.
+    Torque,
 }
 
 impl Kind {
-    /// The image's folder under `docker/`.
-    fn folder(self) -> &'static str {
+    /// What `ci/cluster` calls it, and the name of its mock's profile.
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Slurm => "slurm",
+            Self::Sge => "sge",
+            Self::PbsPro => "pbspro",
+            Self::Torque => "torque",
         }
+    }
+
+    fn is_pbs(self) -> bool {
+        matches!(self, Self::PbsPro | Self::Torque)
+    }
+
+    fn image(self) -> String {
+        if !self.is_pbs() {
+            return format!("coaster-test-{}", self.name());
+        }
+        let own = env::var(format!("COASTER_{}_IMAGE", self.name().to_uppercase()));
+        own.ok().filter(|image| !image.is_empty()).unwrap_or_else(|| "coaster-test-pbs".to_owned())
     }
 }
 
@@ -57,13 +78,12 @@ pub(crate) struct Cluster {
 impl Cluster {
     /// Starts a cluster with `binary` on every host's `PATH`, and waits until its nodes are idle.
     pub(crate) fn start(kind: Kind, binary: &Path) -> Self {
-        let folder = kind.folder();
-        let image = format!("coaster-test-{folder}");
+        let (name, image) = (kind.name(), kind.image());
         // testcontainers would try to pull a missing image, and a stranger could own that name.
         let found = docker(&["image", "inspect", &image]);
         assert!(
             found.code == 0,
-            "cannot find the image {image}; build it with `ci/cluster build {folder}`\n{}",
+            "cannot find the image {image}; build it with `ci/cluster build {name}`\n{}",
             found.stderr
         );
         let binary = binary
@@ -71,11 +91,12 @@ impl Cluster {
             .unwrap_or_else(|error| panic!("cannot mount {}: {error}", binary.display()));
 
         // Made first, so that a failure below still cleans up.
-        let mut cluster = Self { name: unique_name(&image), containers: Vec::new() };
+        let name = unique_name(&format!("{LABEL}-{name}"));
+        let mut cluster = Self { name, containers: Vec::new() };
         checked(docker(&["network", "create", "--internal", "--label", LABEL, &cluster.name]));
         checked(docker(&["volume", "create", "--label", LABEL, &cluster.name]));
         for host in HOSTS {
-            let container = cluster.start_host(&image, host, &binary);
+            let container = cluster.start_host(kind, host, &binary);
             cluster.containers.push(container);
         }
         cluster.wait_until_ready();
@@ -110,14 +131,21 @@ impl Cluster {
         format!("{}-{host}", self.name)
     }
 
-    fn start_host(&self, image: &str, host: &str, binary: &Path) -> Container<GenericImage> {
-        let mut request = GenericImage::new(image, "latest")
+    fn start_host(&self, kind: Kind, host: &str, binary: &Path) -> Container<GenericImage> {
+        let image = kind.image();
+        // A colon before a slash belongs to a registry's port.
+        let tagged = image.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+        let (image, tag) = tagged.unwrap_or((&image, "latest"));
+        let mut request = GenericImage::new(image, tag)
             .with_container_name(self.container_name(host))
             .with_hostname(host)
             .with_label(LABEL, &self.name)
             .with_network(&self.name)
             .with_mount(Mount::volume_mount(&self.name, "/home"));
-        // A mount for each name: through a symbolic link, `current_exe` would give the other one.
+        if kind.is_pbs() {
+            request = request.with_env_var("PBS_PROFILE", kind.name());
+        }
+        // A mount for each name: through a symbolic link, `current_exe` would give another.
         for program in PROGRAMS {
             let mount =
                 Mount::bind_mount(binary.to_string_lossy(), format!("/usr/local/bin/{program}"));

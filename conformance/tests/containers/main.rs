@@ -2,15 +2,15 @@
 #![allow(clippy::unwrap_used)]
 
 mod cluster;
+mod scenarios;
 #[allow(dead_code)]
 #[path = "../support/mod.rs"]
 mod support;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use cluster::{Cluster, Kind};
-use support::{BINARY, assert_hellos};
+use support::{BINARY, assert_hellos, peaks};
 
 /// Logs each start and end on its node's own disk order, and holds the first tasks until both
 /// nodes are full.
@@ -29,22 +29,39 @@ fn run_hellos(cluster: &Cluster, options: &str) {
     assert_eq!(ran.code, 0, "{}", ran.stderr);
     assert_hellos(&ran.stdout, 1000);
     assert_eq!(cluster.queue(), [""; 0]);
-    let mut nodes = BTreeMap::<String, (i32, i32)>::new();
-    for line in cluster.sh("grep -H . log.*").stdout.lines() {
-        let (node, step) = line.split_once(':').unwrap();
-        let (now, most) = nodes.entry(node.to_owned()).or_default();
-        *now += step.parse::<i32>().unwrap();
-        *most = (*most).max(*now);
-    }
-    assert_eq!(nodes.into_values().collect::<Vec<_>>(), [(0, 8), (0, 8)], "{options}");
+    assert_eq!(peaks(&cluster.sh("grep -H . log.*").stdout), [8, 8], "{options}");
+}
+
+fn one_node_pilots_and_a_two_node_pilot(kind: Kind, scheduler: &str) {
+    let cluster = Cluster::start(kind, Path::new(BINARY));
+    run_hellos(&cluster, &format!("--scheduler {scheduler}"));
+    let detected = cluster.sh("coaster sites detect | grep -v '^pe =' >sites.toml");
+    assert_eq!(detected.code, 0, "{}", detected.stderr);
+    run_hellos(&cluster, "--set max_nodes=2 --set max_pilots=1");
 }
 
 #[test]
 #[ignore = "needs Docker"]
 fn slurm_runs_a_thousand_tasks_eight_at_once_on_each_node() {
-    let cluster = Cluster::start(Kind::Slurm, Path::new(BINARY));
-    run_hellos(&cluster, "--scheduler slurm");
-    run_hellos(&cluster, "--scheduler slurm --set max_nodes=2");
+    one_node_pilots_and_a_two_node_pilot(Kind::Slurm, "slurm");
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn sge_runs_a_thousand_tasks_eight_at_once_on_each_node() {
+    one_node_pilots_and_a_two_node_pilot(Kind::Sge, "sge");
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn pbspro_runs_a_thousand_tasks_eight_at_once_on_each_node() {
+    one_node_pilots_and_a_two_node_pilot(Kind::PbsPro, "pbspro");
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn torque_runs_a_thousand_tasks_eight_at_once_on_each_node() {
+    one_node_pilots_and_a_two_node_pilot(Kind::Torque, "torque");
 }
 
 #[test]

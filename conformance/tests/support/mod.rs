@@ -1,5 +1,6 @@
 //! A scratch directory with Coaster's programs on `PATH`, driven by bash as a user would.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -34,7 +35,7 @@ impl Sandbox {
         for folder in ["bin", "work"] {
             fs::create_dir(root.path().join(folder)).unwrap();
         }
-        for name in ["coaster", "coaster-worker", "coaster-conformance"] {
+        for name in ["coaster", "coaster-worker", "coaster-conformance", "lrm-mock"] {
             std::os::unix::fs::symlink(BINARY, root.path().join("bin").join(name)).unwrap();
         }
         Sandbox(root)
@@ -58,7 +59,7 @@ impl Sandbox {
         // Files, since a process that outlives the script would keep a pipe open.
         let [stdout, stderr] = ["stdout", "stderr"].map(|name| self.0.path().join(name));
         let status = Command::new("timeout")
-            .args(["--kill-after=20", "200", "bash", "-c", &format!("{HELPERS}{script}")])
+            .args(["--kill-after=5", "120", "bash", "-c", &format!("{HELPERS}{script}")])
             .current_dir(self.path(""))
             .env_clear()
             .env("HOME", self.path(""))
@@ -71,6 +72,25 @@ impl Sandbox {
             .unwrap();
         let text = |path| String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned();
         Ran { code: status.code().unwrap_or(-1), stdout: text(stdout), stderr: text(stderr) }
+    }
+
+    /// Runs a script beside a mock cluster, whose calls are logged, and fails it with code 99 if it
+    /// leaves a job there. `cluster` is a profile's name, and then options of `lrm-mock exec`.
+    pub(crate) fn on(&self, cluster: &str, script: &str) -> Ran {
+        let left =
+            r#"lrm-mock jobs | grep -iE '"state":"(pending|booting|running)"' >&2 && exit 99"#;
+        self.write("../script", format!("({script}\n); code=$?; {left}; exit $code"));
+        self.sh(&format!(
+            "rm -f ../calls; lrm-mock exec --log ../calls --profile {cluster} -- bash ../script"
+        ))
+    }
+
+    /// The calls of one scheduler command during the last [`Sandbox::on`].
+    pub(crate) fn calls(&self, command: &str) -> Vec<Value> {
+        json_lines(&self.read("../calls"))
+            .into_iter()
+            .filter(|call| call["command"] == command)
+            .collect()
     }
 
     /// The stdout of a script that must succeed.
@@ -114,6 +134,28 @@ pub(crate) fn sorted(text: &str) -> Vec<&str> {
     let mut lines: Vec<&str> = text.lines().collect();
     lines.sort_unstable();
     lines
+}
+
+/// The most tasks at once on each node, from a log in which each wrote `NODE 1` and `NODE -1`.
+pub(crate) fn peaks(log: &str) -> Vec<i32> {
+    let mut nodes = BTreeMap::<&str, (i32, i32)>::new();
+    for (node, step) in log.lines().map(|line| line.split_once([' ', ':']).unwrap()) {
+        let (now, most) = nodes.entry(node).or_default();
+        *now += step.parse::<i32>().unwrap();
+        *most = (*most).max(*now);
+    }
+    nodes.into_values().map(|(_, most)| most).collect()
+}
+
+/// `coaster run` with tasks that log for [`peaks`], and wait until `at_once` of them have started.
+pub(crate) fn fill(options: &str, at_once: u32, tasks: u32) -> String {
+    format!(
+        "rm -f log; mkfifo gate; exec 9<>gate
+        (await '[ $(wc -l <log) -ge {at_once} ]'; yes '' | head -n {tasks} >&9) &
+        coaster run {options} --range 1-{tasks} -- \
+            'echo $LRM_MOCK_NODE 1 >>log; read <gate; echo $LRM_MOCK_NODE -1 >>log # {{}}'
+        code=$?; kill $! 2>/dev/null; rm gate; exit $code"
+    )
 }
 
 #[track_caller]

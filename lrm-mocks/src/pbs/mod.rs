@@ -1,0 +1,15 @@
+//! Pbs
+
+use crate::cluster::Cluster;
+use crate::dialect::{Answer, Call, Dialect, Outage, Process, Reply, Role};
+use crate::model::JobId;
+
+pub(crate) struct Pbs;
+pub(crate) static PRO: Pbs = Pbs;
+pub(crate) static TORQUE: Pbs = Pbs;
+impl Dialect for Pbs {
+    fn commands(&self) -> &'static [(&'static str, Role)] { &[] }
+    fn call(&self, _: &mut Cluster, _: &Call) -> Answer { Err(Reply::fail(1, "unwritten")) }
+    fn unreachable(&self, _: &Cluster, _: &Call, _: Outage) -> Reply { Reply::fail(1, "unwritten") }
+    fn script(&self, _: &mut Cluster, _: JobId) -> Process { Process::default() }
+}

@@ -1,0 +1,265 @@
+//! Profiles: the data that makes a cluster one site or another.
+
+use std::time::Duration;
+
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer};
+use toml::{Table, Value};
+
+use crate::model::{self, Model, NodeSpec, Policy};
+
+macro_rules! embed {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../profiles/", $name, ".toml")))),*] };
+}
+
+const BUILT_IN: [(&str, &str); 10] = embed![
+    "slurm", "pbspro", "torque", "sge", "pads", "orthros", "ranger", "mercury", "cray", "bgp"
+];
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Profile {
+    pub description: String,
+    pub dialect: DialectName,
+    pub nodes: Nodes,
+    /// The first is the default.
+    #[serde(rename = "queue")]
+    pub queues: Vec<Queue>,
+    #[serde(default)]
+    pub scheduler: Scheduler,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub delays: Delays,
+    #[serde(default)]
+    pub faults: Faults,
+    /// Keys that only the dialect knows.
+    #[serde(default)]
+    pub extra: Table,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DialectName {
+    Slurm,
+    Pbspro,
+    Torque,
+    Sge,
+    Cobalt,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Nodes {
+    pub count: u32,
+    pub cores: u32,
+    pub memory_mb: u64,
+    pub gpus: u32,
+    /// Names are this and a number from 1.
+    pub prefix: String,
+}
+
+impl Default for Nodes {
+    fn default() -> Self {
+        Self { count: 2, cores: 8, memory_mb: 16000, gpus: 0, prefix: "node".into() }
+    }
+}
+
+/// See `model::Queue`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Queue {
+    pub name: String,
+    pub max_time: Option<Span>,
+    pub default_time: Option<Span>,
+    pub max_nodes: Option<u32>,
+    pub max_cores: Option<u32>,
+    pub max_jobs: Option<u32>,
+    pub exclusive: bool,
+    pub closed: bool,
+    pub stopped: bool,
+    /// Keys that only the dialect knows.
+    pub extra: Table,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scheduler {
+    pub spread: bool,
+    /// From the first signal to KILL.
+    pub grace: Span,
+    /// How long a finished job is listed.
+    pub keep_finished: Span,
+    /// Processes that left their session also die with the job.
+    pub kill_daemons: bool,
+}
+
+/// See `model::Policy`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub max_jobs: Option<u32>,
+    pub max_running: Option<u32>,
+    pub max_array: Option<u32>,
+    pub min_nodes: Option<u32>,
+    pub node_multiple: Option<u32>,
+    /// Every job is stopped after this, whatever walltime it was promised.
+    pub cut_walltime: Option<Span>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Delays {
+    pub submit: Span,
+    pub status: Span,
+    pub cycle: Span,
+    pub queue_wait: Span,
+    pub boot: Span,
+}
+
+/// Described in docs/mocks.md. A count means the first so many calls or jobs.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Faults {
+    pub refuse_arrays: bool,
+    pub refuse_overlap: bool,
+    pub refuse_all: Option<String>,
+    pub demand: Vec<String>,
+    pub forbid: Vec<String>,
+    pub array_runs_first: Option<u32>,
+    pub banner_before: String,
+    pub banner_after: String,
+    pub banner_stderr: String,
+    pub hang: Vec<String>,
+    pub hang_calls: Option<u32>,
+    pub outage_from: Span,
+    pub outage_for: Span,
+    pub outage_calls: u32,
+    pub status_lies: u32,
+    pub submit_fails_yet_exists: u32,
+    pub pend_for_ever: u32,
+    pub vanish: u32,
+    pub lose_node: Option<String>,
+    pub lose_node_after: Span,
+}
+
+/// A duration, written as seconds or as `250ms`, `90s`, `30m`, `2h`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Span(pub Duration);
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let span = match Value::deserialize(from)? {
+            Value::Integer(seconds) => seconds.try_into().ok().map(Duration::from_secs),
+            Value::Float(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+            Value::String(text) => {
+                text.parse::<jiff::SignedDuration>().ok().and_then(|span| span.try_into().ok())
+            }
+            _ => None,
+        };
+        span.map(Self).ok_or_else(|| D::Error::custom("expected seconds, or a time such as \"2m\""))
+    }
+}
+
+impl Profile {
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        BUILT_IN.iter().map(|(name, _)| *name)
+    }
+
+    /// A built-in profile or a `.toml` file, with `KEY=VALUE` overrides.
+    pub fn load(name: &str, overrides: &[&str]) -> Result<Self, String> {
+        let text = match BUILT_IN.iter().find(|(known, _)| *known == name) {
+            Some((_, text)) => (*text).to_owned(),
+            None if name.ends_with(".toml") => {
+                std::fs::read_to_string(name).map_err(|error| format!("{name}: {error}"))?
+            }
+            None => {
+                let known = Self::names().collect::<Vec<_>>().join(", ");
+                return Err(format!("no profile `{name}`; use a .toml file or one of {known}"));
+            }
+        };
+        Self::parse(&text, overrides).map_err(|error| format!("profile {name}: {}", error.trim()))
+    }
+
+    fn parse(text: &str, overrides: &[&str]) -> Result<Self, String> {
+        let mut root = Value::Table(text.parse::<Table>().map_err(|error| error.to_string())?);
+        for setting in overrides {
+            set(&mut root, setting).ok_or(format!("cannot set `{setting}`: expected KEY=VALUE"))?;
+        }
+        let profile: Self = root.try_into().map_err(|error| error.to_string())?;
+        if profile.nodes.count == 0 || profile.nodes.cores == 0 || profile.queues.is_empty() {
+            return Err("a cluster needs a node, a core and a queue".into());
+        }
+        if let Some(name) = &profile.faults.lose_node
+            && profile.model().node_named(name).is_none()
+        {
+            return Err(format!("faults.lose_node: there is no node `{name}`"));
+        }
+        crate::dialect::of(profile.dialect).validate(&profile)?;
+        Ok(profile)
+    }
+
+    /// The `[extra]` table as the dialect's own type.
+    pub fn extra<T: DeserializeOwned>(&self) -> Result<T, String> {
+        self.extra.clone().try_into().map_err(|error| format!("[extra]: {error}"))
+    }
+
+    /// An idle cluster of this shape.
+    pub fn model(&self) -> Model {
+        let Nodes { count, cores, memory_mb, gpus, ref prefix } = self.nodes;
+        let node = |number| NodeSpec { name: format!("{prefix}{number}"), cores, memory_mb, gpus };
+        let queue = |queue: &Queue| model::Queue {
+            name: queue.name.clone(),
+            max_time: queue.max_time.map(|span| span.0),
+            default_time: queue.default_time.map(|span| span.0),
+            max_nodes: queue.max_nodes,
+            max_cores: queue.max_cores,
+            max_jobs: queue.max_jobs,
+            exclusive: queue.exclusive,
+            closed: queue.closed,
+            stopped: queue.stopped,
+        };
+        let policy = Policy {
+            cycle: self.delays.cycle.0,
+            queue_wait: self.delays.queue_wait.0,
+            boot: self.delays.boot.0,
+            grace: self.scheduler.grace.0,
+            spread: self.scheduler.spread,
+            max_jobs: self.limits.max_jobs,
+            max_running: self.limits.max_running,
+            array_counts_once: self.dialect == DialectName::Sge,
+            max_array: if self.faults.refuse_arrays { Some(0) } else { self.limits.max_array },
+            array_runs_first: self.faults.array_runs_first,
+            min_nodes: self.limits.min_nodes,
+            node_multiple: self.limits.node_multiple,
+            cut_walltime: self.limits.cut_walltime.map(|span| span.0),
+        };
+        Model::new((1..=count).map(node).collect(), self.queues.iter().map(queue).collect(), policy)
+    }
+}
+
+/// Applies `a.b=value`. In a list of tables, a key picks the one with that `name`, or adds it.
+fn set(root: &mut Value, setting: &str) -> Option<()> {
+    let (key, text) = setting.split_once('=')?;
+    let mut path = Value::Table(format!("{key}=0").parse().ok()?);
+    let mut at = root;
+    while let Value::Table(step) = path {
+        let (key, rest) = step.into_iter().next()?;
+        at = match at {
+            Value::Table(table) => table.entry(key).or_insert(Table::new().into()),
+            Value::Array(list) => {
+                let name = Value::String(key);
+                let found = list.iter().position(|item| item.get("name") == Some(&name));
+                let index = found.unwrap_or_else(|| {
+                    list.push(Table::from_iter([("name".to_owned(), name)]).into());
+                    list.len() - 1
+                });
+                &mut list[index]
+            }
+            _ => return None,
+        };
+        path = rest;
+    }
+    *at = text.parse().unwrap_or_else(|_| text.into());
+    Some(())
+}

@@ -1,0 +1,282 @@
+//! `sbatch`: directives, then variables, then arguments, make a request.
+
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use super::{count, from_env, job, parse, text, unsupported};
+use crate::cluster::{Cluster, Submission};
+use crate::dialect::{Answer, Call, Env, Reply, Scope};
+use crate::getopt::Options;
+use crate::model::{Array, Chunk, Obstacle, Refusal, Request, Shape};
+
+const OPTIONS: &str = "a:array= A:account= b:begin= c:cpus-per-task= C:constraint= comment= \
+    d:dependency= D:chdir= e:error= exclusive? export= get-user-env? G:gpus= gpus-per-node= \
+    gpus-per-task= gres= H:hold hint= i:input= J:job-name= k:no-kill? L:licenses= m:distribution= \
+    mail-type= mail-user= mem= mem-per-cpu= mincpus= n:ntasks= N:nodes= nice? no-requeue \
+    ntasks-per-core= ntasks-per-node= tasks-per-node= o:output= open-mode= p:partition= parsable \
+    propagate? q:qos= Q:quiet requeue reservation= s:oversubscribe signal= t:time= test-only \
+    threads-per-core= time-min= tmp= v:verbose w:nodelist= W:wait wckey= wrap= x:exclude=";
+
+const VARIABLES: &str = "SBATCH_ACCOUNT:account SBATCH_ARRAY_INX:array SBATCH_CONSTRAINT:constraint \
+    SBATCH_ERROR:error SBATCH_EXCLUSIVE:exclusive SBATCH_EXPORT:export SBATCH_GPUS:gpus \
+    SBATCH_GPUS_PER_NODE:gpus-per-node SBATCH_GRES:gres SBATCH_JOB_NAME:job-name \
+    SBATCH_MEM_PER_CPU:mem-per-cpu SBATCH_MEM_PER_NODE:mem SBATCH_NO_REQUEUE:no-requeue \
+    SBATCH_OUTPUT:output SBATCH_PARTITION:partition SBATCH_QOS:qos SBATCH_RESERVATION:reservation \
+    SBATCH_SIGNAL:signal SBATCH_TIMELIMIT:time SBATCH_WAIT:wait";
+
+pub(super) const FAILED: &str = "sbatch: error: Batch job submission failed: ";
+const NO_SUCH_NODES: &str = "Requested node configuration is not available";
+const BAD_ARRAY: &str = "Invalid job array specification";
+
+fn error(code: i32, lines: &str) -> Reply {
+    let lines: Vec<_> = lines.lines().map(|line| format!("sbatch: error: {line}")).collect();
+    Reply::fail(code, lines.join("\n"))
+}
+
+fn invalid(option: &str) -> Reply {
+    error(255, &format!("Invalid --{option} specification"))
+}
+
+/// The controller's refusal: perhaps some detail, then its reason.
+fn refuse(options: &Options, detail: &str, reason: &str) -> Reply {
+    let detail = if detail.is_empty() { String::new() } else { error(1, detail).stderr };
+    let lead = if options.contains_key("test-only") { "allocation failure: " } else { FAILED };
+    Reply::fail(1, format!("{detail}{lead}{reason}"))
+}
+
+pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
+    let mut given = Options::new();
+    let operands = parse(call, OPTIONS, &call.args, &mut given)?;
+    let path = operands.first().map(String::as_str);
+    let (script, default_name) = match (given.get("wrap"), path) {
+        (Some(_), Some(_)) => return Err(error(1, "Script arguments not permitted with --wrap option")),
+        (Some(line), None) => (format!("#!/bin/sh\n# This script was created by sbatch --wrap.\n\n{line}\n"), "wrap"),
+        (None, _) => {
+            let unreadable = |_: &str| error(1, &format!("Unable to open file {}", path.unwrap_or("")));
+            let name = path.and_then(|path| Path::new(path).file_name()?.to_str());
+            (call.script(path, unreadable)?.to_owned(), name.unwrap_or("sbatch"))
+        }
+    };
+    let mut options = directives(call, &script)?;
+    options.extend(from_env(call, VARIABLES));
+    options.extend(given);
+    if let Some(tasks) = options.remove("tasks-per-node") {
+        options.insert("ntasks-per-node".into(), tasks);
+    }
+    let mut reply = Reply::default();
+    let request = request(cluster, call, &mut options, &mut reply.stderr)?;
+    if options.contains_key("test-only") {
+        return test_only(cluster, &options, &request);
+    }
+    options.extend(path.map(|path| ("command".into(), call.cwd.join(path).display().to_string())));
+    let submission = Submission {
+        name: options.get("job-name").map_or(default_name, String::as_str).into(),
+        script,
+        args: operands.iter().skip(1).cloned().collect(),
+        env: exported(cluster, call, options.get("export").map_or("ALL", String::as_str)),
+        cwd: call.cwd.clone(),
+        attrs: options.clone(),
+    };
+    let number = cluster.submit(call, submission, request).map_err(|why| refusal(&options, why))?;
+    if options.contains_key("parsable") {
+        reply.stdout = format!("{number}\n");
+    } else if !options.contains_key("quiet") {
+        reply.stdout = format!("Submitted batch job {number}\n");
+    }
+    reply.wait_for = options.contains_key("wait").then_some(number);
+    Ok(reply)
+}
+
+fn directives(call: &Call, script: &str) -> Result<Options, Reply> {
+    if script.is_empty() {
+        return Err(error(1, "Batch script is empty!"));
+    } else if !script.starts_with("#!") {
+        let lines = "This does not look like a batch script.  The first\n\
+            line must start with #! followed by the path to an interpreter.\nFor instance: #!/bin/sh";
+        return Err(error(1, lines));
+    } else if script.contains("\r\n") {
+        let lines = "Batch script contains DOS line breaks (\\r\\n)\n\
+            instead of expected UNIX line breaks (\\n).";
+        return Err(error(1, lines));
+    }
+    let head = script.lines().take_while(|line| matches!(line.trim_start().chars().next(), None | Some('#')));
+    let mut words = Vec::new();
+    for line in head.filter_map(|line| line.strip_prefix("#SBATCH")) {
+        let unmatched = || Reply::fail(1, format!("sbatch: fatal: Unmatched quote in [{line}]"));
+        words.extend(split_directive(line).ok_or_else(unmatched)?);
+    }
+    let mut options = Options::new();
+    match parse(call, OPTIONS, &words, &mut options)?.first() {
+        Some(word) => Err(error(255, &format!("Invalid directive found in batch script: {word}"))),
+        None => Ok(options),
+    }
+}
+
+/// Not a shell's rules: a backslash escapes within any quotes, and a bare `#` ends the line even
+/// inside a word.
+fn split_directive(line: &str) -> Option<Vec<String>> {
+    let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
+    let mut chars = line.chars();
+    while let Some(c) = chars.next() {
+        match (c, quote) {
+            ('\\', _) => word.get_or_insert_default().extend(chars.next()),
+            (_, Some(open)) if c == open => quote = None,
+            ('"' | '\'', None) => (quote, _) = (Some(c), word.get_or_insert_default()),
+            ('#', None) => break,
+            (_, None) if c.is_whitespace() => words.extend(word.take()),
+            _ => word.get_or_insert_default().push(c),
+        }
+    }
+    words.extend(word);
+    quote.is_none().then_some(words)
+}
+
+fn exported(cluster: &Cluster, call: &Call, list: &str) -> Env {
+    let mut env = cluster.login_env("/usr/local/bin:/usr/bin:/bin");
+    if list.split(',').any(|item| item.eq_ignore_ascii_case("ALL")) {
+        env = call.env.clone();
+    }
+    let value = |item| call.var(item).map(|value| (item, value));
+    let named = list.split(',').filter_map(|item| item.split_once('=').or_else(|| value(item)));
+    env.extend(named.map(|(name, value)| (name.into(), value.into())));
+    env
+}
+
+/// `[B:]SIGNAL[@SECONDS]`
+pub(super) fn parse_warning(text: &str) -> Option<(Signal, Scope, Duration)> {
+    let (scope, rest) = text.strip_prefix("B:").map_or((Scope::Steps, text), |rest| (Scope::Script, rest));
+    let (signal, seconds) = rest.split_once('@').unwrap_or((rest, "60"));
+    Some((text::parse_signal(signal)?, scope, Duration::from_secs(seconds.parse().ok()?)))
+}
+
+fn request(cluster: &Cluster, call: &Call, options: &mut Options, warnings: &mut String) -> Result<Request, Reply> {
+    let shape = shape(cluster, call, options, warnings)?;
+    let get = |name: &str| options.get(name).map(String::as_str);
+    let model = &cluster.model;
+    let mut request = Request::new(get("partition").unwrap_or(cluster.default_queue()), shape);
+    request.exclusive = get("exclusive") == Some("");
+    request.requeue = get("no-requeue").is_none();
+    request.blocked = get("hold").map(|_| Obstacle::Held);
+    request.walltime = get("time").map(|time| text::parse_time(time).ok_or_else(|| invalid("time"))).transpose()?;
+    let queue = model.queue(&request.queue).ok_or_else(|| refusal(options, Refusal::UnknownQueue))?;
+    if let Some(signal) = get("signal") {
+        let (.., lead) = parse_warning(signal).ok_or_else(|| invalid("signal"))?;
+        let limit = request.walltime.or(queue.default_time).or(queue.max_time);
+        request.warn_after = limit.map(|limit| limit.saturating_sub(lead));
+    }
+    if let Some(spec) = get("array") {
+        request.array = Some(array(cluster, spec).ok_or_else(|| refuse(options, "", BAD_ARRAY))?);
+    }
+    let unknown_node = |list| {
+        text::expand_hosts(list).is_none_or(|hosts| hosts.iter().any(|host| model.node_named(host).is_none()))
+    };
+    let unknown_job = |list: &str| {
+        list.split([':', ',']).filter_map(|id| id.parse().ok()).any(|id| cluster.ids(id).is_empty())
+    };
+    let (detail, reason) = match model.obstacle(&request) {
+        _ if get("constraint").is_some() => ("", "Invalid feature specification"),
+        _ if get("reservation").is_some() => ("", "Requested reservation is invalid"),
+        _ if get("nodelist").is_some_and(unknown_node) => ("", "Invalid node name specified"),
+        _ if get("dependency").is_some_and(unknown_job) => ("", "Job dependency problem"),
+        Some(Obstacle::NodeCores) => ("CPU count per node can not be satisfied", NO_SUCH_NODES),
+        Some(Obstacle::NodeMemory) => ("Memory specification can not be satisfied", NO_SUCH_NODES),
+        Some(Obstacle::NodeGpus | Obstacle::ClusterSize) => ("", NO_SUCH_NODES),
+        _ => {
+            let lacking = ["begin", "dependency", "exclude", "input", "nodelist"];
+            let found = lacking.into_iter().find(|name| get(name).is_some());
+            return found.map_or(Ok(request), |name| Err(unsupported(call, &format!("--{name}"))));
+        }
+    };
+    Err(refuse(options, detail, reason))
+}
+
+fn array(cluster: &Cluster, spec: &str) -> Option<Array> {
+    let (list, limit) = spec.split_once('%').unwrap_or((spec, "0"));
+    let (indices, limit) = (text::parse_ranges(list)?, limit.parse::<u32>().ok()?);
+    // MaxArraySize bounds the highest index, not the count.
+    let fits = cluster.model.policy().max_array.is_none_or(|size| indices.last() < Some(&size));
+    fits.then_some(Array { indices, limit: (limit > 0).then_some(limit) })
+}
+
+/// Also leaves the number of tasks in `options`, where the request implies one.
+fn shape(cluster: &Cluster, call: &Call, options: &mut Options, warnings: &mut String) -> Result<Shape, Reply> {
+    let [nodes, tasks, per_node, cpus, least] =
+        ["nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "mincpus"].map(|name| count(call, options, name));
+    let (mut nodes, mut tasks, per_node, cpus) = (nodes?, tasks?, per_node?, cpus?.unwrap_or(1));
+    if let Some((wanted, tasks)) = nodes.zip(tasks).filter(|(nodes, tasks)| nodes > tasks) {
+        *warnings += &format!(
+            "sbatch: warning: can't run {tasks} processes on {wanted} nodes, setting nnodes to {tasks}\n"
+        );
+        nodes = Some(tasks);
+    }
+    if let Some(per_node) = per_node {
+        let width = *nodes.get_or_insert(tasks.map_or(1, |tasks| tasks.div_ceil(per_node)));
+        let most = width.saturating_mul(per_node);
+        if *tasks.get_or_insert(most) > most {
+            return Err(refuse(options, "", NO_SUCH_NODES));
+        }
+    }
+    options.extend(tasks.map(|tasks| ("ntasks".into(), tasks.to_string())));
+    let width = nodes.unwrap_or(1);
+    let tasks_on_node = tasks.unwrap_or(1).div_ceil(width);
+    let cores = tasks_on_node.saturating_mul(cpus).max(least?.unwrap_or(1));
+    let size = |name| options.get(name).map(|text| text::parse_megabytes(text).ok_or_else(|| invalid(name)));
+    let node = &cluster.profile.nodes;
+    let memory_mb = match (size("mem").transpose()?, size("mem-per-cpu").transpose()?) {
+        (Some(0), _) => node.memory_mb,
+        (Some(memory), _) => memory,
+        (None, each) => each.unwrap_or(0).saturating_mul(cores.min(node.cores).into()),
+    };
+    let gpus = gpus(options, width, tasks_on_node).filter(|&gpus| gpus == 0 || node.gpus > 0);
+    let gpus = gpus.ok_or_else(|| error(1, "Invalid generic resource (gres) specification"))?;
+    Ok(match tasks {
+        Some(count) if per_node.is_none_or(|each| width.saturating_mul(each) != count) => {
+            let each = Chunk { count, cores: cpus, memory_mb, gpus };
+            Shape::Slots { each, nodes, round_robin: per_node.is_some() }
+        }
+        _ => Shape::Chunks { chunks: vec![Chunk { count: width, cores, memory_mb, gpus }], scatter: true },
+    })
+}
+
+/// GPUs on each node.
+fn gpus(options: &Options, nodes: u32, tasks_on_node: u32) -> Option<u32> {
+    let number = |text: &str| text.rsplit(':').next()?.parse::<u32>().ok();
+    let given = |name| options.get(name).map_or(Some(0), |text| number(text));
+    let gres = match options.get("gres").map(String::as_str) {
+        None | Some("none") => 0,
+        Some(gres) if gres.split(':').next() == Some("gpu") => number(gres).unwrap_or(1),
+        Some(_) => return None,
+    };
+    let per_task = given("gpus-per-task")?.saturating_mul(tasks_on_node);
+    Some(gres.max(given("gpus-per-node")?).max(given("gpus")?.div_ceil(nodes)).max(per_task))
+}
+
+fn refusal(options: &Options, why: Refusal) -> Reply {
+    let policy = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)";
+    let (detail, reason) = match why {
+        Refusal::UnknownQueue => {
+            let name = options.get("partition").map_or("", String::as_str);
+            (format!("invalid partition specified: {name}"), "Invalid partition name specified")
+        }
+        Refusal::QueueClosed => (String::new(), "Required partition not available (inactive or drain)"),
+        Refusal::QueueJobLimit(_) | Refusal::UserJobLimit(_) => ("QOSMaxSubmitJobPerUserLimit".into(), policy),
+        Refusal::ArrayLimit(_) => (String::new(), BAD_ARRAY),
+        Refusal::NodeCount => (String::new(), "Node count specification invalid"),
+        Refusal::Site(words) => (words, "Unspecified error"),
+    };
+    refuse(options, &detail, reason)
+}
+
+fn test_only(cluster: &mut Cluster, options: &Options, request: &Request) -> Answer {
+    cluster.model.admit(request).map_err(|why| refusal(options, why))?;
+    if cluster.model.obstacle(request) == Some(Obstacle::QueueNodes) {
+        return Err(refuse(options, "", NO_SUCH_NODES));
+    }
+    let width = cluster.model.width(&request.shape).unwrap_or(1) as usize;
+    let (number, now) = (cluster.model.take_number(), job::date(cluster, Some(cluster.model.now())));
+    let (cores, nodes) = (request.shape.cores(), text::host_list(&cluster.profile.nodes.prefix, 0..width));
+    let place = format!("{cores} processors on nodes {nodes} in partition {}", request.queue);
+    Ok(Reply::fail(0, format!("sbatch: Job {number} to start at {now} using {place}")))
+}
