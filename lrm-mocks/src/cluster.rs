@@ -196,8 +196,10 @@ impl Cluster {
             if strikes(&mut faults.submit_fails_yet_exists) {
                 return dialect.unreachable(self, call, Outage::TimedOut);
             }
-            let lines = |text: &str| text.lines().map(|line| format!("{line}\n")).collect::<String>();
-            reply.stdout = lines(&faults.banner_before) + &reply.stdout + &lines(&faults.banner_after);
+            let lines =
+                |text: &str| text.lines().map(|line| format!("{line}\n")).collect::<String>();
+            reply.stdout =
+                lines(&faults.banner_before) + &reply.stdout + &lines(&faults.banner_after);
             reply.stderr += &lines(&faults.banner_stderr);
         }
         reply
@@ -309,10 +311,16 @@ impl Cluster {
     /// `HOME`, `USER`, `LOGNAME`, `SHELL` and the given `PATH`.
     pub(crate) fn login_env(&self, path: &str) -> Env {
         let (home, user) = (self.host.home.display().to_string(), &self.host.user);
-        [("HOME", &*home), ("USER", user), ("LOGNAME", user), ("SHELL", "/bin/bash"), ("PATH", path)]
-            .into_iter()
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect()
+        [
+            ("HOME", &*home),
+            ("USER", user),
+            ("LOGNAME", user),
+            ("SHELL", "/bin/bash"),
+            ("PATH", path),
+        ]
+        .into_iter()
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
     }
 
     /// The value of `LRM_MOCK_JOB`, which differs between nested clusters.

@@ -14,7 +14,12 @@ pub(crate) struct Cobalt;
 
 impl Dialect for Cobalt {
     fn commands(&self) -> &'static [(&'static str, Role)] {
-        &[("qsub", Role::Submit), ("qstat", Role::Status), ("qdel", Role::Server), ("cobalt-mpirun", Role::Launch)]
+        &[
+            ("qsub", Role::Submit),
+            ("qstat", Role::Status),
+            ("qdel", Role::Server),
+            ("cobalt-mpirun", Role::Launch),
+        ]
     }
 
     fn call(&self, cluster: &mut Cluster, call: &Call) -> Answer {
@@ -44,7 +49,8 @@ impl Dialect for Cobalt {
         env.insert("COBALT_PARTSIZE".into(), nodes.len().to_string());
         env.insert("COBALT_JOBSIZE".into(), nodes.len().to_string());
         let prefix = submission.attr("outputprefix").map_or(id.number.to_string(), String::from);
-        let file = |kind| submission.attr(kind).map_or(format!("{prefix}.{kind}"), String::from).into();
+        let file =
+            |kind| submission.attr(kind).map_or(format!("{prefix}.{kind}"), String::from).into();
         Process {
             node: nodes.first().cloned().unwrap_or_default(),
             argv: [by_shebang(&submission.script, &script), submission.args.clone()].concat(),
@@ -62,7 +68,12 @@ fn node_names(cluster: &Cluster, job: &Job) -> Vec<String> {
     job.shares.iter().map(|share| cluster.node_name(share.node).into()).collect()
 }
 
-fn parse(call: &Call, spec: &str, args: &[String], options: &mut Options) -> Result<Vec<String>, Reply> {
+fn parse(
+    call: &Call,
+    spec: &str,
+    args: &[String],
+    options: &mut Options,
+) -> Result<Vec<String>, Reply> {
     let usage = |error| Reply::fail(2, format!("{}: error: {error}", call.command));
     getopt::parse(spec, args, call.command == "qsub", options).map_err(usage)
 }
@@ -82,16 +93,23 @@ fn qsub(cluster: &mut Cluster, call: &Call) -> Answer {
     let fail = |message: &str| Reply::fail(1, message);
     let operands = parse(call, QSUB, &call.args, &mut Options::new())?;
     let (path, args) = operands.split_first().ok_or_else(|| fail("No executable specified"))?;
-    let script = call.script(Some(path), |_| fail(&format!("command {path} not found, or is not a file")))?;
+    let script =
+        call.script(Some(path), |_| fail(&format!("command {path} not found, or is not a file")))?;
     let directives = script.lines().filter_map(|line| line.strip_prefix("#COBALT"));
     let mut options = Options::new();
-    parse(call, QSUB, &directives.filter_map(shlex::split).flatten().collect::<Vec<_>>(), &mut options)?;
+    parse(
+        call,
+        QSUB,
+        &directives.filter_map(shlex::split).flatten().collect::<Vec<_>>(),
+        &mut options,
+    )?;
     parse(call, QSUB, &call.args, &mut options)?;
     let get = |name: &str| options.get(name).map(String::as_str);
     let nodes = get("nodecount").and_then(|count| count.parse().ok()).filter(|&count| count > 0);
     let nodes = nodes.ok_or_else(|| fail("'nodecount' not provided, or not a positive number"))?;
     let walltime = get("time").and_then(parse_time);
-    let walltime = walltime.ok_or_else(|| fail("'time' not provided, or not minutes or HH:MM:SS"))?;
+    let walltime =
+        walltime.ok_or_else(|| fail("'time' not provided, or not minutes or HH:MM:SS"))?;
     if let Some(mode) = get("mode").filter(|mode| !["script", "smp", "dual", "vn"].contains(mode)) {
         return Err(fail(&format!("Specified mode '{mode}' not valid")));
     }
@@ -100,7 +118,9 @@ fn qsub(cluster: &mut Cluster, call: &Call) -> Answer {
     (request.walltime, request.blocked) = (Some(walltime), get("held").map(|_| Obstacle::Held));
     match cluster.model.obstacle(&request) {
         None | Some(Obstacle::QueueStopped) => {}
-        Some(Obstacle::QueueTime) => return Err(fail(&format!("Walltime greater than the '{queue}' queue max walltime"))),
+        Some(Obstacle::QueueTime) => {
+            return Err(fail(&format!("Walltime greater than the '{queue}' queue max walltime")));
+        }
         Some(_) => return Err(fail("node count out of realistic range")),
     }
     let pairs = get("env").unwrap_or("").split(':').filter_map(|pair| pair.split_once('='));
@@ -134,7 +154,9 @@ fn qstat(cluster: &Cluster, call: &Call) -> Answer {
     let ids = parse(call, "f:full u:user=", &call.args, &mut options)?;
     let mine = options.get("user").is_none_or(|user| *user == cluster.host.user);
     let named = |job: &&Job| ids.is_empty() || ids.contains(&job.id.number.to_string());
-    let mut rows = vec![["JobID", "User", "WallTime", "Nodes", "State", "Location", "JobName"].map(String::from)];
+    let mut rows = vec![
+        ["JobID", "User", "WallTime", "Nodes", "State", "Location", "JobName"].map(String::from),
+    ];
     for job in cluster.model.jobs().filter(|job| mine && !job.is_done()).filter(named) {
         let seconds = job.request.walltime.unwrap_or_default().as_secs();
         let state = match job.state {
@@ -160,7 +182,9 @@ fn qstat(cluster: &Cluster, call: &Call) -> Answer {
     }
     let width = |column: usize| rows.iter().map(|row| row[column].len() + 2).max().unwrap_or(0);
     let widths: Vec<_> = (0..if options.contains_key("full") { 7 } else { 6 }).map(width).collect();
-    let line = |row: &[String; 7]| row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+    let line = |row: &[String; 7]| {
+        row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect()
+    };
     let mut lines: Vec<String> = rows.iter().map(line).collect();
     lines.insert(1, "=".repeat(widths.iter().sum()));
     Ok(Reply::out(lines.join("\n") + "\n"))
@@ -169,7 +193,9 @@ fn qstat(cluster: &Cluster, call: &Call) -> Answer {
 fn qdel(cluster: &mut Cluster, call: &Call) -> Answer {
     let ids = parse(call, "", &call.args, &mut Options::new())?;
     let numbers = ids.iter().map(|id| id.parse().ok()).collect::<Option<Vec<u64>>>();
-    let numbers = numbers.filter(|all| !all.is_empty()).ok_or_else(|| Reply::fail(1, "jobid must be an integer"))?;
+    let numbers = numbers
+        .filter(|all| !all.is_empty())
+        .ok_or_else(|| Reply::fail(1, "jobid must be an integer"))?;
     let mut deleted = String::new();
     for id in numbers.into_iter().map(|number| JobId { number, index: None }) {
         if cluster.model.job(id).is_some_and(|job| !job.is_done()) {
@@ -177,7 +203,8 @@ fn qdel(cluster: &mut Cluster, call: &Call) -> Answer {
             deleted += &format!("{:<7}{}\n", id.number, cluster.host.user);
         }
     }
-    let heading = if deleted.is_empty() { "" } else { "      Deleted Jobs\nJobID  User\n=============\n" };
+    let heading =
+        if deleted.is_empty() { "" } else { "      Deleted Jobs\nJobID  User\n=============\n" };
     Ok(Reply::out(format!("{heading}{deleted}")))
 }
 
@@ -186,7 +213,9 @@ fn mpirun(cluster: &Cluster, call: &Call) -> Answer {
     let fail = |message: &str| Reply::fail(1, format!("cobalt-mpirun: {message}"));
     let number = call.var("COBALT_JOBID").and_then(|id| id.parse().ok());
     let job = number.and_then(|number| cluster.model.job(JobId { number, index: None }));
-    let job = job.filter(|job| job.state == State::Running).ok_or_else(|| fail("must be run from a script job"))?;
+    let job = job
+        .filter(|job| job.state == State::Running)
+        .ok_or_else(|| fail("must be run from a script job"))?;
     let nodes = node_names(cluster, job);
     let (mut ranks, mut cwd, mut env) = (nodes.len(), call.cwd.clone(), call.env.clone());
     let mut argv = &call.args[..];
@@ -196,14 +225,18 @@ fn mpirun(cluster: &Cluster, call: &Call) -> Answer {
         match option.as_str() {
             "-np" | "-n" => ranks = value.parse().unwrap_or(0),
             "-cwd" => cwd.push(value),
-            "-env" => env.extend(value.split_once('=').map(|(name, value)| (name.into(), value.into()))),
+            "-env" => {
+                env.extend(value.split_once('=').map(|(name, value)| (name.into(), value.into())))
+            }
             "-mode" | "-verbose" => {}
             _ => return Err(fail(&format!("unknown option {option}"))),
         }
         argv = rest;
     }
     if argv.is_empty() || ranks == 0 || ranks as u64 > job.request.shape.cores() {
-        return Err(fail("expected -np N PROGRAM, with no more ranks than the partition has cores"));
+        return Err(fail(
+            "expected -np N PROGRAM, with no more ranks than the partition has cores",
+        ));
     }
     let task = |node: &String| Process {
         node: node.clone(),

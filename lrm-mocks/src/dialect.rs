@@ -21,8 +21,7 @@ pub(crate) const ALL: [DialectName; 5] = {
 pub(crate) fn of(name: DialectName) -> &'static dyn Dialect {
     match name {
         DialectName::Slurm => &crate::slurm::Slurm,
-        DialectName::Pbspro => &crate::pbs::PRO,
-        DialectName::Torque => &crate::pbs::TORQUE,
+        DialectName::Pbspro | DialectName::Torque => &crate::pbs::Pbs,
         DialectName::Sge => &crate::sge::Sge,
         DialectName::Cobalt => &crate::cobalt::Cobalt,
     }
@@ -265,4 +264,19 @@ pub(crate) enum Stage {
 pub(crate) fn by_shebang(script: &str, path: &std::path::Path) -> Vec<String> {
     let shell = (!script.starts_with("#!")).then(|| "/bin/sh".to_owned());
     shell.into_iter().chain([path.display().to_string()]).collect()
+}
+
+pub(crate) fn set(env: &mut Env, names: &str, value: impl ToString) {
+    env.extend(names.split(' ').map(|name| (name.into(), value.to_string())));
+}
+
+/// `H:MM:SS`, with two digits at least for the hours.
+pub(crate) fn clock(time: std::time::Duration) -> String {
+    let seconds = time.as_secs();
+    format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+}
+
+/// For what the scheduler does and its mock does not, so that nobody takes it for done.
+pub(crate) fn unsupported(call: &Call, what: &str) -> Reply {
+    Reply::fail(1, format!("{}: error: lrm-mock does not imitate {what}", call.command))
 }

@@ -27,7 +27,8 @@ pub(crate) fn parse(
             break;
         } else if let Some(text) = arg.strip_prefix("--") {
             let (name, value) = text.split_once('=').map_or((text, None), |(n, v)| (n, Some(v)));
-            let like: Vec<_> = known.iter().filter(|option| option.long.starts_with(name)).collect();
+            let like: Vec<_> =
+                known.iter().filter(|option| option.long.starts_with(name)).collect();
             let option = match (like.iter().find(|option| option.long == name), &like[..]) {
                 (Some(option), _) | (None, [option]) => option,
                 (None, []) => return Err(format!("unrecognized option '{arg}'")),
@@ -74,4 +75,47 @@ fn describe(word: &str) -> Known<'_> {
         needs_value: rest.ends_with('='),
         takes_value: rest.ends_with(['=', '?']),
     }
+}
+
+/// Each option's letter and value, in the order given.
+pub(crate) type Letters = Vec<(char, String)>;
+
+/// Options as plain `getopt` reads them: in `spec`, a colon follows a letter that needs a value.
+pub(crate) fn letters(
+    spec: &str,
+    args: &[String],
+    stop: bool,
+) -> Result<(Letters, Vec<String>), String> {
+    let (mut args, mut options, mut operands) = (args.iter().cloned(), Vec::new(), Vec::new());
+    while let Some(arg) = args.next().filter(|arg| arg != "--") {
+        let Some(letters) = arg.strip_prefix('-').filter(|rest| !rest.is_empty()) else {
+            operands.push(arg);
+            if stop {
+                break;
+            }
+            continue;
+        };
+        for (at, letter) in letters.char_indices() {
+            let known = spec.find(letter).filter(|_| letter != ':');
+            let known = known.ok_or_else(|| format!("invalid option -- '{letter}'"))?;
+            if !spec[known + 1..].starts_with(':') {
+                options.push((letter, String::new()));
+                continue;
+            }
+            let missing = || format!("option requires an argument -- '{letter}'");
+            let value = match &letters[at + 1..] {
+                "" => args.next().ok_or_else(missing)?,
+                rest => rest.to_owned(),
+            };
+            options.push((letter, value));
+            break;
+        }
+    }
+    operands.extend(args);
+    Ok((options, operands))
+}
+
+/// The last value given for a letter.
+pub(crate) fn last(options: &Letters, letter: char) -> Option<&str> {
+    options.iter().rev().find(|option| option.0 == letter).map(|option| option.1.as_str())
 }

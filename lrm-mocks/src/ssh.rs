@@ -48,7 +48,10 @@ pub(crate) fn call(cluster: &Cluster, call: &Call) -> Answer {
     }
     // The caller's job adopts the session on its own nodes, as a site's PAM module or epilogue does.
     let job = call.var("LRM_MOCK_JOB").and_then(|mark| {
-        let live = cluster.model.jobs().filter(|job| matches!(job.state, State::Running | State::Ending(_)));
+        let live = cluster
+            .model
+            .jobs()
+            .filter(|job| matches!(job.state, State::Running | State::Ending(_)));
         live.filter(|job| job.shares.iter().any(|share| Some(share.node) == node))
             .find(|job| cluster.mark(job.id) == mark)
     });

@@ -1,5 +1,6 @@
 //! Finding out what a site has, from its scheduler or from the machine or job that we run in.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 
 use super::process::{ask, is_on_path};
@@ -60,6 +61,11 @@ async fn ask_scheduler(scheduler: &dyn Scheduler, site: &Site) -> Result<Survey>
             (Some(name), Ok(_)) if found.is_none() && !queues.is_empty() => {
                 unknown("queue", name, queues.iter().map(|queue| &*queue.name))
                     .at("`queue`: the scheduler lists no such name")
+            }
+            (None, Ok(_)) if let Some(pe) = &site.pe => {
+                let known = queues.iter().flat_map(|queue| &queue.pes).map(String::as_str);
+                unknown("parallel environment", pe, known.collect::<BTreeSet<_>>().into_iter())
+                    .at("`pe`: no queue has it")
             }
             (_, listed) => {
                 let why = listed.err().unwrap_or("it lists no default queue with nodes".to_owned());

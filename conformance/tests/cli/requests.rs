@@ -125,7 +125,10 @@ fn on_pbs_pro_a_wrong_dialect_is_refused_or_reported() {
 
 #[test]
 fn on_torque_a_wrong_dialect_is_refused_or_reported() {
-    assert_eq!(fates("torque", "torque"), ["whole", "short", "short", "short", "refused", "short"]);
+    assert_eq!(
+        fates("torque", "torque"),
+        ["whole", "refused", "short", "short", "refused", "short"]
+    );
 }
 
 #[test]

@@ -188,7 +188,14 @@ fn a_request_that_can_never_start_ends_with_the_setting_to_change() {
             "cores_per_node = 8",
         ),
         ("torque", "--scheduler torque --queue closed", 3, "not enabled", "`queue`"),
-        ("sge", "--scheduler sge --set pe=nosuch", 3, "does not exist", "`pe`"),
+        ("sge", "--scheduler sge --set pe=mpi", 2, "no queue has it", "mpi8"),
+        (
+            "sge",
+            "--scheduler sge --set pe=nosuch --set cores_per_node=1",
+            3,
+            "does not exist",
+            "`pe`",
+        ),
         (
             "sge",
             "--scheduler sge --set pe=smp --set max_nodes=2",

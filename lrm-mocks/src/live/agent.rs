@@ -97,10 +97,12 @@ fn kill_descendants() {
 fn send(members: &[Member], signal: Signal) {
     for member in members {
         // The group also holds what was forked since the snapshot.
-        let _ = match member.group.filter(|&group| signal == Signal::KILL && group != sys::getpgrp()) {
-            Some(group) => sys::kill_process_group(group, signal).and(sys::kill_process(member.pid, signal)),
-            None => sys::kill_process(member.pid, signal),
-        };
+        let _ =
+            match member.group.filter(|&group| signal == Signal::KILL && group != sys::getpgrp()) {
+                Some(group) => sys::kill_process_group(group, signal)
+                    .and(sys::kill_process(member.pid, signal)),
+                None => sys::kill_process(member.pid, signal),
+            };
     }
 }
 
@@ -136,7 +138,9 @@ impl Agent {
         let wanted = |member: &&Member| {
             let child = self.children.get(&member.pid);
             match target {
-                Target::Process(id) | Target::Tree(id) => child.is_some_and(|child| child.id == *id),
+                Target::Process(id) | Target::Tree(id) => {
+                    child.is_some_and(|child| child.id == *id)
+                }
                 Target::Job(mark) => {
                     let groups = self.groups.get(mark).map_or(&[][..], Vec::as_slice);
                     let reachable = self.kill_daemons || member.session == session;
@@ -156,8 +160,9 @@ impl Agent {
             for (from, to) in child.deliver {
                 let name = from.file_name().filter(|_| to.is_dir());
                 // Output that cannot be delivered is lost, as far as the user can tell.
-                let _ = fs::read(&from)
-                    .and_then(|bytes| fs::write(name.map_or(to.clone(), |name| to.join(name)), bytes));
+                let _ = fs::read(&from).and_then(|bytes| {
+                    fs::write(name.map_or(to.clone(), |name| to.join(name)), bytes)
+                });
             }
             let code = Exit::Code(status.exit_status().unwrap_or(1));
             self.report(child.id, Ok(status.terminating_signal().map_or(code, Exit::Signal)));
@@ -177,7 +182,13 @@ fn failure(stage: Stage, path: impl AsRef<Path>) -> impl FnOnce(io::Error) -> Fa
 fn write_executable(path: &Path, text: &str) -> io::Result<()> {
     fs::create_dir_all(path.parent().unwrap_or(path))?;
     let mut options = File::options();
-    options.write(true).create(true).truncate(true).mode(0o755).open(path)?.write_all(text.as_bytes())
+    options
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o755)
+        .open(path)?
+        .write_all(text.as_bytes())
 }
 
 fn spawn(process: &Process, fds: Vec<OwnedFd>, reads_stdin: bool) -> Result<Pid, Failure> {

@@ -129,14 +129,16 @@ impl Site {
         let (bin, program) = (dir.join("bin"), env::current_exe()?);
         fs::create_dir_all(&bin).map_err(about(&bin))?;
         let commands = cluster.dialect().commands().iter().map(|command| command.0);
-        for name in commands.filter(|name| cluster.role(name).is_some()).chain(["ssh", "lrm-mock"]) {
+        for name in commands.filter(|name| cluster.role(name).is_some()).chain(["ssh", "lrm-mock"])
+        {
             let link = bin.join(name);
             if link.is_symlink() {
                 fs::remove_file(&link)?;
             }
             std::os::unix::fs::symlink(&program, &link).map_err(about(&link))?;
         }
-        let append = |path| File::options().create(true).append(true).open(path).map_err(about(path));
+        let append =
+            |path| File::options().create(true).append(true).open(path).map_err(about(path));
         Ok((cluster, self.log.as_deref().map(append).transpose()?))
     }
 }

@@ -9,10 +9,15 @@ use crate::model::{End, Exit, Job, Node, State};
 impl Server {
     pub(super) fn control(&mut self, args: &[String]) -> Reply {
         let model = &self.cluster.model;
-        let lines = |lines: Vec<Value>| lines.iter().map(|line| format!("{line}\n")).collect::<String>();
+        let lines =
+            |lines: Vec<Value>| lines.iter().map(|line| format!("{line}\n")).collect::<String>();
         match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-            ["jobs"] => return Reply::out(lines(model.jobs().map(|job| self.describe(job)).collect())),
-            ["nodes"] => return Reply::out(lines(model.nodes().iter().map(describe_node).collect())),
+            ["jobs"] => {
+                return Reply::out(lines(model.jobs().map(|job| self.describe(job)).collect()));
+            }
+            ["nodes"] => {
+                return Reply::out(lines(model.nodes().iter().map(describe_node).collect()));
+            }
             ["outage", switch] => self.cluster.outage = switch == "on",
             [verb @ ("lose-node" | "restore-node"), name] => match model.node_named(name) {
                 Some(node) if verb == "lose-node" => self.lose_node(node),

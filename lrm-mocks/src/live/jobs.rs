@@ -70,7 +70,9 @@ impl Server {
         let Some(job) = self.cluster.model.job(id) else { return };
         let nodes = job.shares.iter().map(|share| share.node);
         let doomed = self.cluster.profile.faults.lose_node.as_deref();
-        if let Some(node) = nodes.into_iter().find(|&node| Some(self.cluster.node_name(node)) == doomed) {
+        if let Some(node) =
+            nodes.into_iter().find(|&node| Some(self.cluster.node_name(node)) == doomed)
+        {
             self.cluster.profile.faults.lose_node = None;
             self.set_alarm(self.cluster.profile.faults.lose_node_after.0, Alarm::LoseNode(node));
         }
@@ -141,7 +143,9 @@ impl Server {
                 }
             }
             Scope::Script => {
-                self.signal_tasks(signal, Target::Process, |task| ours(task) && task.rank.is_none());
+                self.signal_tasks(signal, Target::Process, |task| {
+                    ours(task) && task.rank.is_none()
+                });
             }
             Scope::Steps => {
                 self.signal_tasks(signal, Target::Tree, |task| ours(task) && task.rank.is_some());
@@ -149,7 +153,12 @@ impl Server {
         }
     }
 
-    fn signal_tasks(&self, signal: Signal, target: fn(u64) -> Target, which: impl Fn(&Task) -> bool) {
+    fn signal_tasks(
+        &self,
+        signal: Signal,
+        target: fn(u64) -> Target,
+        which: impl Fn(&Task) -> bool,
+    ) {
         for (&id, task) in self.tasks.iter().filter(|(_, task)| which(task)) {
             if let Some(agent) = task.agent {
                 self.tell(agent, Order::Signal(target(id), signal.as_raw()));

@@ -91,7 +91,10 @@ pub(super) fn start(
     }
     let accepted = inputs.clone();
     thread::spawn(move || {
-        listener.incoming().flatten().try_for_each(|peer| accepted.send(Input::Connected(peer)).ok())
+        listener
+            .incoming()
+            .flatten()
+            .try_for_each(|peer| accepted.send(Input::Connected(peer)).ok())
     });
     let serving = thread::spawn(move || server.serve(&receiver));
     Ok(move || {
@@ -170,7 +173,8 @@ impl Server {
     }
 
     fn join(&mut self, peer: Peer, name: String) {
-        let Some(node) = self.cluster.model.node_named(&name).filter(|_| self.agent(&name).is_none())
+        let Some(node) =
+            self.cluster.model.node_named(&name).filter(|_| self.agent(&name).is_none())
         else {
             let refusal = format!("the cluster has no node `{name}` that lacks an agent");
             return self.tell(peer, Order::Reply(Reply::fail(1, refusal)));

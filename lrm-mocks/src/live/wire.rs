@@ -33,10 +33,20 @@ pub(super) enum Order {
     /// The last word, unless it wants a script.
     Reply(Reply),
     /// Print this, and wait for more. `stdin` says that a task reads it.
-    Started { reply: Reply, stdin: bool },
+    Started {
+        reply: Reply,
+        stdin: bool,
+    },
     /// The first word to an agent.
-    Welcome { kill_daemons: bool },
-    Spawn { id: u64, mark: Option<String>, process: Box<Process>, stdin: bool },
+    Welcome {
+        kill_daemons: bool,
+    },
+    Spawn {
+        id: u64,
+        mark: Option<String>,
+        process: Box<Process>,
+        stdin: bool,
+    },
     Signal(Target, i32),
     /// Kill what is left of the job with this mark, and forget it.
     Sweep(String),
@@ -56,7 +66,11 @@ pub(super) fn at_socket<T>(dir: &Path, open: fn(PathBuf) -> io::Result<T>) -> io
     open(format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()).into())
 }
 
-pub(super) fn send(mut to: &UnixStream, message: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
+pub(super) fn send(
+    mut to: &UnixStream,
+    message: &impl Serialize,
+    fds: &[BorrowedFd],
+) -> io::Result<()> {
     let body = serde_json::to_vec(message)?;
     let length = u32::try_from(body.len()).map_err(io::Error::other)?.to_le_bytes();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];

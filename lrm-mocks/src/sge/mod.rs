@@ -1,14 +1,118 @@
-//! Sge
+//! Grid Engine, as Son of Grid Engine 8.1.9 was recorded.
+
+mod launch;
+mod qconf;
+mod qdel;
+mod qstat;
+mod qsub;
+mod request;
+
+use std::collections::BTreeMap;
+
+use rustix::process::Signal;
+use serde::Deserialize;
 
 use crate::cluster::Cluster;
-use crate::dialect::{Answer, Call, Dialect, Outage, Process, Reply, Role};
-use crate::model::JobId;
+use crate::dialect::{Answer, Call, Dialect, Failure, Outage, Process, Reply, Role, Stage};
+use crate::model::{Job, JobId, Obstacle};
+use crate::profile::{Profile, Queue};
 
 pub(crate) struct Sge;
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Extra {
+    /// The parallel environments, by name.
+    pe: BTreeMap<String, Pe>,
+    /// A filter refuses any job that does not ask for whole nodes.
+    whole_nodes: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Pe {
+    allocation_rule: String,
+    control_slaves: bool,
+}
+
+fn extra(cluster: &Cluster) -> Extra {
+    cluster.profile.extra().unwrap_or_default()
+}
+
+fn pe_list(queue: &Queue) -> &str {
+    queue.extra.get("pe_list").and_then(|list| list.as_str()).unwrap_or("NONE")
+}
+
 impl Dialect for Sge {
-    fn commands(&self) -> &'static [(&'static str, Role)] { &[] }
-    fn call(&self, _: &mut Cluster, _: &Call) -> Answer { Err(Reply::fail(1, "unwritten")) }
-    fn unreachable(&self, _: &Cluster, _: &Call, _: Outage) -> Reply { Reply::fail(1, "unwritten") }
-    fn script(&self, _: &mut Cluster, _: JobId) -> Process { Process::default() }
+    fn commands(&self) -> &'static [(&'static str, Role)] {
+        &[
+            ("qsub", Role::Submit),
+            ("qstat", Role::Status),
+            ("qdel", Role::Server),
+            ("qconf", Role::Server),
+            ("qalter", Role::Server),
+            ("qrsh", Role::Launch),
+        ]
+    }
+
+    fn validate(&self, profile: &Profile) -> Result<(), String> {
+        profile.extra::<Extra>().map(drop)
+    }
+
+    fn call(&self, cluster: &mut Cluster, call: &Call) -> Answer {
+        match call.command.as_str() {
+            _ if call.args == ["-help"] => {
+                Ok(Reply::out(format!("SGE 8.1.9\nusage: {} [options]\n", call.command)))
+            }
+            "qsub" => qsub::call(cluster, call),
+            "qstat" => qstat::call(cluster, call),
+            "qdel" => qdel::call(cluster, call),
+            "qconf" => qconf::call(cluster, call),
+            "qalter" => request::verify(cluster, call),
+            _ => launch::qrsh(cluster, call),
+        }
+    }
+
+    fn unreachable(&self, _: &Cluster, call: &Call, how: Outage) -> Reply {
+        let (lead, end) = match how {
+            Outage::Down => {
+                ("error: commlib error: got select error (Connection refused)\n", "error")
+            }
+            _ => ("", "timeout"),
+        };
+        let why = format!(
+            "unable to send message to qmaster using port 6444 on host \"head\": got send {end}"
+        );
+        match call.command.as_str() {
+            "qsub" => Reply::fail(1, format!("{lead}Unable to run job: {why}\nExiting.")),
+            "qstat" => Reply::fail(1, format!("{lead}error: {why}")),
+            "qdel" => Reply { stderr: lead.into(), code: 1, ..Reply::out(why + "\n") },
+            _ => Reply::fail(1, format!("{lead}{why}")),
+        }
+    }
+
+    fn script(&self, cluster: &mut Cluster, id: JobId) -> Process {
+        cluster.model.job(id).map(|job| launch::script(cluster, job)).unwrap_or_default()
+    }
+
+    /// The job stays in the queue as `Eqw`.
+    fn script_failed(
+        &self,
+        cluster: &mut Cluster,
+        id: JobId,
+        Failure { stage, path, why }: &Failure,
+    ) {
+        let path = path.display();
+        let reason = match stage {
+            Stage::Output => format!("error: can't open output file \"{path}\": {why}"),
+            Stage::Directory => format!("error: can't chdir to {path}: {why}"),
+            Stage::Program => format!("unable to find shell \"{path}\""),
+        };
+        cluster.notes.insert((id, "error"), reason);
+        cluster.model.requeue(id, Some(Obstacle::Other("Job is in error state".into())));
+    }
+
+    fn stop_signal(&self, cluster: &Cluster, job: &Job) -> Signal {
+        cluster.submission(job.id.number).attr("notify").map_or(Signal::KILL, |_| Signal::USR2)
+    }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::text;
 use crate::cluster::{Cluster, HEAD};
-use crate::dialect::{Env, Process};
+use crate::dialect::{Env, Process, set};
 use crate::model::{Array, End, Exit, Job, Obstacle, State, Time};
 
 fn is_last(job: &Job) -> bool {
@@ -42,7 +42,9 @@ impl Selector {
         let (number, indices) = match id.split_once('_') {
             None => (id, None),
             Some((number, "*")) => (number, None),
-            Some((number, list)) => (number, Some(text::parse_ranges(list.trim_matches(['[', ']']))?)),
+            Some((number, list)) => {
+                (number, Some(text::parse_ranges(list.trim_matches(['[', ']']))?))
+            }
         };
         Some(Self { number: number.parse().ok()?, indices })
     }
@@ -51,7 +53,12 @@ impl Selector {
         let same = self.number == job.id.number;
         match &self.indices {
             Some(indices) => same && job.id.index.is_some_and(|index| indices.contains(&index)),
-            None => same || cluster.notes.get(&(job.id, "id")).is_some_and(|id| id.parse() == Ok(self.number)),
+            None => {
+                same || cluster
+                    .notes
+                    .get(&(job.id, "id"))
+                    .is_some_and(|id| id.parse() == Ok(self.number))
+            }
         }
     }
 }
@@ -151,7 +158,13 @@ pub(super) fn work_dir(cluster: &Cluster, job: &Job) -> PathBuf {
 }
 
 /// Fills in the `%j` and the like of an output file's name.
-pub(super) fn file_name(cluster: &Cluster, job: &Job, pattern: &str, node: &str, task: usize) -> String {
+pub(super) fn file_name(
+    cluster: &Cluster,
+    job: &Job,
+    pattern: &str,
+    node: &str,
+    task: usize,
+) -> String {
     // A backslash turns the replacements off.
     if pattern.contains('\\') {
         return pattern.replace('\\', "");
@@ -180,10 +193,6 @@ pub(super) fn outputs(cluster: &Cluster, job: &Job) -> [PathBuf; 2] {
     let node = job.shares.first().map_or("", |share| cluster.node_name(share.node));
     [stdout, submission.attr("error").unwrap_or(stdout)]
         .map(|pattern| work_dir(cluster, job).join(file_name(cluster, job, pattern, node, 0)))
-}
-
-pub(super) fn set(env: &mut Env, names: &str, value: impl ToString) {
-    env.extend(names.split(' ').map(|name| (name.into(), value.to_string())));
 }
 
 /// The variables that describe the job's node at this position.

@@ -12,7 +12,9 @@ mod text;
 use rustix::process::Signal;
 
 use crate::cluster::Cluster;
-use crate::dialect::{Answer, Call, Dialect, Ended, Failure, Outage, Process, Reply, Role, Scope, Stage};
+use crate::dialect::{
+    Answer, Call, Dialect, Ended, Failure, Outage, Process, Reply, Role, Scope, Stage, unsupported,
+};
 use crate::getopt::{self, Options};
 use crate::model::{End, Exit, Job, JobId, State};
 
@@ -92,7 +94,9 @@ impl Dialect for Slurm {
         };
         let (id, node) = (job::own_id(cluster, job), cluster.node_name(job.shares.first()?.node));
         let now = job::date(cluster, Some(cluster.model.now()));
-        Some(format!("slurmstepd-{node}: error: *** JOB {id} ON {node} CANCELLED AT {now}{why} ***"))
+        Some(format!(
+            "slurmstepd-{node}: error: *** JOB {id} ON {node} CANCELLED AT {now}{why} ***"
+        ))
     }
 
     fn warning(&self, cluster: &Cluster, job: &Job) -> (Signal, Scope) {
@@ -107,7 +111,12 @@ impl Dialect for Slurm {
 }
 
 /// Adds the options in `args` to `options`, and returns the operands.
-fn parse(call: &Call, spec: &str, args: &[String], options: &mut Options) -> Result<Vec<String>, Reply> {
+fn parse(
+    call: &Call,
+    spec: &str,
+    args: &[String],
+    options: &mut Options,
+) -> Result<Vec<String>, Reply> {
     let command = call.command.as_str();
     let runs_a_program = matches!(command, "sbatch" | "srun");
     getopt::parse(spec, args, runs_a_program, options).map_err(|error| {
@@ -138,9 +147,4 @@ fn count(call: &Call, options: &Options, name: &str) -> Result<Option<u32>, Repl
 /// Whether a comma-separated filter, if it was given, has any of these values.
 fn passes(options: &Options, name: &str, values: &[&str]) -> bool {
     options.get(name).is_none_or(|list| list.split(',').any(|item| values.contains(&item)))
-}
-
-/// For what Slurm does and this mock does not, so that nobody takes it for done.
-fn unsupported(call: &Call, what: &str) -> Reply {
-    Reply::fail(1, format!("{}: error: lrm-mock does not imitate {what}", call.command))
 }

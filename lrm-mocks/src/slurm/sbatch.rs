@@ -41,9 +41,11 @@ fn invalid(option: &str) -> Reply {
 
 /// The controller's refusal: perhaps some detail, then its reason.
 fn refuse(options: &Options, detail: &str, reason: &str) -> Reply {
+    if options.contains_key("test-only") {
+        return Reply::fail(1, format!("allocation failure: {reason}"));
+    }
     let detail = if detail.is_empty() { String::new() } else { error(1, detail).stderr };
-    let lead = if options.contains_key("test-only") { "allocation failure: " } else { FAILED };
-    Reply::fail(1, format!("{detail}{lead}{reason}"))
+    Reply::fail(1, format!("{detail}{FAILED}{reason}"))
 }
 
 pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
@@ -51,10 +53,15 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
     let operands = parse(call, OPTIONS, &call.args, &mut given)?;
     let path = operands.first().map(String::as_str);
     let (script, default_name) = match (given.get("wrap"), path) {
-        (Some(_), Some(_)) => return Err(error(1, "Script arguments not permitted with --wrap option")),
-        (Some(line), None) => (format!("#!/bin/sh\n# This script was created by sbatch --wrap.\n\n{line}\n"), "wrap"),
+        (Some(_), Some(_)) => {
+            return Err(error(1, "Script arguments not permitted with --wrap option"));
+        }
+        (Some(line), None) => {
+            (format!("#!/bin/sh\n# This script was created by sbatch --wrap.\n\n{line}\n"), "wrap")
+        }
         (None, _) => {
-            let unreadable = |_: &str| error(1, &format!("Unable to open file {}", path.unwrap_or("")));
+            let unreadable =
+                |_: &str| error(1, &format!("Unable to open file {}", path.unwrap_or("")));
             let name = path.and_then(|path| Path::new(path).file_name()?.to_str());
             (call.script(path, unreadable)?.to_owned(), name.unwrap_or("sbatch"))
         }
@@ -101,7 +108,9 @@ fn directives(call: &Call, script: &str) -> Result<Options, Reply> {
             instead of expected UNIX line breaks (\\n).";
         return Err(error(1, lines));
     }
-    let head = script.lines().take_while(|line| matches!(line.trim_start().chars().next(), None | Some('#')));
+    let head = script
+        .lines()
+        .take_while(|line| matches!(line.trim_start().chars().next(), None | Some('#')));
     let mut words = Vec::new();
     for line in head.filter_map(|line| line.strip_prefix("#SBATCH")) {
         let unmatched = || Reply::fail(1, format!("sbatch: fatal: Unmatched quote in [{line}]"));
@@ -146,12 +155,18 @@ fn exported(cluster: &Cluster, call: &Call, list: &str) -> Env {
 
 /// `[B:]SIGNAL[@SECONDS]`
 pub(super) fn parse_warning(text: &str) -> Option<(Signal, Scope, Duration)> {
-    let (scope, rest) = text.strip_prefix("B:").map_or((Scope::Steps, text), |rest| (Scope::Script, rest));
+    let (scope, rest) =
+        text.strip_prefix("B:").map_or((Scope::Steps, text), |rest| (Scope::Script, rest));
     let (signal, seconds) = rest.split_once('@').unwrap_or((rest, "60"));
     Some((text::parse_signal(signal)?, scope, Duration::from_secs(seconds.parse().ok()?)))
 }
 
-fn request(cluster: &Cluster, call: &Call, options: &mut Options, warnings: &mut String) -> Result<Request, Reply> {
+fn request(
+    cluster: &Cluster,
+    call: &Call,
+    options: &mut Options,
+    warnings: &mut String,
+) -> Result<Request, Reply> {
     let shape = shape(cluster, call, options, warnings)?;
     let get = |name: &str| options.get(name).map(String::as_str);
     let model = &cluster.model;
@@ -159,8 +174,11 @@ fn request(cluster: &Cluster, call: &Call, options: &mut Options, warnings: &mut
     request.exclusive = get("exclusive") == Some("");
     request.requeue = get("no-requeue").is_none();
     request.blocked = get("hold").map(|_| Obstacle::Held);
-    request.walltime = get("time").map(|time| text::parse_time(time).ok_or_else(|| invalid("time"))).transpose()?;
-    let queue = model.queue(&request.queue).ok_or_else(|| refusal(options, Refusal::UnknownQueue))?;
+    request.walltime = get("time")
+        .map(|time| text::parse_time(time).ok_or_else(|| invalid("time")))
+        .transpose()?;
+    let queue =
+        model.queue(&request.queue).ok_or_else(|| refusal(options, Refusal::UnknownQueue))?;
     if let Some(signal) = get("signal") {
         let (.., lead) = parse_warning(signal).ok_or_else(|| invalid("signal"))?;
         let limit = request.walltime.or(queue.default_time).or(queue.max_time);
@@ -170,7 +188,8 @@ fn request(cluster: &Cluster, call: &Call, options: &mut Options, warnings: &mut
         request.array = Some(array(cluster, spec).ok_or_else(|| refuse(options, "", BAD_ARRAY))?);
     }
     let unknown_node = |list| {
-        text::expand_hosts(list).is_none_or(|hosts| hosts.iter().any(|host| model.node_named(host).is_none()))
+        text::expand_hosts(list)
+            .is_none_or(|hosts| hosts.iter().any(|host| model.node_named(host).is_none()))
     };
     let unknown_job = |list: &str| {
         list.split([':', ',']).filter_map(|id| id.parse().ok()).any(|id| cluster.ids(id).is_empty())
@@ -201,9 +220,15 @@ fn array(cluster: &Cluster, spec: &str) -> Option<Array> {
 }
 
 /// Also leaves the number of tasks in `options`, where the request implies one.
-fn shape(cluster: &Cluster, call: &Call, options: &mut Options, warnings: &mut String) -> Result<Shape, Reply> {
+fn shape(
+    cluster: &Cluster,
+    call: &Call,
+    options: &mut Options,
+    warnings: &mut String,
+) -> Result<Shape, Reply> {
     let [nodes, tasks, per_node, cpus, least] =
-        ["nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "mincpus"].map(|name| count(call, options, name));
+        ["nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "mincpus"]
+            .map(|name| count(call, options, name));
     let (mut nodes, mut tasks, per_node, cpus) = (nodes?, tasks?, per_node?, cpus?.unwrap_or(1));
     if let Some((wanted, tasks)) = nodes.zip(tasks).filter(|(nodes, tasks)| nodes > tasks) {
         *warnings += &format!(
@@ -222,7 +247,9 @@ fn shape(cluster: &Cluster, call: &Call, options: &mut Options, warnings: &mut S
     let width = nodes.unwrap_or(1);
     let tasks_on_node = tasks.unwrap_or(1).div_ceil(width);
     let cores = tasks_on_node.saturating_mul(cpus).max(least?.unwrap_or(1));
-    let size = |name| options.get(name).map(|text| text::parse_megabytes(text).ok_or_else(|| invalid(name)));
+    let size = |name| {
+        options.get(name).map(|text| text::parse_megabytes(text).ok_or_else(|| invalid(name)))
+    };
     let node = &cluster.profile.nodes;
     let memory_mb = match (size("mem").transpose()?, size("mem-per-cpu").transpose()?) {
         (Some(0), _) => node.memory_mb,
@@ -236,7 +263,10 @@ fn shape(cluster: &Cluster, call: &Call, options: &mut Options, warnings: &mut S
             let each = Chunk { count, cores: cpus, memory_mb, gpus };
             Shape::Slots { each, nodes, round_robin: per_node.is_some() }
         }
-        _ => Shape::Chunks { chunks: vec![Chunk { count: width, cores, memory_mb, gpus }], scatter: true },
+        _ => Shape::Chunks {
+            chunks: vec![Chunk { count: width, cores, memory_mb, gpus }],
+            scatter: true,
+        },
     })
 }
 
@@ -254,14 +284,19 @@ fn gpus(options: &Options, nodes: u32, tasks_on_node: u32) -> Option<u32> {
 }
 
 fn refusal(options: &Options, why: Refusal) -> Reply {
-    let policy = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)";
+    let policy =
+        "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)";
     let (detail, reason) = match why {
         Refusal::UnknownQueue => {
             let name = options.get("partition").map_or("", String::as_str);
             (format!("invalid partition specified: {name}"), "Invalid partition name specified")
         }
-        Refusal::QueueClosed => (String::new(), "Required partition not available (inactive or drain)"),
-        Refusal::QueueJobLimit(_) | Refusal::UserJobLimit(_) => ("QOSMaxSubmitJobPerUserLimit".into(), policy),
+        Refusal::QueueClosed => {
+            (String::new(), "Required partition not available (inactive or drain)")
+        }
+        Refusal::QueueJobLimit(_) | Refusal::UserJobLimit(_) => {
+            ("QOSMaxSubmitJobPerUserLimit".into(), policy)
+        }
         Refusal::ArrayLimit(_) => (String::new(), BAD_ARRAY),
         Refusal::NodeCount => (String::new(), "Node count specification invalid"),
         Refusal::Site(words) => (words, "Unspecified error"),
@@ -275,8 +310,10 @@ fn test_only(cluster: &mut Cluster, options: &Options, request: &Request) -> Ans
         return Err(refuse(options, "", NO_SUCH_NODES));
     }
     let width = cluster.model.width(&request.shape).unwrap_or(1) as usize;
-    let (number, now) = (cluster.model.take_number(), job::date(cluster, Some(cluster.model.now())));
-    let (cores, nodes) = (request.shape.cores(), text::host_list(&cluster.profile.nodes.prefix, 0..width));
+    let (number, now) =
+        (cluster.model.take_number(), job::date(cluster, Some(cluster.model.now())));
+    let (cores, nodes) =
+        (request.shape.cores(), text::host_list(&cluster.profile.nodes.prefix, 0..width));
     let place = format!("{cores} processors on nodes {nodes} in partition {}", request.queue);
     Ok(Reply::fail(0, format!("sbatch: Job {number} to start at {now} using {place}")))
 }

@@ -22,15 +22,21 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
     let has = |name: &str| options.contains_key(name);
     let invalid = |what: String| Reply::fail(1, format!("scancel: error: {what}"));
     let signal = |name: &String| {
-        text::parse_signal(name).ok_or_else(|| Reply::fail(1, format!("Unknown job signal: {name}")))
+        text::parse_signal(name)
+            .ok_or_else(|| Reply::fail(1, format!("Unknown job signal: {name}")))
     };
-    let signal = options.get("signal").map(signal).transpose()?.filter(|&signal| signal != Signal::KILL);
+    let signal =
+        options.get("signal").map(signal).transpose()?.filter(|&signal| signal != Signal::KILL);
     let mut ids = Vec::new();
     for id in operands.iter().flat_map(|list| text::split_list(list)) {
-        ids.push((id, Some(Selector::parse(id).ok_or_else(|| invalid(format!("Invalid job id {id}")))?)));
+        ids.push((
+            id,
+            Some(Selector::parse(id).ok_or_else(|| invalid(format!("Invalid job id {id}")))?),
+        ));
     }
     if ids.is_empty() {
-        if !["account", "me", "name", "jobname", "partition", "state", "user"].into_iter().any(has) {
+        if !["account", "me", "name", "jobname", "partition", "state", "user"].into_iter().any(has)
+        {
             return Err(invalid("No job identification provided".into()));
         }
         ids.push(("", None));
@@ -63,7 +69,9 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
             reply.code = reply.code.max(code);
         }
         let chosen = live.into_iter().filter(|job| passes_filters(cluster, &options, job));
-        for (job, reason) in chosen.map(|job| (job.id, job::reason(cluster, job))).collect::<Vec<_>>() {
+        for (job, reason) in
+            chosen.map(|job| (job.id, job::reason(cluster, job))).collect::<Vec<_>>()
+        {
             if let Some(signal) = signal {
                 cluster.signals.push((job, signal, scope));
             } else {

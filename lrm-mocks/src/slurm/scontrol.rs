@@ -28,16 +28,27 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
         ("show", "config") => return Ok(Reply::out(config(cluster))),
         (verb @ ("hold" | "release"), id) => {
             let held = (verb == "hold").then_some(Obstacle::Held);
-            let changes = |job: &&Job| job.state == State::Pending && (job.blocked == Some(Obstacle::Held)) != held.is_some();
-            let ids: Vec<_> = jobs(cluster, Some(id))?.into_iter().filter(changes).map(|job| job.id).collect();
+            let changes = |job: &&Job| {
+                job.state == State::Pending
+                    && (job.blocked == Some(Obstacle::Held)) != held.is_some()
+            };
+            let ids: Vec<_> =
+                jobs(cluster, Some(id))?.into_iter().filter(changes).map(|job| job.id).collect();
             ids.into_iter().for_each(|id| cluster.model.requeue(id, held.clone()));
             return Ok(Reply::default());
         }
-        ("show", "job" | "jobs" | "jobid") => jobs(cluster, name)?.into_iter().map(|job| show_job(cluster, job)).collect(),
-        ("show", "partition" | "partitions") => {
-            model.queues().iter().filter(|queue| wanted(&queue.name)).map(|queue| show_partition(cluster, queue)).collect()
+        ("show", "job" | "jobs" | "jobid") => {
+            jobs(cluster, name)?.into_iter().map(|job| show_job(cluster, job)).collect()
         }
-        ("show", "node" | "nodes") => model.nodes().iter().filter(|node| wanted(&node.spec.name)).map(show_node).collect(),
+        ("show", "partition" | "partitions") => model
+            .queues()
+            .iter()
+            .filter(|queue| wanted(&queue.name))
+            .map(|queue| show_partition(cluster, queue))
+            .collect(),
+        ("show", "node" | "nodes") => {
+            model.nodes().iter().filter(|node| wanted(&node.spec.name)).map(show_node).collect()
+        }
         _ => return Err(unsupported(call, &format!("`{}`", words.join(" ")))),
     };
     if records.is_empty() {
@@ -45,35 +56,61 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
         let kind = if words[1].starts_with('p') { "Partition" } else { "Node" };
         return Err(Reply { code: 1, ..Reply::out(format!("{kind} {name} not found\n")) });
     }
-    let (between, after) = if options.contains_key("oneliner") { (" ", "\n") } else { ("\n   ", "\n\n") };
+    let (between, after) =
+        if options.contains_key("oneliner") { (" ", "\n") } else { ("\n   ", "\n\n") };
     Ok(Reply::out(records.iter().map(|lines| lines.join(between) + after).collect::<String>()))
 }
 
 fn jobs<'a>(cluster: &'a Cluster, id: Option<&str>) -> Result<Vec<&'a Job>, Reply> {
     let Some(id) = id else { return Ok(job::known(cluster).collect()) };
-    let found = Selector::parse(id).map(|id| job::known(cluster).filter(|job| id.matches(cluster, job)).collect::<Vec<_>>());
+    let found = Selector::parse(id)
+        .map(|id| job::known(cluster).filter(|job| id.matches(cluster, job)).collect::<Vec<_>>());
     found.filter(|jobs| !jobs.is_empty()).ok_or_else(|| Reply::fail(1, squeue::UNKNOWN_JOB))
 }
 
 fn show_job(cluster: &Cluster, job: &Job) -> Vec<String> {
-    let (submission, request, host) = (cluster.submission(job.id.number), &job.request, &cluster.host);
+    let (submission, request, host) =
+        (cluster.submission(job.id.number), &job.request, &cluster.host);
     let attr = |name| submission.attr(name).unwrap_or("(null)");
     let number = |name| submission.attr(name).unwrap_or("1");
-    let date = |time: Option<_>| time.map_or("Unknown".into(), |time| job::date(cluster, Some(time)));
-    let element = job.id.index.map(|index| format!("ArrayJobId={} ArrayTaskId={index} ", job.id.number));
+    let date =
+        |time: Option<_>| time.map_or("Unknown".into(), |time| job::date(cluster, Some(time)));
+    let element =
+        job.id.index.map(|index| format!("ArrayJobId={} ArrayTaskId={index} ", job.id.number));
     let cpus = request.shape.cores().max(job::cpus(cluster, job).iter().sum::<u32>().into());
     let (used, limit) = (job::run_time(cluster, job), request.walltime.unwrap_or(text::UNLIMITED));
     let (nodes, [stdout, stderr]) = (job::node_list(cluster, job), job::outputs(cluster, job));
     let requeue = u8::from(request.requeue);
     vec![
-        format!("JobId={} {}JobName={}", job::own_id(cluster, job), element.unwrap_or_default(), submission.name),
+        format!(
+            "JobId={} {}JobName={}",
+            job::own_id(cluster, job),
+            element.unwrap_or_default(),
+            submission.name
+        ),
         format!("UserId={0}({1}) GroupId={0}({1}) MCS_label=N/A", host.user, host.uid),
         format!("Priority=1 Nice=0 Account={} QOS={}", attr("account"), attr("qos")),
-        format!("JobState={} Reason={} Dependency=(null)", job::state(job)[1], job::reason(cluster, job).replace(' ', "_")),
-        format!("Requeue={requeue} Restarts={} BatchFlag=1 Reboot=0 ExitCode={}", job.restarts, job::exit_code(job)),
-        format!("RunTime={} TimeLimit={} TimeMin=N/A", text::long_time(used), text::long_time(limit)),
+        format!(
+            "JobState={} Reason={} Dependency=(null)",
+            job::state(job)[1],
+            job::reason(cluster, job).replace(' ', "_")
+        ),
+        format!(
+            "Requeue={requeue} Restarts={} BatchFlag=1 Reboot=0 ExitCode={}",
+            job.restarts,
+            job::exit_code(job)
+        ),
+        format!(
+            "RunTime={} TimeLimit={} TimeMin=N/A",
+            text::long_time(used),
+            text::long_time(limit)
+        ),
         format!("SubmitTime={0} EligibleTime={0}", date(Some(job.submitted))),
-        format!("StartTime={} EndTime={} Deadline=N/A", date(job.started), date(job::end_time(job))),
+        format!(
+            "StartTime={} EndTime={} Deadline=N/A",
+            date(job.started),
+            date(job::end_time(job))
+        ),
         format!("Partition={} AllocNode:Sid={HEAD}:0", request.queue),
         format!("NodeList={nodes}"),
         format!(
@@ -92,7 +129,8 @@ fn show_job(cluster: &Cluster, job: &Job) -> Vec<String> {
 
 fn show_partition(cluster: &Cluster, queue: &Queue) -> Vec<String> {
     let all: Vec<_> = (0..cluster.model.nodes().len()).collect();
-    let [state, sharing, nodes] = ['a', 'h', 'N'].map(|letter| sinfo::field(cluster, queue, &all, letter).unwrap_or_default());
+    let [state, sharing, nodes] = ['a', 'h', 'N']
+        .map(|letter| sinfo::field(cluster, queue, &all, letter).unwrap_or_default());
     let default = if queue.name == cluster.default_queue() { "YES" } else { "NO" };
     let most = queue.max_nodes.map_or("UNLIMITED".into(), |most| most.to_string());
     let longest = text::long_time(queue.max_time.unwrap_or(text::UNLIMITED));
@@ -101,7 +139,10 @@ fn show_partition(cluster: &Cluster, queue: &Queue) -> Vec<String> {
         format!("PartitionName={}", queue.name),
         format!("AllocNodes=ALL Default={default} QoS=N/A"),
         format!("DefaultTime={}", queue.default_time.map_or("NONE".into(), text::long_time)),
-        format!("MaxNodes={most} MaxTime={longest} MinNodes={}", cluster.model.policy().min_nodes.unwrap_or(0)),
+        format!(
+            "MaxNodes={most} MaxTime={longest} MinNodes={}",
+            cluster.model.policy().min_nodes.unwrap_or(0)
+        ),
         format!("Nodes={nodes}"),
         format!("OverSubscribe={sharing}"),
         format!("State={} TotalCPUs={cpus} TotalNodes={}", state.to_uppercase(), all.len()),

@@ -5,7 +5,8 @@ use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Reply};
 use crate::model::{Node, Queue};
 
-const OPTIONS: &str = "a:all e:exact h:noheader N:Node local noconvert o:format= p:partition= s:summarize";
+const OPTIONS: &str =
+    "a:all e:exact h:noheader N:Node local noconvert o:format= p:partition= s:summarize";
 
 const HEADINGS: &str = "P:PARTITION R:PARTITION a:AVAIL l:TIMELIMIT L:DEFAULTTIME s:JOB_SIZE \
     h:OVERSUBSCRIBE D:NODES F:NODES(A/I/O/T) N:NODELIST n:HOSTNAMES c:CPUS C:CPUS(A/I/O/T) m:MEMORY \
@@ -28,14 +29,18 @@ pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
         None if options.contains_key("summarize") => "%9P %.5a %.10l %.16F %N",
         None => "%9P %.5a %.10l %.6D %.6t %N",
     };
-    let invalid = |letter| Reply::fail(1, format!("sinfo: error: Invalid node format specification: {letter}"));
+    let invalid = |letter| {
+        Reply::fail(1, format!("sinfo: error: Invalid node format specification: {letter}"))
+    };
     let heading = text::row(format, |letter| text::heading(HEADINGS, letter)).map_err(invalid)?;
     let mut rows: Vec<Row> = Vec::new();
     let queues = cluster.model.queues().iter();
     for queue in queues.filter(|queue| passes(&options, "partition", &[&queue.name])) {
         for node in 0..cluster.model.nodes().len() {
             let summed = |letter| "DFNC".contains(letter).then(String::new);
-            let key = text::row(format, |letter| summed(letter).or_else(|| field(cluster, queue, &[node], letter)));
+            let key = text::row(format, |letter| {
+                summed(letter).or_else(|| field(cluster, queue, &[node], letter))
+            });
             let key = key.map_err(invalid)?;
             match rows.iter_mut().filter(|_| !by_node).find(|row| row.key == key) {
                 Some(row) if row.nodes.contains(&node) => {}
@@ -49,7 +54,8 @@ pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
     }
     let mut table = if options.contains_key("noheader") { String::new() } else { heading };
     for Row { queue, nodes, .. } in rows {
-        table += &text::row(format, |letter| field(cluster, queue, &nodes, letter)).map_err(invalid)?;
+        table +=
+            &text::row(format, |letter| field(cluster, queue, &nodes, letter)).map_err(invalid)?;
     }
     Ok(Reply::out(table))
 }
@@ -68,7 +74,12 @@ pub(super) fn state(node: &Node) -> [&'static str; 2] {
     }
 }
 
-pub(super) fn field(cluster: &Cluster, queue: &Queue, group: &[usize], letter: char) -> Option<String> {
+pub(super) fn field(
+    cluster: &Cluster,
+    queue: &Queue,
+    group: &[usize],
+    letter: char,
+) -> Option<String> {
     let node = &cluster.model.nodes()[group[0]];
     let spec = &node.spec;
     let tally = |size: u32, used: fn(&Node) -> u32| {

@@ -40,7 +40,8 @@ pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
         return Err(unsupported(call, "--json"));
     }
     // The value of -j is optional, so `-j 1,2` leaves the list as an operand.
-    let list = options.get("job").or(options.get("jobs")).map(|list| operands.first().unwrap_or(list));
+    let list =
+        options.get("job").or(options.get("jobs")).map(|list| operands.first().unwrap_or(list));
     if let Some(stray) = operands.get(usize::from(list.is_some())) {
         return Err(error(format!("Unrecognized option: {stray}")));
     }
@@ -58,12 +59,17 @@ pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
         !options.contains_key("array") && a.id.number == b.id.number && folds(a) && folds(b)
     };
     for row in jobs.chunk_by(together) {
-        table += &text::row(&format, |letter| field(cluster, call, row, letter)).map_err(invalid)?;
+        table +=
+            &text::row(&format, |letter| field(cluster, call, row, letter)).map_err(invalid)?;
     }
     Ok(Reply::out(table))
 }
 
-fn select<'a>(cluster: &'a Cluster, options: &Options, list: Option<&str>) -> Result<Vec<&'a Job>, Reply> {
+fn select<'a>(
+    cluster: &'a Cluster,
+    options: &Options,
+    list: Option<&str>,
+) -> Result<Vec<&'a Job>, Reply> {
     let selector = |id| Selector::parse(id).ok_or_else(|| error(format!("Invalid job id: {id}")));
     let ids = text::split_list(list.unwrap_or("")).map(selector).collect::<Result<Vec<_>, _>>()?;
     let named = |job: &&Job| list.is_none() || ids.iter().any(|id| id.matches(cluster, job));
@@ -72,7 +78,9 @@ fn select<'a>(cluster: &'a Cluster, options: &Options, list: Option<&str>) -> Re
         return Err(Reply::fail(1, UNKNOWN_JOB));
     }
     let states = options.get("states").map_or("PD,CF,R,CG".into(), |states| states.to_uppercase());
-    if let Some(state) = states.split(',').find(|state| !STATES.split(' ').any(|known| known == *state)) {
+    if let Some(state) =
+        states.split(',').find(|state| !STATES.split(' ').any(|known| known == *state))
+    {
         return Err(error(format!("Invalid job state specified: {state}")));
     }
     jobs.retain(|job| {
@@ -119,7 +127,8 @@ fn field(cluster: &Cluster, call: &Call, row: &[&Job], letter: char) -> Option<S
     let whole = call.var("SLURM_BITSTR_LEN") == Some("0");
     let indices = || {
         let indices: Vec<_> = row.iter().filter_map(|job| job.id.index).collect();
-        let throttle = job.request.array.as_ref().and_then(|array| array.limit).filter(|_| row.len() > 1);
+        let throttle =
+            job.request.array.as_ref().and_then(|array| array.limit).filter(|_| row.len() > 1);
         text::ranges(&indices) + &throttle.map_or(String::new(), |most| format!("%{most}"))
     };
     Some(match letter {
@@ -146,14 +155,18 @@ fn field(cluster: &Cluster, call: &Call, row: &[&Job], letter: char) -> Option<S
         't' => job::state(job)[0].into(),
         'T' => job::state(job)[1].into(),
         'r' => job::reason(cluster, job),
-        'R' if ["PD", "F", "TO"].contains(&job::state(job)[0]) => format!("({})", job::reason(cluster, job)),
+        'R' if ["PD", "F", "TO"].contains(&job::state(job)[0]) => {
+            format!("({})", job::reason(cluster, job))
+        }
         'R' | 'N' => job::node_list(cluster, job),
         'B' => job.shares.first().map_or("n/a", |share| cluster.node_name(share.node)).into(),
         'D' => job::width(cluster, job).to_string(),
         'C' if job.shares.is_empty() => job.request.shape.cores().to_string(),
         'C' => job::cpus(cluster, job).iter().sum::<u32>().to_string(),
         'M' => text::short_time(job::run_time(cluster, job)),
-        'L' if limit < text::UNLIMITED => text::short_time(limit.saturating_sub(job::run_time(cluster, job))),
+        'L' if limit < text::UNLIMITED => {
+            text::short_time(limit.saturating_sub(job::run_time(cluster, job)))
+        }
         'l' | 'L' => text::short_time(limit),
         'V' => date(Some(job.submitted)),
         'S' => date(job.started),

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::job::{self, set};
+use super::job;
 use super::{count, from_env, parse, text, unsupported};
 use crate::cluster::Cluster;
-use crate::dialect::{Answer, Call, Ended, Process, Reply, Step};
+use crate::dialect::{Answer, Call, Ended, Process, Reply, Step, set};
 use crate::getopt::Options;
 use crate::model::{Exit, Job, State};
 
@@ -26,13 +26,19 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
     let id = options.get("jobid").ok_or_else(|| unsupported(call, "srun outside a job"))?;
     let is_ours = |job: &&Job| job.state == State::Running && job::own_id(cluster, job) == *id;
     let job = cluster.model.jobs().find(is_ours).ok_or_else(|| {
-        Reply::fail(1, format!("srun: error: Unable to confirm allocation for job {id}: Invalid job id specified"))
+        Reply::fail(
+            1,
+            format!(
+                "srun: error: Unable to confirm allocation for job {id}: Invalid job id specified"
+            ),
+        )
     })?;
     let mut warnings = String::new();
     let layout = layout(cluster, call, job, &options, &mut warnings)?;
     let key = (job.id, "steps");
     let number = cluster.notes.get(&key).and_then(|steps| steps.parse().ok()).unwrap_or(0u32);
-    let wait = options.get("wait").and_then(|seconds| seconds.parse().ok()).filter(|&seconds| seconds > 0);
+    let wait =
+        options.get("wait").and_then(|seconds| seconds.parse().ok()).filter(|&seconds| seconds > 0);
     let step = Step {
         job: Some(job.id),
         tasks: tasks(cluster, call, job, &options, &layout, number, &argv),
@@ -52,9 +58,16 @@ struct Part {
     cpus: u32,
 }
 
-fn layout(cluster: &Cluster, call: &Call, job: &Job, options: &Options, warnings: &mut String) -> Result<Vec<Part>, Reply> {
+fn layout(
+    cluster: &Cluster,
+    call: &Call,
+    job: &Job,
+    options: &Options,
+    warnings: &mut String,
+) -> Result<Vec<Part>, Reply> {
     let [nodes, tasks, per_node, per_task] =
-        ["nodes", "ntasks", "ntasks-per-node", "cpus-per-task"].map(|name| count(call, options, name));
+        ["nodes", "ntasks", "ntasks-per-node", "cpus-per-task"]
+            .map(|name| count(call, options, name));
     let (nodes, tasks, mut per_node, per_task) = (nodes?, tasks?, per_node?, per_task?);
     let refuse = |why| {
         let id = job::own_id(cluster, job);
@@ -62,17 +75,23 @@ fn layout(cluster: &Cluster, call: &Call, job: &Job, options: &Options, warnings
     };
     let too_many = || refuse("More processors requested than permitted");
     let cpus = job::cpus(cluster, job).into_iter().enumerate();
-    let mut parts: Vec<_> = cpus.map(|(position, cpus)| Part { position, tasks: 1, cpus }).collect();
+    let mut parts: Vec<_> =
+        cpus.map(|(position, cpus)| Part { position, tasks: 1, cpus }).collect();
     if let Some(list) = options.get("nodelist") {
         let hosts = text::expand_hosts(list).unwrap_or_default();
-        parts.retain(|part| hosts.iter().any(|host| host == cluster.node_name(job.shares[part.position].node)));
+        parts.retain(|part| {
+            hosts.iter().any(|host| host == cluster.node_name(job.shares[part.position].node))
+        });
         if parts.len() < hosts.len().max(1) {
             return Err(refuse("Requested node configuration is not available"));
         }
     }
     let have = parts.len() as u32;
     if let Some(nodes) = nodes.filter(|&nodes| nodes > have) {
-        return Err(Reply::fail(1, format!("srun: error: Only allocated {have} nodes asked for {nodes}")));
+        return Err(Reply::fail(
+            1,
+            format!("srun: error: Only allocated {have} nodes asked for {nodes}"),
+        ));
     }
     let width = nodes.unwrap_or(have);
     let total = tasks.unwrap_or(width.saturating_mul(per_node.unwrap_or(1)));
@@ -98,18 +117,33 @@ fn layout(cluster: &Cluster, call: &Call, job: &Job, options: &Options, warnings
         *warnings += "srun: Ignoring --whole since -c/--cpus-per-task used\n";
     }
     if per_task.is_some() || options.contains_key("exact") || options.contains_key("exclusive") {
-        parts.iter_mut().for_each(|part| part.cpus = part.cpus.min(part.tasks.saturating_mul(per_task.unwrap_or(1))));
+        parts.iter_mut().for_each(|part| {
+            part.cpus = part.cpus.min(part.tasks.saturating_mul(per_task.unwrap_or(1)))
+        });
     }
     Ok(parts)
 }
 
-fn tasks(cluster: &Cluster, call: &Call, job: &Job, options: &Options, layout: &[Part], step: u32, argv: &[String]) -> Vec<Process> {
+fn tasks(
+    cluster: &Cluster,
+    call: &Call,
+    job: &Job,
+    options: &Options,
+    layout: &[Part],
+    step: u32,
+    argv: &[String],
+) -> Vec<Process> {
     let mut env = call.env.clone();
     let export = options.get("export").map_or("ALL", String::as_str);
     if !export.split(',').any(|item| item == "ALL") {
-        env.retain(|name, _| name.starts_with("SLURM") || export.split(',').any(|item| item == name));
+        env.retain(|name, _| {
+            name.starts_with("SLURM") || export.split(',').any(|item| item == name)
+        });
     }
-    export.split(',').filter_map(|item| item.split_once('=')).for_each(|(name, value)| set(&mut env, name, value));
+    export
+        .split(',')
+        .filter_map(|item| item.split_once('='))
+        .for_each(|(name, value)| set(&mut env, name, value));
     let counts: Vec<_> = layout.iter().map(|part| part.tasks).collect();
     let nodes = layout.iter().map(|part| job.shares[part.position].node);
     set(&mut env, "SLURM_STEP_ID SLURM_STEPID", step);
@@ -117,7 +151,9 @@ fn tasks(cluster: &Cluster, call: &Call, job: &Job, options: &Options, layout: &
     set(&mut env, "SLURM_STEP_NUM_NODES SLURM_NNODES", layout.len());
     set(&mut env, "SLURM_STEP_NUM_TASKS SLURM_NTASKS SLURM_NPROCS", counts.iter().sum::<u32>());
     set(&mut env, "SLURM_STEP_TASKS_PER_NODE SLURM_TASKS_PER_NODE", text::counts(&counts));
-    for (option, name) in [("cpus-per-task", "SLURM_CPUS_PER_TASK"), ("ntasks-per-node", "SLURM_NTASKS_PER_NODE")] {
+    for (option, name) in
+        [("cpus-per-task", "SLURM_CPUS_PER_TASK"), ("ntasks-per-node", "SLURM_NTASKS_PER_NODE")]
+    {
         env.extend(options.get(option).map(|value| (name.into(), value.clone())));
     }
     let mut tasks = Vec::new();
@@ -126,11 +162,19 @@ fn tasks(cluster: &Cluster, call: &Call, job: &Job, options: &Options, layout: &
         let ranks = tasks.len()..tasks.len() + part.tasks as usize;
         job::set_node(&mut env, cluster, job, part.position, part.cpus);
         set(&mut env, "SLURM_NODEID", node_id);
-        set(&mut env, "SLURM_GTIDS", ranks.clone().map(|rank| rank.to_string()).collect::<Vec<_>>().join(","));
+        set(
+            &mut env,
+            "SLURM_GTIDS",
+            ranks.clone().map(|rank| rank.to_string()).collect::<Vec<_>>().join(","),
+        );
         for (local, rank) in ranks.enumerate() {
             set(&mut env, "SLURM_LOCALID", local);
             set(&mut env, "SLURM_PROCID", rank);
-            let file = |name| options.get(name).map(|pattern| job::file_name(cluster, job, pattern, node, rank).into());
+            let file = |name| {
+                options
+                    .get(name)
+                    .map(|pattern| job::file_name(cluster, job, pattern, node, rank).into())
+            };
             tasks.push(Process {
                 node: node.into(),
                 argv: argv.into(),

@@ -40,7 +40,8 @@ pub(super) fn short_time(time: Duration) -> String {
 }
 
 pub(super) fn parse_megabytes(text: &str) -> Option<u64> {
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let (digits, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let number = u64::from(digits.parse::<u32>().ok()?);
     match &*unit.to_uppercase() {
         "K" | "KB" => Some(number.div_ceil(1024)),
@@ -134,7 +135,9 @@ pub(super) fn expand_hosts(text: &str) -> Option<Vec<String>> {
         let (list, suffix) = rest.split_once(']')?;
         for range in list.split(',') {
             let width = range.find('-').unwrap_or(range.len());
-            hosts.extend(parse_ranges(range)?.iter().map(|n| format!("{prefix}{n:0width$}{suffix}")));
+            hosts.extend(
+                parse_ranges(range)?.iter().map(|n| format!("{prefix}{n:0width$}{suffix}")),
+            );
         }
     }
     Some(hosts)

@@ -35,6 +35,7 @@ fn every_accepted_submission_yields_the_id_that_was_printed() {
         let is_plain = |command: &str| {
             ["sbatch ", "qsub "].iter().any(|name| command.starts_with(name))
                 && !command.contains(['|', ';'])
+                && !command.contains("--version")
         };
         let accepted = calls.iter().filter(|(command, reply)| {
             is_plain(command) && reply.succeeded() && reply.stdout.lines().count() == 1

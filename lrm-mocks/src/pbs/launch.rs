@@ -1,0 +1,206 @@
+//! A job's processes: its script, and what `pbsdsh`, `pbs_tmrsh` and `aprun` start.
+
+use std::path::PathBuf;
+
+use super::{either, extra, is_pro, job};
+use crate::cluster::{Cluster, HEAD};
+use crate::dialect::{Answer, Call, Ended, Env, Process, Reply, Step, by_shebang, set};
+use crate::getopt::{self, last};
+use crate::model::{Job, State};
+
+/// On PBS Pro, each chunk's MPI ranks and threads.
+fn ranks(cluster: &Cluster, job: &Job) -> Vec<(usize, String)> {
+    let submission = cluster.submission(job.id.number);
+    let chunks = submission
+        .attr("ranks")
+        .unwrap_or_default()
+        .split(' ')
+        .filter_map(|chunk| chunk.split_once(':'));
+    chunks.map(|(ranks, threads)| (ranks.parse().unwrap_or(1), threads.to_owned())).collect()
+}
+
+/// The node file: a line for each rank on PBS Pro, and for each core on Torque.
+fn slots<'a>(cluster: &'a Cluster, job: &Job) -> Vec<&'a str> {
+    let ranks = ranks(cluster, job);
+    let shares = job::shares(cluster, job).into_iter().enumerate();
+    let lines = shares.flat_map(|(at, share)| {
+        std::iter::repeat_n(
+            cluster.node_name(share.node),
+            ranks.get(at).map_or(share.cores.len(), |chunk| chunk.0),
+        )
+    });
+    lines.collect()
+}
+
+fn hosts<'a>(cluster: &'a Cluster, job: &Job) -> Vec<&'a str> {
+    let mut hosts = slots(cluster, job);
+    hosts.dedup();
+    hosts
+}
+
+fn environment(cluster: &Cluster, job: &Job, path: &str) -> Env {
+    let mut all = cluster.submission(job.id.number).env.clone();
+    all.extend(cluster.login_env(path));
+    let env = &mut all;
+    set(env, "ENVIRONMENT", "BATCH");
+    set(env, "PBS_ENVIRONMENT", "PBS_BATCH");
+    set(env, "PBS_JOBID", job::id(job.id));
+    set(env, "PBS_JOBNAME", job::name(cluster, job));
+    set(env, "PBS_QUEUE", &job.request.queue);
+    set(env, "PBS_NODENUM", 0);
+    job.id
+        .index
+        .into_iter()
+        .for_each(|index| set(env, either(cluster, "PBS_ARRAY_INDEX", "PBS_ARRAYID"), index));
+    if let Some((_, threads)) = ranks(cluster, job).first() {
+        set(env, "NCPUS OMP_NUM_THREADS", threads);
+        job.id
+            .index
+            .into_iter()
+            .for_each(|_| set(env, "PBS_ARRAY_ID", job::whole_id(job.id.number, true)));
+    } else {
+        set(env, "PBS_NP", job.request.shape.cores());
+        set(env, "PBS_NUM_NODES", job.shares.len());
+        set(env, "PBS_NUM_PPN", job.shares[0].cores.len());
+        set(env, "PBS_VERSION", "TORQUE-6.1.3");
+        job.request.walltime.into_iter().for_each(|time| set(env, "PBS_WALLTIME", time.as_secs()));
+    }
+    all
+}
+
+pub(super) fn script(cluster: &Cluster, job: &Job) -> Process {
+    let submission = cluster.submission(job.id.number);
+    let (spool, id) = (cluster.spool(job.id), job::id(job.id));
+    let (path, node_file) = (spool.join(format!("{id}.SC")), spool.join(&id));
+    let slots = slots(cluster, job);
+    let mut env = environment(cluster, job, "/usr/local/bin:/usr/bin:/bin");
+    set(&mut env, "PBS_NODEFILE", node_file.display());
+
+    // Output is spooled, and delivered when the job ends.
+    let index = job.id.index.map(|index| index.to_string());
+    let suffix = index
+        .as_ref()
+        .map(|index| format!("{}{index}", either(cluster, '.', '-')))
+        .unwrap_or_default();
+    let [out, err] = [("o", "OU"), ("e", "ER")].map(|(letter, extension)| {
+        let usual = format!("{}.{letter}{}{suffix}", submission.name, job.id.number);
+        let to = match submission.attr(letter) {
+            Some(to) if is_pro(cluster) || to.ends_with('/') => {
+                to.replace("^array_index^", index.as_deref().unwrap_or_default())
+            }
+            Some(to) => format!("{to}{suffix}"),
+            None => usual.clone(),
+        };
+        (spool.join(either(cluster, format!("{id}.{extension}"), usual)), submission.cwd.join(to))
+    });
+    let (out, err) = match submission.attr("j") {
+        Some("oe") => (out.clone(), out),
+        Some("eo") => (err.clone(), err),
+        _ => (out, err),
+    };
+    let start = submission.attr("S").map_or(by_shebang(&submission.script, &path), |shell| {
+        vec![shell.into(), path.display().to_string()]
+    });
+    let mut deliver = vec![out.clone(), err.clone()];
+    deliver.dedup();
+    deliver.retain(|(_, to)| to.as_os_str() != "/dev/null");
+    Process {
+        node: if extra(&cluster.profile).cray { HEAD } else { slots[0] }.into(),
+        argv: [start, submission.args.clone()].concat(),
+        env,
+        cwd: submission.attr("d").map_or(cluster.host.home.clone(), PathBuf::from),
+        files: vec![(path, submission.script.clone()), (node_file, slots.join("\n") + "\n")],
+        stdout: Some(out.0),
+        stderr: Some(err.0),
+        deliver,
+        ..Process::default()
+    }
+}
+
+pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
+    let command = call.command.as_str();
+    let named = call.var("PBS_JOBID").and_then(|id| job::named(cluster, id));
+    let job = named
+        .and_then(|named| named.jobs.first().copied())
+        .filter(|job| job.state == State::Running);
+    let job = job.ok_or_else(|| {
+        Reply::fail(1, format!("{command}{}: not executing under PBS", either(cluster, "", "()")))
+    })?;
+    let (slots, hosts) = (slots(cluster, job), hosts(cluster, job));
+    let mut env = environment(cluster, job, "/bin:/usr/bin");
+    let mut cwd = cluster.host.home.clone();
+    let own_host = |name: &str| {
+        let words =
+            format!("{command}: host \"{name}\" is not a node in job <{}>", job::id(job.id));
+        hosts
+            .iter()
+            .find(|host| **host == name)
+            .map(|host| vec![*host])
+            .ok_or_else(|| Reply::fail(255, words))
+    };
+    // aprun's `-cc` is one option, and binding is not imitated.
+    let args: Vec<_> = call
+        .args
+        .iter()
+        .map(|arg| if command == "aprun" && arg == "-cc" { "-c".into() } else { arg.clone() })
+        .collect();
+    let spec = match command {
+        "aprun" => "c:d:n:N:",
+        "pbsdsh" => either(cluster, "c:n:osv", "c:Eh:n:osuv"),
+        _ => "n",
+    };
+    let (options, mut argv) = getopt::letters(spec, &args, true)
+        .map_err(|error| Reply::fail(1, format!("{command}: {error}")))?;
+    let number = |letter| last(&options, letter).and_then(|text| text.parse::<usize>().ok());
+    let nodes = match command {
+        "pbs_tmrsh" if !argv.is_empty() => own_host(&argv.remove(0))?,
+        "aprun" => {
+            (env, cwd) = (call.env.clone(), call.cwd.clone());
+            let (cores, depth) = (job.shares[0].cores.len(), number('d').unwrap_or(1).max(1));
+            let (copies, each) =
+                (number('n').unwrap_or(1), number('N').unwrap_or(cores / depth).max(1));
+            if each * depth > cores || copies.div_ceil(each) > hosts.len() {
+                return Err(Reply::fail(1, "apsched: claim exceeds reservation's resources"));
+            }
+            hosts.iter().flat_map(|&host| std::iter::repeat_n(host, each)).take(copies).collect()
+        }
+        _ if let Some(name) = last(&options, 'h') => own_host(name)?,
+        _ if let Some(index) = number('n') => vec![slots[index % slots.len()]],
+        _ => if last(&options, 'u').is_some() { &hosts } else { &slots }
+            .iter()
+            .copied()
+            .take(number('c').unwrap_or(usize::MAX))
+            .collect(),
+    };
+    if argv.is_empty() {
+        return Err(Reply::fail(1, format!("{command}: must specify a program")));
+    }
+    let tasks = nodes.into_iter().map(|node| {
+        let mut env = env.clone();
+        set(&mut env, "PBS_NODENUM", hosts.iter().position(|host| *host == node).unwrap_or(0));
+        env.extend(last(&options, 'E').into_iter().flat_map(|_| call.env.clone()));
+        Process {
+            node: node.into(),
+            argv: argv.clone(),
+            env,
+            cwd: cwd.clone(),
+            ..Process::default()
+        }
+    });
+    Ok(Reply::run(Step { job: Some(job.id), tasks: tasks.collect(), ..Step::default() }))
+}
+
+/// `pbsdsh` succeeds whatever its tasks did.
+pub(super) fn ended(cluster: &Cluster, call: &Call, ends: &[Ended]) -> Reply {
+    let codes = ends.iter().map(|end| end.result.as_ref().map_or(254, |exit| exit.code()));
+    if call.command != "pbsdsh" {
+        return Reply { code: codes.max().unwrap_or(0), ..Reply::default() };
+    }
+    let lines = codes.enumerate().filter(|&(_, code)| code != 0).map(|(task, code)| {
+        format!(
+            "{} exit status {code}\n",
+            either(cluster, format!("pbsdsh: task {task:#010X}"), format!("pbsdsh(): task {task}"))
+        )
+    });
+    Reply { stderr: lines.collect(), ..Reply::default() }
+}

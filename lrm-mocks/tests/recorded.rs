@@ -1,0 +1,285 @@
+//! The mocks against the recordings: the same commands, in order, must get the same replies.
+
+#![allow(clippy::unwrap_used)]
+
+use std::collections::HashMap;
+
+use lrm_mocks::model::{Exit, State};
+use lrm_mocks::{Call, Cluster, Host, Profile, Reply};
+
+#[derive(Debug, PartialEq)]
+struct Exchange {
+    command: String,
+    stdout: String,
+    stderr: String,
+    code: i32,
+}
+
+fn recording(folder: &str, file: &str) -> Vec<Exchange> {
+    let path = format!("{}/recordings/{folder}/{file}.txt", env!("CARGO_MANIFEST_DIR"));
+    let text = format!("\n{}", String::from_utf8_lossy(&std::fs::read(path).unwrap()));
+    let exchanges = text.split("\n$ ").skip(1).filter_map(|call| {
+        let (command, rest) = call.split_once("\n--- stdout\n")?;
+        let (stdout, rest) = rest.rsplit_once("--- stderr\n")?;
+        let (stderr, code) = rest.rsplit_once("--- exit ")?;
+        let code = code.lines().next()?.parse().ok()?;
+        Some(Exchange {
+            command: command.into(),
+            stdout: stdout.into(),
+            stderr: stderr.into(),
+            code,
+        })
+    });
+    exchanges.collect()
+}
+
+fn cluster(profile: &str) -> Cluster {
+    Cluster::new(Profile::load(profile, &[]).unwrap(), Host::default())
+}
+
+/// `None` for what needs a shell, another user or a file, and for what the mock says it lacks.
+fn ask(cluster: &mut Cluster, line: &str, files: &HashMap<String, String>) -> Option<Reply> {
+    let (line, comment) = line.split_once("  #").unwrap_or((line, ""));
+    let words = shlex::split(line)
+        .filter(|_| !line.contains(['|', ';', '$', '<', '>']) && !comment.starts_with(" as "))?;
+    let (command, args) =
+        words.split_first().filter(|(command, _)| lrm_mocks::answers_to(command))?;
+    let input = match args.iter().find(|arg| arg.ends_with(".sh")) {
+        Some(name) if name.starts_with("nosuch") || name.starts_with("missing") => {
+            Err("No such file or directory".into())
+        }
+        Some(name) => Ok(files.get(name)?.clone()),
+        None => Ok(String::new()),
+    };
+    let call = Call {
+        command: command.clone(),
+        args: args.into(),
+        cwd: "/home/alice".into(),
+        input: Some(input),
+        ..Call::default()
+    };
+    Some(cluster.call(&call))
+        .filter(|reply| !reply.stderr.contains("does not imitate") && reply.code != 127)
+}
+
+/// Job numbers and times differ, and the mocks cut usage messages and repeats short.
+fn gist(stdout: &str, stderr: &str, code: i32) -> (String, String, i32) {
+    let plain = |line: &str| {
+        let words = line.split_whitespace().map(|word| word.trim_start_matches(char::is_numeric));
+        words.collect::<Vec<_>>().join(" ")
+    };
+    let first = stderr.lines().find(|line| !line.is_empty()).unwrap_or_default();
+    (
+        plain(stdout),
+        plain(first.split(" [-a ").next().unwrap().split(" to start at").next().unwrap()),
+        code,
+    )
+}
+
+/// Submits each recorded job to an idle cluster, and looks at it where the recording did.
+fn assert_submissions(profile: &str, folder: &str, files: &[&str], unlike: &[&str]) {
+    let (mut differences, mut compared) = (Vec::new(), 0);
+    for file in files {
+        let (mut scripts, mut mock, mut is_as_set_up) = (HashMap::new(), None, true);
+        for real in recording(folder, file) {
+            let command = real.command.as_str();
+            if let Some(name) = command.strip_prefix("cat ") {
+                scripts.insert(name.to_owned(), real.stdout.clone());
+            }
+            is_as_set_up &= !command.contains("# as root");
+            if command.starts_with("qsub ") || command.starts_with("sbatch ") {
+                let mut idle = cluster(profile);
+                let is_alike = is_as_set_up && !unlike.iter().any(|part| command.contains(part));
+                let reply = ask(&mut idle, command, &scripts).filter(|_| is_alike);
+                mock = reply.as_ref().map(|_| idle);
+                let Some(reply) = reply else { continue };
+                compared += 1;
+                let gists = [
+                    gist(&real.stdout, &real.stderr, real.code),
+                    gist(&reply.stdout, &reply.stderr, reply.code),
+                ];
+                differences.extend((gists[0] != gists[1]).then(|| format!("{command}: {gists:?}")));
+            } else if let Some(mock) =
+                mock.as_mut().filter(|_| command.contains("grep -E 'job_state|exec_host"))
+            {
+                let listed = ask(
+                    mock,
+                    if profile == "torque" { "qstat -f -1 1" } else { "qstat -f -w 1" },
+                    &scripts,
+                )
+                .unwrap();
+                let facts = |text: &str| {
+                    let is_fact = |line: &&str| {
+                        ["job_state", "exec_host", "= Not Running", "= Can Never"]
+                            .iter()
+                            .any(|part| line.contains(part))
+                    };
+                    text.lines().filter(is_fact).map(String::from).collect::<Vec<_>>()
+                };
+                let facts = [facts(&real.stdout), facts(&listed.stdout)];
+                differences.extend((facts[0] != facts[1]).then(|| format!("{command}: {facts:?}")));
+            }
+        }
+    }
+    assert!(differences.is_empty(), "recorded, then mock:\n{}", differences.join("\n"));
+    assert!(compared >= 40, "only {compared} commands were compared");
+}
+
+/// The third job there meets a limit that an idle cluster does not.
+const LIMITED: &str = "-q limited job.sh";
+
+#[test]
+fn pbs_pro_grants_and_refuses_as_recorded() {
+    assert_submissions(
+        "pbspro",
+        "openpbs-23.06.06",
+        &["submit", "reject", "resources", "array"],
+        &[LIMITED],
+    );
+}
+
+#[test]
+fn torque_grants_and_refuses_as_recorded() {
+    // The mock does not place a job on a named host.
+    assert_submissions(
+        "torque",
+        "torque-6.1.3",
+        &["submit", "reject", "resources", "array"],
+        &[LIMITED, "nodes=node2"],
+    );
+}
+
+#[test]
+fn sge_accepts_and_refuses_as_recorded() {
+    // The mock has no load values.
+    assert_submissions(
+        "sge",
+        "sge-8.1.9",
+        &["submit", "reject", "array"],
+        &["mem_free", "cluster is full"],
+    );
+}
+
+#[test]
+fn slurm_accepts_and_refuses_as_recorded() {
+    // No job runs here, so none can be waited for.
+    assert_submissions("slurm", "slurm-24.11", &["submit", "reject", "array"], &["--wait"]);
+}
+
+/// Replays a recording on one cluster, from its start to the first command that holds `until`.
+fn assert_story(profile: &str, folder: &str, file: &str, until: &str) {
+    let (mut mock, mut scripts, mut compared) = (cluster(profile), HashMap::new(), 0);
+    for real in recording(folder, file).into_iter().take_while(|real| !real.command.contains(until))
+    {
+        scripts.extend(
+            real.command.strip_prefix("cat ").map(|name| (name.to_owned(), real.stdout.clone())),
+        );
+        // Its job gets the recorded number.
+        let printed = real
+            .stdout
+            .split(|c: char| !c.is_ascii_digit())
+            .find_map(|digits| digits.parse::<u64>().ok());
+        if let Some(number) = printed.filter(|_| real.command.starts_with("qsub")) {
+            while mock.model.clone().take_number() < number {
+                mock.model.take_number();
+            }
+        }
+        let command = real.command.trim_start_matches("time ").split(';').next().unwrap();
+        let Some(reply) = ask(&mut mock, command, &scripts) else { continue };
+        let is_over = |job: &&lrm_mocks::model::Job| {
+            matches!(job.state, State::Ending(_))
+                || (job.id.number == 1 && command.ends_with("true"))
+        };
+        for id in mock.model.jobs().filter(is_over).map(|job| job.id).collect::<Vec<_>>() {
+            mock.model.finish(id, Exit::Signal(15));
+        }
+        if command == real.command
+            && (command.starts_with("qdel") || real.code != 0)
+            && !command.ends_with("qdel")
+        {
+            compared += 1;
+            assert_eq!(
+                (&reply.stdout, &reply.stderr, reply.code),
+                (&real.stdout, &real.stderr, real.code),
+                "{command}"
+            );
+        }
+    }
+    assert!(compared >= 4, "only {compared} commands were compared");
+}
+
+#[test]
+fn jobs_are_deleted_as_recorded() {
+    assert_story("pbspro", "openpbs-23.06.06", "cancel", "enable = True");
+    assert_story("torque", "torque-6.1.3", "cancel", "keep_completed = 300");
+    assert_story("sge", "sge-8.1.9", "cancel", "qdel -u");
+}
+
+#[test]
+fn a_server_that_is_down_fails_as_recorded() {
+    for (profile, folder) in
+        [("pbspro", "openpbs-23.06.06"), ("torque", "torque-6.1.3"), ("sge", "sge-8.1.9")]
+    {
+        let mut mock = cluster(profile);
+        mock.outage = true;
+        let scripts = HashMap::from([("job.sh".to_owned(), "true".to_owned())]);
+        let failed: Vec<_> = recording(folder, "down")
+            .into_iter()
+            .filter(|real| real.stderr.contains("Connection refused"))
+            .collect();
+        for real in &failed[..2] {
+            let reply =
+                ask(&mut mock, real.command.trim_start_matches("time timeout 100 "), &scripts)
+                    .unwrap();
+            assert_eq!(
+                gist(&reply.stdout, &reply.stderr, reply.code),
+                gist(&real.stdout, &real.stderr, real.code)
+            );
+        }
+    }
+}
+
+#[test]
+fn queues_and_nodes_are_described_in_recorded_lines() {
+    for (profile, folder, commands) in [
+        (
+            "pbspro",
+            "openpbs-23.06.06",
+            &["qstat -Bf", "qstat -Qf", "qstat -Qf nosuch", "pbsnodes -a", "qstat --version"][..],
+        ),
+        (
+            "torque",
+            "torque-6.1.3",
+            &["qstat -Bf", "qstat -Qf", "qstat -Qf nosuch", "pbsnodes -a", "qstat --version"],
+        ),
+        (
+            "sge",
+            "sge-8.1.9",
+            &[
+                "qconf -sql",
+                "qconf -sq all.q",
+                "qconf -spl",
+                "qconf -sp loose",
+                "qconf -sp nosuch",
+                "qstat -f -xml",
+            ],
+        ),
+    ] {
+        let recorded = recording(folder, "discovery");
+        for command in commands {
+            let real = recorded.iter().find(|real| real.command == *command).unwrap();
+            let reply = ask(&mut cluster(profile), command, &HashMap::new()).unwrap();
+            assert_eq!(
+                (&reply.stderr, reply.code, reply.stdout.is_empty()),
+                (&real.stderr, real.code, real.stdout.is_empty()),
+                "{command}"
+            );
+            for line in reply.stdout.lines() {
+                assert!(
+                    real.stdout.lines().any(|real| real == line),
+                    "{profile}: `{command}` never printed {line:?}"
+                );
+            }
+        }
+    }
+}
