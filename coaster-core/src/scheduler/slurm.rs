@@ -57,7 +57,7 @@ const DEAD_ENDS: [(&str, &str); 13] = [
     ("MaxNodePerJob", "lower `max_nodes`"),
     ("MaxCpuPerJob", "lower `cores_per_node` or `max_nodes`"),
     ("MaxMemoryPerJob", "lower `memory_per_node`"),
-    ("PartitionConfig", "lower `cores_per_node` or `max_nodes`"),
+    ("PartitionConfig", "lower `pilot_time`, `cores_per_node` or `max_nodes`"),
     ("BadConstraints", "check `cores_per_node` and `directives`"),
     ("PartitionDown", "choose another `queue`, or wait until it is up"),
     ("PartitionInactive", "choose another `queue`, or wait until it is up"),

@@ -72,7 +72,8 @@ END
         "never starting",
         r#"sbatch -J time -t 3:00:00 long.sh; sbatch -J nodes -p debug -N2 long.sh; sbatch -J closed -p closed long.sh
         await '! squeue -h -o %r | grep None'
-        squeue -h -o '%j %T %r' | sort; scancel -u "$(id -un)"; finish"#,
+        # Slurm's main and backfill passes give different reasons for the same job.
+           squeue -h -o '%j %T %r' | sed -E 's/(Config|TimeLimit|NodeLimit)$/Limit/' | sort; scancel -u "$(id -un)"; finish"#,
     ),
     (
         "status",

@@ -41,11 +41,11 @@ fn invalid(option: &str) -> Reply {
 
 /// The controller's refusal: perhaps some detail, then its reason.
 fn refuse(options: &Options, detail: &str, reason: &str) -> Reply {
-    if options.contains_key("test-only") {
-        return Reply::fail(1, format!("allocation failure: {reason}"));
-    }
-    let detail = if detail.is_empty() { String::new() } else { error(1, detail).stderr };
-    Reply::fail(1, format!("{detail}{FAILED}{reason}"))
+    let is_test = options.contains_key("test-only");
+    let is_told = !detail.is_empty() && (!is_test || reason != NO_SUCH_NODES);
+    let detail = if is_told { error(1, detail).stderr } else { String::new() };
+    let lead = if is_test { "allocation failure: " } else { FAILED };
+    Reply::fail(1, format!("{detail}{lead}{reason}"))
 }
 
 pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
