@@ -7,6 +7,7 @@ use crate::problem::{At, Problem, Result, unknown};
 use crate::scheduler::current_job;
 use crate::service::installed_scheduler;
 use crate::site::{self, SchedulerKind, Settings};
+use crate::text::printable;
 
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Where to run")]
@@ -78,6 +79,9 @@ impl SiteArgs {
     /// The sites of a run. `jobs` is `-j`, which on this machine sets the slots.
     pub fn runnable(&self, jobs: Option<NonZeroU32>) -> Result<Vec<Settings>> {
         let mut sites = self.chosen()?;
+        if self.site.is_empty() {
+            sites = without_unusable(sites);
+        }
         for settings in &mut sites {
             if let (Some(jobs), SchedulerKind::Local) = (jobs, settings.site()?.scheduler) {
                 settings.set("tasks_per_node", jobs.get())?;
@@ -90,6 +94,21 @@ impl SiteArgs {
         }
         Ok(sites)
     }
+}
+
+/// A Swift file often holds pools that are not meant to run. Each is an error only if it is named,
+/// or if no other is left.
+fn without_unusable(mut sites: Vec<Settings>) -> Vec<Settings> {
+    if sites.iter().any(|site| !site.import.is_unlisted) {
+        sites.retain(|site| !site.import.is_unlisted);
+    }
+    if sites.iter().any(|site| site.import.flaws.is_empty()) {
+        for site in sites.extract_if(.., |site| !site.import.flaws.is_empty()) {
+            let why = printable(&site.import.flaws[0].1.what);
+            eprintln!("coaster: warning: site {} is left out: {why}", site.name);
+        }
+    }
+    sites
 }
 
 /// Nobody should flood a login node by forgetting an option.

@@ -10,7 +10,7 @@ use super::{Exit, SiteArgs, print};
 use crate::problem::{Problem, Result};
 use crate::scheduler::Queue;
 use crate::service::{Survey, installed_scheduler, is_on_path, survey};
-use crate::site::{SchedulerKind, Settings, Site};
+use crate::site::{self, SchedulerKind, Settings, Site};
 use crate::text::{count, printable};
 use crate::units::Span;
 
@@ -32,6 +32,8 @@ pub(super) enum SitesCommand {
         #[arg(long, value_name = "Q")]
         queue: Option<String>,
     },
+    /// Print a Swift sites.xml or swift.conf as a site file, with what was left behind
+    Import { file: PathBuf },
 }
 
 pub(super) async fn sites(command: SitesCommand) -> Result<Exit> {
@@ -47,6 +49,11 @@ pub(super) async fn sites(command: SitesCommand) -> Result<Exit> {
             })
         }
         SitesCommand::Detect { queue } => print(printable(&detect(queue).await?)),
+        SitesCommand::Import { file } => {
+            let sites: Vec<String> =
+                site::read(&file)?.iter().map(imported).collect::<Result<_>>()?;
+            print(printable(&sites.join("\n")))
+        }
     }
 }
 
@@ -55,26 +62,57 @@ fn describe(settings: &Settings) -> Result<Value> {
     if matches!(site.scheduler, SchedulerKind::PbsPro | SchedulerKind::Torque) {
         site.request = Some(site.request_style());
     }
+    site.staging = Some(site.staging());
     let mut described = json!(site);
+    described["notes"] = json!(settings.import.notes);
     described["problems"] = settings.problems()?.iter().map(Problem::one_line).collect();
     Ok(described)
 }
 
+/// Only the keys that the file gave. A site that would not run is commented out.
+fn imported(settings: &Settings) -> Result<String> {
+    let mut site = describe(settings)?;
+    let is_off = settings.import.is_unlisted || site["problems"] != json!([]);
+    let is_kept = |key: &String| {
+        settings.keys.contains_key(key) || ["name", "problems", "notes"].contains(&key.as_str())
+    };
+    site.as_object_mut().into_iter().for_each(|keys| keys.retain(|key, _| is_kept(key)));
+    let text = as_text(&site);
+    let (comments, keys): (Vec<&str>, Vec<&str>) =
+        text.lines().partition(|line| line.starts_with('#'));
+    let unlisted = settings
+        .import
+        .is_unlisted
+        .then_some("# note: the file's `sites` list leaves this one out");
+    let comments = comments.into_iter().chain(unlisted).map(|line| format!("{line}\n"));
+    Ok(comments
+        .chain(keys.iter().map(|line| format!("{}{line}\n", if is_off { "# " } else { "" })))
+        .collect())
+}
+
 fn as_text(site: &Value) -> String {
-    let mut text = format!("[site.{}]\n", site["name"].as_str().unwrap_or_default());
+    let key_text = |name: &str| {
+        if name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
+            name.to_owned()
+        } else {
+            json!(name).to_string()
+        }
+    };
+    let mut text = format!("[site.{}]\n", key_text(site["name"].as_str().unwrap_or_default()));
     for (key, value) in site.as_object().into_iter().flatten() {
         let is_duration = ["_time", "_timeout", "_interval"].iter().any(|end| key.ends_with(end));
         let _ = match value {
             _ if key == "name" || value.is_null() || *value == json!([]) || *value == json!({}) => {
                 Ok(())
             }
-            Value::Array(problems) if key == "problems" => problems
-                .iter()
-                .filter_map(Value::as_str)
-                .try_for_each(|problem| writeln!(text, "# problem: {problem}")),
-            Value::Object(env) => {
-                env.iter().try_for_each(|(name, value)| writeln!(text, "{key}.{name} = {value}"))
+            Value::Array(lines) if key == "problems" || key == "notes" => {
+                lines.iter().filter_map(Value::as_str).try_for_each(|line| {
+                    writeln!(text, "# {}: {}", key.trim_end_matches('s'), line.replace('\n', " "))
+                })
             }
+            Value::Object(env) => env
+                .iter()
+                .try_for_each(|(name, value)| writeln!(text, "{key}.{} = {value}", key_text(name))),
             Value::Number(n) if is_duration => writeln!(
                 text,
                 "{key} = \"{}\"",

@@ -123,7 +123,8 @@ impl Engine {
         // Only a poll shows that a cancel worked. They come ever more slowly.
         for site in (0..self.sites.len()).map(SiteId) {
             let is_settled = self.pilots_of(site).all(|p| {
-                matches!(p.stage, Stage::Gone | Stage::Unclear(..)) || p.record.job.is_none()
+                matches!(p.stage, Stage::Gone | Stage::Doubtful | Stage::Unclear(..))
+                    || p.record.job.is_none()
             });
             let state = &mut self.sites[site.0];
             let pause = state.last_poll.since(since).max(Duration::from_millis(100));

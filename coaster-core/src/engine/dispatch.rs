@@ -39,7 +39,7 @@ impl Engine {
         for &id in &stirred {
             self.stock(id);
         }
-        if !self.stocked.is_empty() {
+        if !self.stocked.is_empty() && !self.backlog.is_blind() {
             self.recall_for_idle_slots();
         }
     }
@@ -69,17 +69,28 @@ impl Engine {
             && self.config.max_running.is_none_or(|cap| self.tally.running < cap.into())
     }
 
+    /// Each line's first task that suits the worker, in input order. Those that want a GPU go
+    /// first, since the worker's pilot was ordered for them.
+    fn firsts_for(&self, worker: &Worker) -> impl Iterator<Item = (LineId, &Waiting)> {
+        let firsts =
+            self.backlog.heads.iter().map(|(_, id)| (*id, &self.backlog.lines[id].window[0]));
+        let for_gpus = firsts
+            .clone()
+            .take_while(|_| worker.record.capacity.gpus > 0)
+            .filter(|(_, first)| first.needs.size.gpus > 0);
+        for_gpus
+            .chain(firsts.filter(|(_, first)| first.needs.size.gpus == 0))
+            .filter(|(_, first)| self.suits(worker, first))
+    }
+
     /// The earliest task that can start, and the line of an earlier, wider one for which the
     /// worker keeps room. Only as many workers keep room as there are such tasks.
     fn choose(&self, worker: &Worker) -> (Option<LineId>, Option<LineId>) {
         let free = worker.free();
         let mut blocked: Option<(LineId, Size)> = None;
         let mut holds_for = None;
-        for &(task, id) in &self.backlog.heads {
-            let first = &self.backlog.lines[&id].window[0];
-            if !self.suits(worker, first) {
-                continue;
-            }
+        for (id, first) in self.firsts_for(worker) {
+            let task = first.task.id;
             if !first.needs.size.fits(free) {
                 blocked.get_or_insert((id, first.needs.size));
                 continue;
@@ -151,14 +162,10 @@ impl Engine {
         }
         for _ in 0..wanted {
             let worker = &self.workers[&id];
-            let mut firsts =
-                self.backlog.heads.iter().map(|(_, id)| (*id, &self.backlog.lines[id].window[0]));
-            match firsts.find(|(_, first)| self.suits(worker, first)) {
-                Some((line, first)) if first.needs.size == size && self.may_risk_another() => {
-                    self.assign(id, line, true);
-                }
-                _ => break,
-            }
+            let first =
+                self.firsts_for(worker).next().filter(|(_, first)| first.needs.size == size);
+            let Some((line, _)) = first.filter(|_| self.may_risk_another()) else { break };
+            self.assign(id, line, true);
         }
     }
 
@@ -294,37 +301,49 @@ impl Engine {
         self.out.send(id, ToWorker::Recall(tasks));
     }
 
-    /// Asks each worker for the later half of what idle ones could run, and at least for enough
-    /// to fill them. What is not needed goes out again as soon as it is back.
+    /// Asks every worker for the later half of what idle ones could run, and at least for enough to
+    /// fill all slots that have nothing ahead. What is not needed goes out again when it is back.
     fn recall_for_idle_slots(&mut self) {
-        // Idle workers are much alike, so a few speak for all.
+        // Idle workers are much alike, so one speaks for each kind.
         let idle = self.open.iter().map(|id| &self.workers[id]).filter(|w| self.may_start_on(w));
-        let idle: Vec<&Worker> = idle.take(64).collect();
+        let mut kinds: Vec<&Worker> = Vec::new();
+        let mut slots = self.tally.running as usize;
+        for worker in idle.take(256) {
+            slots += worker.free().slots as usize;
+            match kinds
+                .iter_mut()
+                .find(|other| (other.site, other.free()) == (worker.site, worker.free()))
+            {
+                Some(other) if other.deadline < worker.deadline => *other = worker,
+                Some(_) => {}
+                None => kinds.push(worker),
+            }
+        }
+        if kinds.is_empty() {
+            return;
+        }
+        slots -= self.stocked.iter().map(|id| self.workers[id].running.len()).sum::<usize>();
         let mut recalls = Vec::new();
-        let mut asked_slots = 0;
-        let free_slots: usize = idle.iter().map(|worker| worker.free().slots as usize).sum();
         for &id in &self.stocked {
-            if asked_slots >= 4 * free_slots {
-                break;
+            let ahead = &self.workers[&id].ahead;
+            let size = ahead[0].waiting.needs.size;
+            let takers = kinds.iter().filter(|other| size.fits(other.free()));
+            if takers.clone().next().is_none() {
+                continue;
             }
-            let fits_elsewhere = |held: &&Held| {
-                let fits = |other: &&&Worker| held.waiting.needs.size.fits(other.free());
-                idle.iter().filter(fits).any(|other| self.suits(other, &held.waiting))
-            };
-            let wanted: Vec<&Held> =
-                self.workers[&id].ahead.iter().filter(fits_elsewhere).collect();
-            let later = &wanted[wanted.len().saturating_sub(free_slots.max(wanted.len() / 2))..];
-            asked_slots += later.len();
-            let mut tasks: Vec<TaskId> = later
+            let wanted = ahead
                 .iter()
-                .filter(|held| !held.is_recalled)
-                .map(|held| held.waiting.task.id)
-                .collect();
+                .filter(|held| takers.clone().any(|other| self.suits(other, &held.waiting)));
+            let (asked, wanted): (Vec<&Held>, Vec<&Held>) =
+                wanted.partition(|held| held.is_recalled);
             // Halving again and again would empty the worker before its answer is here.
-            if later.len() - tasks.len() >= free_slots {
-                tasks.clear();
-            }
-            recalls.push((id, tasks));
+            let count = if asked.is_empty() {
+                slots.max(wanted.len() / 2)
+            } else {
+                slots.saturating_sub(asked.len())
+            };
+            let later = &wanted[wanted.len().saturating_sub(count)..];
+            recalls.push((id, later.iter().map(|held| held.waiting.task.id).collect()));
         }
         recalls.into_iter().for_each(|(id, tasks)| self.recall(id, tasks));
     }

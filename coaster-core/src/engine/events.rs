@@ -40,8 +40,8 @@ pub enum Event {
     Submitted(PilotId, Result<String, Refusal>),
     Polled(SiteId, Result<Vec<Listing>, String>),
     Inspected(SiteId, Vec<Trace>),
-    /// A cancel call has returned. Only a poll tells whether it worked.
-    CancelReturned(SiteId),
+    /// A cancel call has returned, and claims success or not. Only a poll tells for sure.
+    CancelReturned(SiteId, bool),
     Connected(Hello),
     Received(WorkerId, FromWorker),
     Disconnected(WorkerId),

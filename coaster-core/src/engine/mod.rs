@@ -129,7 +129,7 @@ impl Engine {
             Event::Submitted(first, answer) => self.submitted(first, answer),
             Event::Polled(site, answer) => self.polled(site, answer),
             Event::Inspected(site, traces) => self.inspected(site, traces),
-            Event::CancelReturned(site) => self.cancel_returned(site),
+            Event::CancelReturned(site, succeeded) => self.cancel_returned(site, succeeded),
             Event::Connected(hello) => self.connected(hello),
             Event::Received(worker, message) => self.received(worker, message),
             Event::Disconnected(worker) => self.disconnected(worker),

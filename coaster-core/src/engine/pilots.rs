@@ -102,6 +102,8 @@ pub(super) enum Stage {
     /// No longer wanted, and yet to be cancelled.
     Unwanted,
     Cancelling,
+    /// The cancel call failed, so it counts against the limits until a poll tells.
+    Doubtful,
     /// Over, and kept until a poll confirms it.
     Gone,
 }
@@ -113,6 +115,7 @@ pub(super) struct Pilot {
     pub(super) since: Time,
     pub(super) workers: BTreeSet<WorkerId>,
     node_names: BTreeSet<String>,
+    /// Counted once their workers can take tasks, since until then those tasks still look like demand.
     pub(super) nodes_joined: u32,
     pub(super) cores: u32,
     pub(super) running: u32,
@@ -211,7 +214,7 @@ impl Engine {
             return None;
         }
         pilot.workers.insert(hello.worker);
-        pilot.nodes_joined += 1;
+
         Some((pilot.site, pilot.record.walltime))
     }
 
@@ -407,11 +410,14 @@ impl Engine {
             (Stage::Working, JobState::Ended) if pilot.record.submitted <= Some(asked) => {
                 self.pilot_ended(id)
             }
-            (Stage::Unwanted | Stage::Cancelling | Stage::Gone, JobState::Ended)
-                if pilot.workers.is_empty() =>
-            {
+            (
+                Stage::Unwanted | Stage::Cancelling | Stage::Doubtful | Stage::Gone,
+                JobState::Ended,
+            ) if pilot.workers.is_empty() => {
                 self.forget_pilot(id);
             }
+            (Stage::Doubtful, JobState::Ending) => self.end_pilot(id),
+            (Stage::Doubtful, _) => self.set_stage(id, Stage::Unwanted),
             (Stage::Gone, JobState::Waiting(_) | JobState::Stuck(_) | JobState::Running)
                 if asked >= pilot.since + CANCEL_PATIENCE =>
             {
@@ -459,10 +465,13 @@ impl Engine {
         }
     }
 
-    pub(super) fn cancel_returned(&mut self, site: SiteId) {
+    pub(super) fn cancel_returned(&mut self, site: SiteId, succeeded: bool) {
         self.sites[site.0].is_cancelling = false;
         for id in self.pilot_ids(site, |pilot| pilot.stage == Stage::Cancelling) {
-            self.end_pilot(id);
+            if succeeded { self.end_pilot(id) } else { self.set_stage(id, Stage::Doubtful) }
+        }
+        if !succeeded {
+            self.sites[site.0].poll_early(self.now);
         }
         self.review_soon();
     }

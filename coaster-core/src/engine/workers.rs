@@ -203,6 +203,9 @@ impl Engine {
     pub(super) fn admit(&mut self, id: WorkerId) {
         if let Some(worker) = self.workers.get_mut(&id) {
             worker.is_stored = true;
+            if let Some(pilot) = worker.record.pilot.and_then(|pilot| self.pilots.get_mut(&pilot)) {
+                pilot.nodes_joined += 1;
+            }
             self.stirred.push(id);
         }
     }

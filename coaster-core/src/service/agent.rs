@@ -162,13 +162,13 @@ impl Agent {
         }
     }
 
-    /// The exit codes say little, so the next poll is the judge.
-    pub(super) async fn cancel(&self, jobs: &[JobRef]) {
-        let site = self.site();
+    /// Whether every call succeeded. One fails on a job that has already ended, too.
+    pub(super) async fn cancel(&self, jobs: &[JobRef]) -> bool {
+        let (site, mut succeeded) = (self.site(), true);
         match scheduler::named(site.scheduler) {
             Some(scheduler) => {
                 for argv in scheduler.cancel(&site, jobs) {
-                    run(&argv, None).await;
+                    succeeded &= run(&argv, None).await.succeeded();
                 }
             }
             None => {
@@ -177,6 +177,7 @@ impl Agent {
                 }
             }
         }
+        succeeded
     }
 
     pub(super) async fn inspect(&self, pilots: Vec<PilotId>) -> Vec<Trace> {

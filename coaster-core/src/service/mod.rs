@@ -219,8 +219,7 @@ impl Service {
                 });
             }
             Action::Cancel(site, jobs) => self.call(site, async move |agent| {
-                agent.cancel(&jobs).await;
-                Event::CancelReturned(site)
+                Event::CancelReturned(site, agent.cancel(&jobs).await)
             }),
             Action::Tell(text) => drop(self.news.send(News::Tell(text))),
             Action::Warn(text) => drop(self.news.send(News::Warn(text))),

@@ -64,7 +64,7 @@ async fn ask_scheduler(scheduler: &dyn Scheduler, site: &Site) -> Result<Survey>
             }
             (None, Ok(_)) if let Some(pe) = &site.pe => {
                 let known = queues.iter().flat_map(|queue| &queue.pes).map(String::as_str);
-                unknown("parallel environment", pe, known.collect::<BTreeSet<_>>().into_iter())
+                unknown("parallel environment", pe, known.collect::<BTreeSet<_>>())
                     .at("`pe`: no queue has it")
             }
             (_, listed) => {

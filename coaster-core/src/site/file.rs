@@ -1,4 +1,4 @@
-//! Site files in TOML.
+//! Reading site files, and those in TOML.
 
 use std::fs::File;
 use std::io::Read;
@@ -8,7 +8,7 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, ValueDeserializer};
 
-use super::Settings;
+use super::{Settings, swift};
 use crate::engine::MAX_SITES;
 use crate::problem::{At, Problem, Result};
 use crate::text::decoded;
@@ -29,7 +29,15 @@ pub fn read(path: &Path) -> Result<Vec<Settings>> {
             .remedy("check that this is the right file")
             .at(&name));
     }
-    let sites = parse(&String::from_utf8_lossy(&bytes), &name)?;
+    let text = String::from_utf8_lossy(&bytes);
+    let sites = match path.extension() {
+        _ if text.trim_start().starts_with('<') => swift::xml(&text, &name)?,
+        Some(extension) if extension.eq_ignore_ascii_case("conf") => swift::conf(&text, &name)?,
+        _ => parse(&text, &name)?,
+    };
+    for (at, site) in sites.iter().enumerate().take(MAX_SITES) {
+        check_name(&site.name, &sites[..at]).at(&name)?;
+    }
     match sites.len() {
         0 => Err(Problem::new("it names no site")
             .remedy("begin one with a line such as [site.cluster]")
@@ -66,16 +74,7 @@ fn parse(text: &str, file: &str) -> Result<Vec<Settings>> {
             let DeValue::Table(keys) = value.into_inner() else {
                 return Err(misplaced(&name).at(place(offset)));
             };
-            let is_plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
-            if name.is_empty()
-                || !name.chars().all(is_plain)
-                || sites.iter().any(|other| other.name.eq_ignore_ascii_case(&name))
-            {
-                let problem = Problem::new(format!("{name:?} cannot name a site"));
-                return Err(problem
-                    .remedy("give each its own name, of letters, digits, - and _")
-                    .at(place(offset)));
-            }
+            check_name(&name, &sites).at(place(offset))?;
             let mut site = Settings::named(&name);
             for (key, offset, value) in in_order(keys) {
                 let known = site.keys.len();
@@ -94,6 +93,18 @@ fn parse(text: &str, file: &str) -> Result<Vec<Settings>> {
         }
     }
     Ok(sites)
+}
+
+fn check_name(name: &str, others: &[Settings]) -> Result<()> {
+    let is_plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+    if name.is_empty()
+        || !name.chars().all(is_plain)
+        || others.iter().any(|other| other.name.eq_ignore_ascii_case(name))
+    {
+        return Err(Problem::new(format!("{name:?} cannot name a site"))
+            .remedy("give each its own name, of letters, digits, - and _"));
+    }
+    Ok(())
 }
 
 /// Each key, where it is, and its value.

@@ -4,6 +4,7 @@ mod check;
 mod file;
 mod node;
 mod settings;
+mod swift;
 mod words;
 
 use std::collections::BTreeMap;
@@ -13,8 +14,8 @@ use std::time::Duration;
 pub use file::read;
 pub use node::{Facts, Offer};
 use serde::{Deserialize, Serialize};
-pub use settings::Settings;
-pub use words::{Allocation, Launcher, Ports, RequestStyle, SchedulerKind};
+pub use settings::{Import, Settings};
+pub use words::{Allocation, Launcher, Ports, RequestStyle, SchedulerKind, Staging};
 
 use crate::units::{Bytes, Span};
 
@@ -61,6 +62,12 @@ pub struct Site {
     pub address: Option<String>,
     pub ports: Option<Ports>,
 
+    pub ssh: Option<String>,
+    pub ssh_command: Vec<String>,
+    pub remote_command: Option<String>,
+    pub workdir: Option<String>,
+    pub staging: Option<Staging>,
+
     pub submit: Option<String>,
     pub status: Option<String>,
     pub cancel: Option<String>,
@@ -103,6 +110,11 @@ impl Default for Site {
             env: BTreeMap::new(),
             address: None,
             ports: None,
+            ssh: None,
+            ssh_command: vec!["ssh".to_owned()],
+            remote_command: None,
+            workdir: None,
+            staging: None,
             submit: None,
             status: None,
             cancel: None,
@@ -118,6 +130,10 @@ impl Site {
             self.scheduler,
             SchedulerKind::Local | SchedulerKind::Here | SchedulerKind::Manual
         )
+    }
+
+    pub fn staging(&self) -> Staging {
+        self.staging.unwrap_or(if self.ssh.is_some() { Staging::Copy } else { Staging::Shared })
     }
 
     pub fn request_style(&self) -> RequestStyle {

@@ -10,7 +10,7 @@ use super::Site;
 use crate::problem::{At, Problem, Result, unknown};
 
 /// Keys whose values are words of ours, and so have no letter case.
-const WORD_KEYS: [&str; 3] = ["scheduler", "allocation", "request"];
+const WORD_KEYS: [&str; 4] = ["scheduler", "allocation", "request", "staging"];
 
 /// Keys whose values stand as one word in a directive.
 const NAME_KEYS: [&str; 3] = ["queue", "account", "pe"];
@@ -26,11 +26,23 @@ static KEYS: LazyLock<Vec<String>> = LazyLock::new(|| match serde_json::json!(Si
 pub struct Settings {
     pub name: String,
     pub keys: Table,
+    #[serde(skip)]
+    pub import: Import,
+}
+
+/// What became of a site that came from a Swift file.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Import {
+    /// Why it cannot run, each with the keys of which any one would mend it.
+    pub flaws: Vec<(String, Problem)>,
+    pub notes: Vec<String>,
+    /// The file's own list of sites leaves it out.
+    pub is_unlisted: bool,
 }
 
 impl Settings {
     pub fn named(name: &str) -> Settings {
-        Settings { name: name.to_owned(), keys: Table::new() }
+        Settings { name: name.to_owned(), ..Settings::default() }
     }
 
     pub fn set(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
@@ -44,6 +56,7 @@ impl Settings {
         let value = checked(&tidy, value.clone())
             .or_else(|error| unquoted().ok_or(error))
             .at(format_args!("`{tidy}`"))?;
+        self.import.flaws.retain(|(cures, _)| !cures.split(' ').any(|cure| cure == tidy));
         self.keys.insert(tidy, value);
         Ok(())
     }
@@ -66,7 +79,10 @@ impl Settings {
     }
 
     pub fn problems(&self) -> Result<Vec<Problem>> {
-        Ok(self.site()?.problems())
+        let flaws: Vec<Problem> =
+            self.import.flaws.iter().map(|(_, problem)| problem.clone()).collect();
+        // Other problems mostly follow from these.
+        Ok(if flaws.is_empty() { self.site()?.problems() } else { flaws })
     }
 
     pub fn check(&self) -> Result<()> {
@@ -83,6 +99,9 @@ fn checked(key: &str, value: Value) -> Result<Value> {
     let is_list = ["directives", "skip_directives", "setup"].contains(&key);
     let value = match value {
         Value::String(word) if WORD_KEYS.contains(&key) => word.trim().to_lowercase().into(),
+        Value::String(line) if key == "ssh_command" => {
+            shlex::split(&line).unwrap_or_default().into()
+        }
         Value::String(one) if is_list => vec![one].into(),
         // A command copied from a web page may have no-break spaces.
         Value::String(text) => text.replace('\u{a0}', " ").into(),

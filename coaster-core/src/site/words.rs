@@ -34,6 +34,13 @@ pub enum Allocation {
     Static,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Staging {
+    Shared,
+    Copy,
+}
+
 /// The ways in which a PBS job asks for its nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

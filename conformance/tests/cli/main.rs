@@ -1,6 +1,7 @@
 //! Coaster's commands, end to end, without Docker.
 #![allow(clippy::unwrap_used)]
 
+mod allocation;
 mod control;
 mod field_cases;
 mod input;
@@ -10,4 +11,5 @@ mod schedulers;
 mod site_files;
 #[path = "../support/mod.rs"]
 mod support;
+mod swift;
 mod tasks;

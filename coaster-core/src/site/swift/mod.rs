@@ -1,0 +1,51 @@
+//! Swift's site files, `sites.xml` and `swift.conf`. Each reader yields pools of loose settings,
+//! and one converter turns those into ours.
+
+mod conf;
+mod convert;
+#[cfg(test)]
+mod tests;
+mod xml;
+
+use super::Settings;
+use crate::problem::Result;
+
+/// Settings are kept as written, and a variable that has no value stays as `{name}`.
+#[derive(Clone, Default)]
+struct Pool {
+    name: String,
+    line: usize,
+    provider: String,
+    job_manager: String,
+    url: String,
+    entries: Vec<Entry>,
+    env: Vec<(String, String)>,
+    /// The file's own list of sites leaves it out.
+    is_unlisted: bool,
+}
+
+#[derive(Clone)]
+struct Entry {
+    key: String,
+    value: String,
+    line: usize,
+}
+
+pub(super) fn xml(text: &str, file: &str) -> Result<Vec<Settings>> {
+    Ok(xml::pools(text, file)?.into_iter().map(|pool| convert::convert(pool, file)).collect())
+}
+
+pub(super) fn conf(text: &str, file: &str) -> Result<Vec<Settings>> {
+    Ok(conf::pools(text, file)?.into_iter().map(|pool| convert::convert(pool, file)).collect())
+}
+
+/// The value of one of Swift's own variables.
+fn variable(name: &str) -> Option<String> {
+    let name = match name {
+        "user.name" => "USER",
+        "user.home" => "HOME",
+        "user.dir" => "PWD",
+        _ => name.strip_prefix("env.")?,
+    };
+    std::env::var(name).ok()
+}

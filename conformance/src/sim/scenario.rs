@@ -1,0 +1,117 @@
+//! What is simulated, and what comes of it.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use coaster_core::engine::{Action, Ending, Tally};
+use coaster_core::problem::Result;
+use coaster_core::site::{Facts, Offer, Site};
+use coaster_core::task::Wants;
+use lrm_mocks::Profile;
+
+#[derive(Clone, Debug, Default)]
+pub struct Scenario {
+    pub seed: u64,
+    pub places: Vec<Place>,
+    pub batches: Vec<Batch>,
+    /// The batches' tasks come in random order, not one batch after another.
+    pub is_shuffled: bool,
+    pub max_running: Option<u32>,
+    /// Prints all that the engine is told and does.
+    pub is_traced: bool,
+    /// Changes what the engine does, to show that a checker notices.
+    pub tamper: Option<fn(Action) -> Vec<Action>>,
+}
+
+/// Tasks that ask for the same.
+#[derive(Clone, Debug)]
+pub struct Batch {
+    pub count: u32,
+    pub wants: Wants,
+    pub duration: RangeInclusive<Duration>,
+    /// The chance that an attempt fails.
+    pub failure: f64,
+}
+
+impl Batch {
+    pub fn new(count: u32, duration: Duration) -> Batch {
+        Batch { count, wants: Wants::default(), duration: duration..=duration, failure: 0.0 }
+    }
+}
+
+/// A site, and the cluster behind it.
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub site: Site,
+    /// Gives the nodes, the first queue, the limits and the delays.
+    pub profile: Profile,
+    /// One way, at most. A message takes at least half of it.
+    pub latency: Duration,
+    /// Each job waits up to this much longer than the profile says.
+    pub queue_jitter: Duration,
+    pub faults: Faults,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Faults {
+    pub refuses_all: bool,
+    /// The chances that a pilot dies before it connects, and that a submission fails yet exists.
+    pub bad_start: f64,
+    pub unclear_submission: f64,
+    /// Each node's grant is this many cores below the request.
+    pub short_grant: u32,
+    /// Jobs are killed with no signal that a worker could act on.
+    pub kills_unannounced: bool,
+    /// Since the start.
+    pub outages: Vec<RangeInclusive<Duration>>,
+    pub node_losses: Vec<Duration>,
+}
+
+impl Place {
+    pub fn new(site: Site, profile: Profile) -> Place {
+        Place {
+            site,
+            profile,
+            latency: Duration::from_millis(1),
+            queue_jitter: Duration::ZERO,
+            faults: Faults::default(),
+        }
+    }
+
+    pub fn offer(&self) -> Result<Offer> {
+        let (nodes, queue) = (&self.profile.nodes, &self.profile.queues[0]);
+        self.site.offer(&Facts {
+            cores: Some(nodes.cores),
+            most_cores: Some(nodes.cores),
+            memory: Some(nodes.memory_mb << 20),
+            max_time: queue.max_time.map(|span| span.0),
+            max_nodes: queue.max_nodes.into_iter().chain([nodes.count]).min(),
+            max_cores: queue.max_cores,
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Outcome {
+    pub ending: Ending,
+    /// Until the last result.
+    pub duration: Duration,
+    pub tasks: Tally,
+    /// How many tasks failed with each error.
+    pub errors: BTreeMap<String, u32>,
+    /// The share of granted core time that ran tasks, while any task was waiting.
+    pub fill: f64,
+    pub sites: Vec<SiteOutcome>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SiteOutcome {
+    /// When each call was made, since the start.
+    pub submissions: Vec<Duration>,
+    /// The nodes and the walltime of each pilot that the scheduler accepted.
+    pub pilots: Vec<(u32, Duration)>,
+    pub pilots_started: u32,
+    pub node_seconds: f64,
+    pub tasks_started: u64,
+}

@@ -1,0 +1,106 @@
+//! Swift's site files, from the command line.
+
+use serde_json::Value;
+
+use crate::support::{Sandbox, fill, peaks};
+
+const POOLS: &str = r#"<config>
+  <pool handle="cluster"> <execution provider="coaster" jobmanager="local:pbs"/>
+    <profile key="jobsPerNode">3</profile> <profile key="jobThrottle">0.04</profile>
+    <profile key="queue">_QUEUE_</profile> <profile key="initialScore">10000</profile> </pool>
+  <pool handle="grid"> <execution provider="coaster" jobmanager="gt2:gt2:condor"/> </pool>
+</config>"#;
+
+#[test]
+fn a_pool_that_cannot_run_is_an_error_only_when_selected() {
+    let sandbox = Sandbox::new();
+    sandbox.write("sites.xml", POOLS);
+    let run = |options| {
+        sandbox.on("torque --cores 4", &fill(&format!("--sites sites.xml {options}"), 5, 30))
+    };
+    run("").exits(2).says("sites.xml:4: queue is `_QUEUE_`");
+    run("--queue batch --site grid").exits(2).says("GRAM").says("condor");
+    run("--queue batch").exits(0).says("site grid is left out");
+    assert!(matches!(peaks(&sandbox.read("log"))[..], [2..=3, 2..=3]));
+}
+
+#[test]
+fn an_imported_file_means_the_same_and_says_what_was_left() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .write("sites.xml", POOLS.replace("_QUEUE_", "batch"))
+        .ok("coaster sites import sites.xml >new.toml");
+    let show =
+        |file| sandbox.ok(&format!("coaster sites show --site cluster {file} | grep -v '^# note'"));
+    assert_eq!(show("sites.xml"), show("new.toml"));
+    let imported = sandbox.read("new.toml");
+    assert!(
+        imported.contains("# note: no longer needed: initialScore\n")
+            && imported.contains("\n# [site.grid]\n"),
+        "{imported}"
+    );
+}
+
+#[test]
+#[ignore = "needs SWIFT_SITES: ci/swift-sites runs it"]
+fn real_files_have_their_expected_values() {
+    let (folder, sandbox) = (std::env::var("SWIFT_SITES").unwrap(), Sandbox::new());
+    let table = std::fs::read_to_string(format!("{folder}/expected.tsv")).unwrap();
+    let keys = [
+        "scheduler",
+        "access",
+        "queue",
+        "max_pilots",
+        "max_nodes",
+        "node_granularity",
+        "tasks_per_node",
+        "pilot_time",
+        "task_time",
+        "max_tasks",
+    ];
+    let mut wrong = Vec::new();
+    for row in table.lines().skip(1).map(|row| row.split('\t').collect::<Vec<_>>()) {
+        let shown: Vec<Value> = serde_json::from_str(
+            &sandbox.ok(&format!("coaster sites show --json '{folder}/{}'", row[0])),
+        )
+        .unwrap();
+        let site = shown.iter().find(|site| site["name"] == row[1]).unwrap();
+        let said = format!("{}{}", site["problems"], site["notes"]);
+        for (key, &expected) in
+            keys.iter().zip(&row[2..]).filter(|(_, expected)| !expected.is_empty())
+        {
+            let is_right = match (*key, expected) {
+                ("scheduler", "cobalt" | "condor" | "lsf") => {
+                    site["problems"].to_string().contains(expected)
+                }
+                ("access", "gram") => site["problems"].to_string().contains("GRAM"),
+                ("access", "persistent") => said.contains("persistent"),
+                ("access", _) => {
+                    site["ssh"].is_string() == (expected == "ssh") && !said.contains("GRAM")
+                }
+                _ => site[key].to_string().trim_matches('"') == expected,
+            };
+            wrong.extend(
+                (!is_right).then(|| {
+                    format!("{} {}: {key} is {}, not {expected}", row[0], row[1], site[key])
+                }),
+            );
+        }
+    }
+    assert!(wrong.is_empty() && table.lines().count() > 1, "{}", wrong.join("\n"));
+}
+
+#[test]
+#[ignore = "needs SWIFT_SITES: ci/swift-sites runs it"]
+fn real_orthros_file_starts_256_workers_at_once() {
+    let sandbox = Sandbox::new();
+    let site = format!(
+        "--sites '{}/63-sge-stray-comment-ends.xml' --site cluster",
+        std::env::var("SWIFT_SITES").unwrap()
+    );
+    sandbox.on("orthros --set delays.submit=100ms", &fill(&site, 256, 256)).exits(0);
+    assert_eq!(
+        (peaks(&sandbox.read("log")).iter().sum::<i32>(), sandbox.calls("qsub").len()),
+        (256, 1)
+    );
+}
