@@ -1,15 +1,13 @@
 //! The worker's small parent. As a subreaper it inherits whatever tasks leave behind, and kills
 //! all of it when the worker ends, however it ends.
 
-use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
-use std::{env, fs, io};
+use std::process::ExitCode;
+use std::{fs, io};
 
 use futures_util::future::select_all;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::Options;
 use crate::protocol::Exit;
 use crate::sys;
 
@@ -32,22 +30,24 @@ impl EndSignals {
     }
 }
 
-pub(crate) async fn guard(options: &Options) -> io::Result<ExitCode> {
-    if options.detach {
+/// Makes this process the guardian, and returns its child. In the child, it returns nothing.
+pub(crate) fn split_off(detach: bool) -> io::Result<Option<Pid>> {
+    if detach {
         process::setsid()?;
     }
     process::set_child_subreaper(Some(process::getpid()))?;
+    let worker = sys::split()?;
+    if worker.is_none() {
+        // Its own group, so that one KILL to a group cannot take both processes.
+        process::setpgid(None, None)?;
+        process::set_parent_process_death_signal(Some(Signal::TERM))?;
+    }
+    Ok(worker)
+}
+
+pub(crate) async fn guard(worker: Pid) -> io::Result<ExitCode> {
     let mut ending = EndSignals::new()?;
     let mut children = signal(SignalKind::child())?;
-    let mut arguments = env::args_os();
-    // Its own group, so that one KILL to a group cannot take both processes.
-    let worker = Command::new(env::current_exe()?)
-        .arg0(arguments.next().unwrap_or_default())
-        .args(arguments)
-        .arg("--guarded")
-        .process_group(0)
-        .spawn()?;
-    let worker = Pid::from_child(&worker);
     let exit = loop {
         if let Some((_, reaped)) = std::iter::from_fn(sys::reap).find(|(pid, _)| *pid == worker) {
             break reaped.exit;

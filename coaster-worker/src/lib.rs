@@ -28,15 +28,15 @@ pub fn main() -> ExitCode {
 }
 
 /// Serves a core until it dismisses the worker, the pilot ends, or the core stays away too long.
+/// It must be called before any thread is started.
 pub fn run(options: Options) -> ExitCode {
-    let outcome =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
-            if options.guarded {
-                runtime.block_on(session::serve(&options)).map(|()| ExitCode::SUCCESS)
-            } else {
-                runtime.block_on(guardian::guard(&options))
-            }
-        });
+    let outcome = guardian::split_off(options.detach).and_then(|child| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        match child {
+            Some(worker) => runtime.block_on(guardian::guard(worker)),
+            None => runtime.block_on(session::serve(&options)).map(|()| ExitCode::SUCCESS),
+        }
+    });
     outcome.unwrap_or_else(|error| {
         eprintln!("coaster worker on {}: {error}", access::host_name());
         ExitCode::FAILURE

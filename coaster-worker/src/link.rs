@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::TcpStream;
-use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
@@ -49,9 +49,14 @@ pub struct Link {
 
 impl Key {
     pub fn generate_pem() -> io::Result<String> {
-        let made = rcgen::generate_simple_self_signed([CERTIFICATE_NAME.to_owned()])
-            .map_err(io::Error::other)?;
-        Ok(made.cert.pem() + &made.signing_key.serialize_pem())
+        // The default curve would cost each handshake several milliseconds at both ends.
+        let make = || {
+            let secret = rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519)?;
+            let certificate = rcgen::CertificateParams::new([CERTIFICATE_NAME.to_owned()])?
+                .self_signed(&secret)?;
+            Ok::<_, rcgen::Error>(certificate.pem() + &secret.serialize_pem())
+        };
+        make().map_err(io::Error::other)
     }
 
     pub fn from_pem(pem: &[u8]) -> io::Result<Key> {
@@ -68,7 +73,9 @@ impl Key {
             deprecated,
             reason = "aws-lc, which adds post-quantum keys, is much harder to build"
         )]
-        let provider = Arc::new(ring::default_provider());
+        let provider = ring::default_provider();
+        let provider =
+            Arc::new(CryptoProvider { kx_groups: vec![ring::kx_group::X25519].into(), ..provider });
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
         let mut server = ServerConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?

@@ -43,9 +43,6 @@ pub struct Options {
     /// Leave the terminal's session
     #[arg(long, hide = true)]
     pub(crate) detach: bool,
-    /// Set by the guardian process for its child
-    #[arg(long, hide = true)]
-    pub(crate) guarded: bool,
 }
 
 impl Options {

@@ -5,7 +5,6 @@ use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
-use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::io::AsyncWrite;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
@@ -27,7 +26,7 @@ const FIRST_CONTACT: Duration = Duration::from_secs(15);
 
 pub(crate) async fn serve(options: &Options) -> io::Result<()> {
     let mut ending = EndSignals::new()?;
-    set_parent_process_death_signal(Some(Signal::TERM))?;
+
     let runner = Runner::default();
     let session = Session {
         options,

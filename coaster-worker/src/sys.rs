@@ -94,3 +94,12 @@ pub(crate) fn online_cores() -> u32 {
     // SAFETY: sysconf takes no pointers.
     u32::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(1)
 }
+
+/// Splits the process in two, and gives the parent the child's id. For the start of `main` only.
+pub(crate) fn split() -> io::Result<Option<Pid>> {
+    // SAFETY: no other thread has been started yet, so the child inherits no lock that is held.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        child => Ok(Pid::from_raw(child)),
+    }
+}

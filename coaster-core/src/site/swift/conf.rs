@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::{Entry, Pool, variable};
-use crate::problem::{Problem, Result};
+use crate::problem::{Problem, Result, unknown};
 
 const MAX_DEPTH: usize = 32;
 const LONGEST_VALUE: usize = 4096;
@@ -159,7 +159,7 @@ pub(super) fn pools(text: &str, file: &str) -> Result<Vec<Pool>> {
             let (folded, value) = (path.join(".").to_lowercase(), value.clone());
             let entry = |path: &[String], value| Entry { key: path.join("."), value, line };
             match folded.split('.').collect::<Vec<_>>()[..] {
-                ["sites"] => pool.is_unlisted = !value.split(',').any(|name| name == pool.name),
+                ["sites"] => pool.is_unlisted = !listed(&value).any(|name| name == pool.name),
                 ["execution", "type"] => pool.provider = value,
                 ["execution", "jobmanager"] => pool.job_manager = value,
                 ["execution", "url"] => pool.url = value,
@@ -180,5 +180,18 @@ pub(super) fn pools(text: &str, file: &str) -> Result<Vec<Pool>> {
         pool.entries.extend(app_times);
         pool
     });
-    Ok(pools.collect())
+    let pools: Vec<Pool> = pools.collect();
+    let has =
+        |key: &str| shared.iter().rev().find(|(path, ..)| path.join(".").eq_ignore_ascii_case(key));
+    if let (Some((_, list, line)), None) = (has("sites"), has("include"))
+        && let Some(name) = listed(list).find(|name| pools.iter().all(|pool| pool.name != *name))
+    {
+        return Err(unknown("site", name, pools.iter().map(|pool| &*pool.name))
+            .at(format_args!("{file}:{line}")));
+    }
+    Ok(pools)
+}
+
+fn listed(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(|name| name.trim_matches(['[', ']', ' ']))
 }

@@ -57,6 +57,7 @@ fn broken_files_get_their_line() {
         conf("site.a {\n x: 1", "f"),
         conf("\n\n}", "f"),
         conf("sites: [a", "f"),
+        conf("sites: b\nsite.a.x: 1", "f"),
         conf(&deep, "f"),
     ];
     insta::assert_snapshot!(errors.map(shown).join("\n"));
