@@ -36,12 +36,14 @@ pub enum OwnerState {
 }
 
 impl Access {
-    pub fn create_key(&self) -> io::Result<Key> {
-        let pem = Key::generate_pem()?;
+    pub fn write_key(&self, pem: &str) -> io::Result<()> {
         let mut options = fs::OpenOptions::new();
         options.write(true).create_new(true).mode(0o600);
-        options.open(self.0.join("key"))?.write_all(pem.as_bytes())?;
-        Key::from_pem(pem.as_bytes())
+        options.open(self.0.join("key"))?.write_all(pem.as_bytes())
+    }
+
+    pub fn pem(&self) -> io::Result<String> {
+        fs::read_to_string(self.0.join("key"))
     }
 
     pub fn key(&self) -> io::Result<Key> {

@@ -1,11 +1,10 @@
 //! One attempt at one task: its start, its output, its timeout and its end.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::fs::OFlags;
@@ -46,17 +45,15 @@ pub(crate) struct Process {
 pub(crate) fn start(
     assignment: &Assignment,
     base: &Base,
+    directory: &Path,
     gpus: Option<String>,
     null: &File,
 ) -> io::Result<Process> {
     let Assignment { attempt, size, timeout, program } = assignment;
-    let mut directory = PathBuf::from(OsStr::from_bytes(&base.directory));
-    directory.extend(program.cwd.iter().map(|cwd| Path::new(OsStr::from_bytes(cwd))));
     // Old C libraries cannot give a child its own directory, and only this thread starts any.
-    std::env::set_current_dir(&directory).map_err(|error| at(&directory, &error))?;
-    if program.cwd.is_some() {
-        directory = std::env::current_dir()?;
-    }
+    std::env::set_current_dir(directory).map_err(|error| at(directory, &error))?;
+    let resolved = program.cwd.as_ref().map(|_| std::env::current_dir()).transpose()?;
+    let directory = resolved.as_deref().unwrap_or(directory);
 
     let mut env = Environment::new(base);
     env.set(b"PWD", directory.as_os_str().as_bytes());

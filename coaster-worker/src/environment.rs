@@ -3,19 +3,21 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
 
 use bstr::{BString, ByteSlice};
 
+use crate::files::as_path;
 use crate::protocol::{Context, Variables};
 
 /// The submitter's variables, then the job's own, then the site's.
 pub(crate) struct Base {
-    pub(crate) directory: BString,
+    pub(crate) directory: PathBuf,
     entries: BTreeMap<BString, CString>,
 }
 
 impl Base {
-    pub(crate) fn new(context: &Context, site: &Variables) -> Base {
+    pub(crate) fn new(context: &Context, site: &Variables, home: &Path) -> Base {
         let job = std::env::vars_os()
             .map(|(name, value)| (name.into_vec().into(), value.into_vec().into()));
         let defaults = [("SHLVL".into(), "0".into())];
@@ -26,7 +28,15 @@ impl Base {
             .chain(site.iter().cloned())
             .filter_map(|(name, value)| Some((name.clone(), entry(&name, &value)?)))
             .collect();
-        Base { directory: context.directory.clone(), entries }
+        Base {
+            directory: if context.directory.is_empty() {
+                home
+            } else {
+                as_path(&context.directory)
+            }
+            .to_owned(),
+            entries,
+        }
     }
 }
 

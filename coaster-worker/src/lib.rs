@@ -8,13 +8,16 @@ mod attempt;
 mod command;
 pub mod dial;
 mod environment;
+pub mod files;
 mod guardian;
 pub mod link;
 mod options;
 mod outbox;
 pub mod protocol;
+mod queue;
 mod runner;
 mod session;
+mod staging;
 mod sys;
 
 use std::process::ExitCode;
@@ -30,11 +33,22 @@ pub fn main() -> ExitCode {
 /// Serves a core until it dismisses the worker, the pilot ends, or the core stays away too long.
 /// It must be called before any thread is started.
 pub fn run(options: Options) -> ExitCode {
+    // Made only if files are staged, and named now so that the guardian can remove it.
+    let scratch = std::env::temp_dir().join(format!("coaster-{:016x}", fastrand::u64(..)));
     let outcome = guardian::split_off(options.detach).and_then(|child| {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(4)
+            .build()?;
         match child {
-            Some(worker) => runtime.block_on(guardian::guard(worker)),
-            None => runtime.block_on(session::serve(&options)).map(|()| ExitCode::SUCCESS),
+            Some(worker) => {
+                let exit = runtime.block_on(guardian::guard(worker));
+                let _ = std::fs::remove_dir_all(&scratch);
+                exit
+            }
+            None => tokio::task::LocalSet::new()
+                .block_on(&runtime, session::serve(&options, &scratch))
+                .map(|()| ExitCode::SUCCESS),
         }
     });
     outcome.unwrap_or_else(|error| {

@@ -30,7 +30,7 @@ const CERTIFICATE_NAME: &str = "coaster";
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Caller {
     Worker(Hello),
-    /// A command such as `coaster status`.
+    /// A command such as `coaster status`, or for a relay its core.
     Client,
 }
 
@@ -75,7 +75,7 @@ impl Key {
         )]
         let provider = ring::default_provider();
         let provider =
-            Arc::new(CryptoProvider { kx_groups: vec![ring::kx_group::X25519].into(), ..provider });
+            Arc::new(CryptoProvider { kx_groups: vec![ring::kx_group::X25519], ..provider });
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
         let mut server = ServerConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?
@@ -131,6 +131,11 @@ pub struct Reader<R>(FramedRead<R, LengthDelimitedCodec>);
 impl<R: AsyncRead + Unpin> Reader<R> {
     pub fn new(source: R) -> Self {
         Reader(LengthDelimitedCodec::builder().max_frame_length(MAX_FRAME).new_read(source))
+    }
+
+    /// Only before anything has been received.
+    pub fn into_inner(self) -> R {
+        self.0.into_inner()
     }
 
     /// The end of the stream is an error, since each protocol has its own way to say goodbye.

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use tempfile::TempDir;
 use tokio::sync::Notify;
 
 use crate::link::encode;
@@ -36,11 +37,14 @@ struct Queue {
     passing: VecDeque<(u64, Vec<u8>)>,
     in_memory: usize,
     spool: Spool,
+    /// The size of the outputs that wait in tasks' directories.
+    kept: u64,
 }
 
 struct Entry {
     frame: Frame,
     finishes: Option<AttemptId>,
+    directory: Option<(TempDir, u64)>,
 }
 
 enum Frame {
@@ -74,6 +78,11 @@ impl Spool {
 
 impl Outbox {
     pub(crate) fn report(&self, report: Report) {
+        self.report_keeping(report, None);
+    }
+
+    /// The directory, with so many bytes of outputs, is removed once the report is acknowledged.
+    pub(crate) fn report_keeping(&self, report: Report, directory: Option<(TempDir, u64)>) {
         let finishes = match &report {
             Report::Finished(attempt, _) => Some(*attempt),
             Report::Output(_) => None,
@@ -91,7 +100,8 @@ impl Outbox {
             queue.in_memory += bytes.len();
             Frame::Memory(bytes)
         });
-        queue.entries.push_back(Entry { frame, finishes });
+        queue.kept += directory.as_ref().map_or(0, |(_, size)| *size);
+        queue.entries.push_back(Entry { frame, finishes, directory });
         self.filled.notify_one();
     }
 
@@ -109,6 +119,10 @@ impl Outbox {
     pub(crate) fn has_room(&self) -> bool {
         let queue = self.queue.borrow();
         queue.in_memory < MEMORY_LIMIT || !queue.spool.is_full
+    }
+
+    pub(crate) fn kept_bytes(&self) -> u64 {
+        self.queue.borrow().kept
     }
 
     pub(crate) async fn room(&self) {
@@ -165,6 +179,7 @@ impl Outbox {
                 Frame::Memory(frame) => queue.in_memory -= frame.len(),
                 Frame::Spooled { .. } => queue.spool.frames -= 1,
             }
+            queue.kept -= entry.directory.map_or(0, |(_, size)| size);
             queue.acknowledged += 1;
             queue.sent = queue.sent.saturating_sub(1);
         }

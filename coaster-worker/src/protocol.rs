@@ -10,6 +10,8 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
+use crate::files::{self, Entry, Transfer};
+
 /// Raised with every change to the messages. Both ends state it before anything else.
 pub const VERSION: u32 = 1;
 
@@ -115,6 +117,7 @@ pub type Variables = Vec<(BString, BString)>;
 /// What all tasks of one submission share.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Context {
+    /// Empty for wherever the worker started.
     pub directory: BString,
     pub env: Variables,
 }
@@ -126,6 +129,14 @@ pub struct Program {
     /// Relative to the context's directory.
     pub cwd: Option<BString>,
     pub env: Variables,
+    pub files: Option<Box<Files>>,
+}
+
+/// What a task declares that it reads and writes, within its directory.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Files {
+    pub inputs: Vec<BString>,
+    pub outputs: Vec<BString>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -142,10 +153,15 @@ pub enum ToWorker {
     Welcome {
         capacity: Size,
         site_env: Arc<Variables>,
+        /// Present where declared files are copied.
+        cache_size: Option<u64>,
     },
     /// Applies to the assignments that follow.
     Context(Arc<Context>),
     Run(Assignment),
+    /// Follows the assignment of a task whose files are copied.
+    Inputs(AttemptId, files::Result<Vec<Entry>>),
+    Transfer(Transfer),
     /// Asks for these tasks back, where they have not started.
     Recall(Vec<TaskId>),
     Kill(TaskId),
@@ -196,6 +212,7 @@ pub enum FromWorker {
     /// Answers a recall: these tasks will not start here.
     Returned(Vec<TaskId>),
     Pong,
+    Transfer(Transfer),
     /// The pilot is ending. Running tasks come back as cut off, and no other starts.
     Leaving,
 }
@@ -234,6 +251,8 @@ pub struct Outcome {
     pub cpu: Duration,
     pub max_rss: u64,
     pub has_output: bool,
+    /// They can be fetched until this report is acknowledged.
+    pub outputs: Vec<Entry>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

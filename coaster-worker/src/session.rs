@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::io;
+use std::path::Path;
 use std::time::Duration;
 
 use tokio::io::AsyncWrite;
@@ -13,6 +14,7 @@ use crate::Options;
 use crate::access::{Access, OwnerState, host_name};
 use crate::attempt::until;
 use crate::dial::dial;
+use crate::files::Transfer;
 use crate::guardian::EndSignals;
 use crate::link::{self, Caller, Link};
 use crate::outbox::Outbox;
@@ -24,10 +26,10 @@ use crate::runner::Runner;
 /// New files can be slow to show on another NFS client; a wrong network never mends.
 const FIRST_CONTACT: Duration = Duration::from_secs(15);
 
-pub(crate) async fn serve(options: &Options) -> io::Result<()> {
+pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
     let mut ending = EndSignals::new()?;
 
-    let runner = Runner::default();
+    let runner = Runner::new(scratch);
     let session = Session {
         options,
         // Starting a task changes the current directory.
@@ -85,6 +87,7 @@ impl Session<'_> {
                 Ok(None) => return Ok(()),
                 Ok(Some(link)) => match self.converse(link).await {
                     Err(_) if self.is_leaving.get() => return Ok(()),
+                    Err(error) if error.kind() == io::ErrorKind::Unsupported => return Err(error),
                     Err(error) => {
                         eprintln!("coaster worker: lost the core: {error}");
                         patience = Duration::from_secs(self.options.orphan_timeout);
@@ -124,7 +127,7 @@ impl Session<'_> {
         let listen = async {
             loop {
                 let batch = timeout(SILENCE, reader.receive_batch()).await??;
-                batch.into_iter().for_each(|message| self.obey(message));
+                batch.into_iter().try_for_each(|message| self.obey(message))?;
             }
         };
         tokio::select! {
@@ -150,10 +153,20 @@ impl Session<'_> {
         }
     }
 
-    fn obey(&self, message: ToWorker) {
+    fn obey(&self, message: ToWorker) -> io::Result<()> {
         let (runner, outbox) = (self.runner, &self.runner.outbox);
         match message {
-            ToWorker::Welcome { capacity, site_env } => runner.configure(capacity, site_env),
+            ToWorker::Welcome { capacity, site_env, cache_size } => {
+                let unfit = |error| {
+                    io::Error::new(
+                        io::ErrorKind::Unsupported,
+                        format!("cannot stage files: {error}"),
+                    )
+                };
+                runner.configure(capacity, site_env, cache_size).map_err(unfit)?;
+            }
+            ToWorker::Inputs(attempt, inputs) => runner.list_inputs(attempt, inputs),
+            ToWorker::Transfer(transfer) => self.transfer(transfer),
             ToWorker::Context(context) => runner.enter(&context),
             ToWorker::Run(assignment) => runner.assign(assignment),
             ToWorker::Recall(tasks) => outbox.say(&FromWorker::Returned(runner.recall(tasks))),
@@ -161,11 +174,28 @@ impl Session<'_> {
                 returned if returned.is_empty() => runner.kill(task),
                 returned => outbox.say(&FromWorker::Returned(returned)),
             },
-            ToWorker::Ack(count) => outbox.acknowledge(count),
+            ToWorker::Ack(count) => runner.acknowledge(count),
             ToWorker::Ping => outbox.say(&FromWorker::Pong),
             ToWorker::Dismiss => {
                 self.is_leaving.set(true);
                 self.dismissed.notify_one();
+            }
+        }
+        Ok(())
+    }
+
+    fn transfer(&self, transfer: Transfer) {
+        let Some(staging) = self.runner.staging.get() else { return };
+        match transfer {
+            Transfer::Piece { id, bytes } => staging.fetcher.answered(id, bytes),
+            Transfer::Fetch { id, blob, offset } => {
+                let (shelf, outbox) = (staging.shelf.clone(), self.runner.outbox.clone());
+                tokio::task::spawn_local(async move {
+                    outbox.say(&FromWorker::Transfer(Transfer::Piece {
+                        id,
+                        bytes: shelf.read(blob, offset).await,
+                    }));
+                });
             }
         }
     }

@@ -4,7 +4,7 @@ FROM $BASE
 # One image serves every role, so all hosts share the key that munge makes on installation.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        munge procps slurm-client slurmctld slurmd tini \
+        munge openssh-server procps slurm-client slurmctld slurmd tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 --shell /bin/bash alice
 

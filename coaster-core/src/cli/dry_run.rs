@@ -3,15 +3,18 @@
 use std::fmt::Write;
 
 use super::intake::Intake;
+use super::run::open_gateways;
 use super::{Exit, print, say};
 use crate::engine::{Action, Config, Engine, Event, Order, Record, SiteId};
 use crate::problem::{At, Result};
-use crate::service::{Agent, Survey, paths_for, survey};
+use crate::service::{Gateway, Inbox, Survey, survey};
 use crate::site::{Offer, Site};
 use crate::store::{RunDir, RunRecord, Store};
 use crate::task::{Tasks, Wants};
-use crate::text::{count, quote_all};
+use crate::text::count;
 use crate::units::{Span, Time};
+use coaster_worker::link::Key;
+use futures_util::future::join_all;
 
 /// `dir` is where the run would be. Nothing is written there.
 pub(super) async fn dry_run(
@@ -23,48 +26,53 @@ pub(super) async fn dry_run(
     let scratch = tempfile::tempdir()?;
     let mut store = Store::create(&RunDir::at(scratch.path())?, record)?;
     let intake = Intake::read(Tasks { is_stdin: false, ..tasks }, defaults, &mut store)?;
-    let config = record.config()?;
-    let mut agents = Vec::new();
-    for site in &config.sites {
-        let found = match survey(site).await {
-            // The scripts can be shown all the same, as on a laptop.
-            Err(problem) if site.cores_per_node.is_some() && crate::service::is_missing(site) => {
-                say(format_args!("warning: site {}: {}", site.name, problem.what));
-                Ok(Survey { site: site.clone(), ..Survey::default() })
-            }
-            found => found,
-        };
-        let agent = Agent::new(site.clone(), paths_for(dir)?);
-        let offer =
-            found.and_then(|found| agent.adopt(found)).at(format_args!("site {}", site.name))?;
-        agents.push((agent, offer));
-    }
-    intake.check_fit(config.sites.iter().zip(agents.iter().map(|(_, offer)| Some(offer))))?;
-    let mut events: Vec<Event> =
-        intake.added.iter().map(|(&shape, &count)| Event::Added { shape, count }).collect();
-    events.extend(
-        agents
-            .iter()
-            .enumerate()
-            .map(|(i, (_, offer))| Event::Surveyed(SiteId(i), Ok(offer.clone()))),
-    );
-    let orders = first_orders(config.clone(), events, &mut store)?;
+    let (inbox, _inputs) = Inbox::new()?;
+    let gateways = open_gateways(dir, record, &Key::generate_pem()?, &inbox).await?;
+    let text = plan(record.config()?, &gateways, &intake, &mut store).await;
+    join_all(gateways.iter().map(|gateway| gateway.dismiss(false))).await;
+    print(text?)
+}
 
-    let mut text = format!("{}. Nothing was submitted.\n", count(store.tally()?.total(), "task"));
-    for (site, (agent, offer)) in config.sites.iter().zip(&agents) {
-        let orders: Vec<&Order> =
-            orders.iter().filter(|(name, _)| *name == site.name).map(|(_, order)| order).collect();
-        let _ = writeln!(text, "\nsite {}: {}", site.name, summary(site, offer, &orders));
-        for job in orders.iter().filter_map(|order| agent.job(order)) {
-            let _ =
-                write!(text, "\n$ {}\n--- {}\n{}", quote_all(&job.submit), job.path, job.script);
+async fn offer(site: &Site, gateway: &Gateway) -> Result<Offer> {
+    let Gateway::Near(agent) = gateway else { return gateway.prepare().await };
+    agent.adopt(match survey(site).await {
+        // The scripts can be shown all the same, as on a laptop.
+        Err(problem) if site.cores_per_node.is_some() && crate::service::is_missing(site) => {
+            say(format_args!("warning: site {}: {}", site.name, problem.what));
+            Survey { site: site.clone(), ..Survey::default() }
         }
-        if site.is_batch() && !orders.is_empty() {
-            let (path, script) = agent.node_script();
-            let _ = write!(text, "--- {path}\n{script}");
-        }
+        found => found?,
+    })
+}
+
+async fn plan(
+    config: Config,
+    gateways: &[Gateway],
+    intake: &Intake,
+    store: &mut Store,
+) -> Result<String> {
+    let mut offers = Vec::new();
+    for (site, gateway) in config.sites.iter().zip(gateways) {
+        offers.push(offer(site, gateway).await.at(format_args!("site {}", site.name))?);
     }
-    print(text)
+    intake.check_fit(config.sites.iter().zip(offers.iter().map(Some)))?;
+    let added = intake.added.iter().map(|(&shape, &count)| Event::Added { shape, count });
+    let surveyed = offers
+        .iter()
+        .enumerate()
+        .map(|(index, offer)| Event::Surveyed(SiteId(index), Ok(offer.clone())));
+    let orders = first_orders(config.clone(), added.chain(surveyed).collect(), store)?;
+    let mut text = format!("{}. Nothing was submitted.\n", count(store.tally()?.total(), "task"));
+    for ((site, gateway), offer) in config.sites.iter().zip(gateways).zip(&offers) {
+        let orders: Vec<Order> = orders
+            .iter()
+            .filter(|(name, _)| *name == site.name)
+            .map(|(_, order)| order.clone())
+            .collect();
+        let _ = writeln!(text, "\nsite {}: {}", site.name, summary(site, offer, &orders));
+        text += &gateway.describe(orders).await;
+    }
+    Ok(text)
 }
 
 fn first_orders(
@@ -108,7 +116,7 @@ fn first_orders(
     Ok(orders)
 }
 
-fn summary(site: &Site, offer: &Offer, orders: &[&Order]) -> String {
+fn summary(site: &Site, offer: &Offer, orders: &[Order]) -> String {
     let Some(longest) = offer.pilot_time else {
         return format!("no job is submitted, since its scheduler is {}", site.scheduler.name());
     };

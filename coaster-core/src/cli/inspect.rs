@@ -13,7 +13,7 @@ use crate::store::{Cursor, Row, RunDir};
 use crate::text::{count, printable};
 
 #[derive(clap::Args)]
-struct Which {
+pub(super) struct Which {
     /// The run's directory [default: the newest under ./coaster-runs]
     run: Option<PathBuf>,
 }
@@ -24,7 +24,7 @@ impl Which {
     }
 
     /// For commands that change a run, where a guess could end the wrong one.
-    async fn open_only_live(&self) -> Result<Run> {
+    pub(super) async fn open_only_live(&self) -> Result<Run> {
         let is_live = |dir: &RunDir| matches!(living_owner(dir), Ok(Some(_)));
         let mut live = if self.run.is_none() { RunDir::all() } else { Vec::new() };
         live.retain(is_live);

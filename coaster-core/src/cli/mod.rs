@@ -3,6 +3,7 @@
 mod dry_run;
 mod inspect;
 mod intake;
+mod login;
 mod progress;
 mod reporter;
 mod run;
@@ -12,13 +13,14 @@ mod task_args;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 pub use site_args::SiteArgs;
 
 use crate::problem::{Problem, Result};
-use crate::service::block_on;
+use crate::service::{block_on, remote};
 use crate::text::printable;
 
 /// Run many short commands through a few batch jobs.
@@ -48,11 +50,22 @@ enum Command {
     Output(inspect::OutputArgs),
     /// Cancel a run and its pilots, or some of its tasks
     Cancel(inspect::CancelArgs),
+    /// Log in again to a remote site of a running run
+    Login(login::LoginArgs),
     /// Show or detect where tasks can run
     #[command(subcommand)]
     Sites(sites::SitesCommand),
     /// Run tasks on this node for a run. Pilots start this for you
     Worker(coaster_worker::Options),
+    #[command(subcommand, hide = true)]
+    Relay(RelayCommand),
+}
+
+/// What runs on a remote site's login node.
+#[derive(Subcommand)]
+enum RelayCommand {
+    Attach { workdir: PathBuf },
+    Serve { dir: PathBuf },
 }
 
 /// The exit codes, which scripts rely on.
@@ -73,6 +86,13 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Status(arguments) => block_on(inspect::status(arguments)),
         Command::Results(arguments) => block_on(inspect::results(arguments)),
         Command::Output(arguments) => block_on(inspect::output(arguments)),
+        Command::Login(arguments) => block_on(login::login(arguments)),
+        Command::Relay(RelayCommand::Attach { workdir }) => {
+            block_on(remote::attach(&workdir)).map(|()| Exit::Success)
+        }
+        Command::Relay(RelayCommand::Serve { dir }) => {
+            block_on(remote::serve(&dir)).map(|()| Exit::Success)
+        }
         Command::Sites(command) => block_on(sites::sites(command)),
         Command::Cancel(arguments) => block_on(inspect::cancel(arguments)),
     };

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, timeout_at};
@@ -16,9 +16,9 @@ use super::reporter::{Reporter, Style};
 use super::task_args::{TaskArgs, WantsArgs};
 use super::{Exit, SiteArgs, say};
 use crate::engine::{Config, Ending, Event, SiteId};
-use crate::problem::Result;
-use crate::service::{Agent, Ownership, Service, paths_for};
-use crate::site::Offer;
+use crate::problem::{Problem, Result};
+use crate::service::{Agent, Gateway, Inbox, Inputs, Ownership, Remote, Service, paths_for};
+use crate::site::{Offer, Site};
 use crate::store::{RunDir, RunRecord, Store};
 use crate::task::{Tasks, Wants};
 use crate::units::Time;
@@ -62,10 +62,15 @@ pub(super) async fn run(arguments: RunArgs) -> Result<Exit> {
     let record = RunRecord { sites: arguments.sites.runnable(arguments.jobs)?, ..record };
     if arguments.dry_run {
         let dir = RunDir::at(&arguments.dir.unwrap_or("coaster-runs/NNN".into()))?;
-        return dry_run(&dir, &record, tasks, &arguments.wants.wants()).await;
+        return unless_interrupted(dry_run(&dir, &record, tasks, &arguments.wants.wants()), || ())
+            .await;
     }
     let dir = RunDir::create(arguments.dir.as_deref())?;
-    let prepared = prepare(&dir, &record, tasks, &arguments.wants.wants()).await;
+    let prepared =
+        unless_interrupted(prepare(&dir, &record, tasks, &arguments.wants.wants()), || {
+            dir.discard()
+        })
+        .await;
     prepared.inspect_err(|_| dir.discard())?.start(arguments.style).await
 }
 
@@ -77,7 +82,8 @@ struct Prepared {
     store: Store,
     ownership: Ownership,
     intake: Intake,
-    agents: Vec<Rc<Agent>>,
+    gateways: Vec<Gateway>,
+    inbox: (Inbox, Inputs),
     offers: Vec<Option<Result<Offer>>>,
     slow_surveys: Surveys,
 }
@@ -90,28 +96,80 @@ async fn prepare(
 ) -> Result<Prepared> {
     let config = record.config()?;
     let sites = &config.sites;
-    let paths = paths_for(dir)?;
-    let agents: Vec<_> =
-        sites.iter().map(|site| Rc::new(Agent::new(site.clone(), paths.clone()))).collect();
-    let ownership = Ownership::claim(dir.access(), sites)?;
+    let ownership = Ownership::claim(dir, sites)?;
+    let inbox = Inbox::new()?;
     let mut store = Store::create(dir, record)?;
     let intake = Intake::read(tasks, defaults, &mut store)?;
-    let (offers, slow_surveys) = survey(&agents).await?;
-    let usable = sites.iter().zip(&offers).filter(|(_, offer)| !matches!(offer, Some(Err(_))));
-    intake.check_fit(
-        usable.map(|(site, offer)| (site, offer.as_ref().and_then(|offer| offer.as_ref().ok()))),
-    )?;
-    store.start_journal()?;
-    Ok(Prepared { config, store, ownership, intake, agents, offers, slow_surveys })
+    let gateways = open_gateways(dir, record, &dir.access().pem()?, &inbox.0).await?;
+    let checked = async {
+        let (offers, slow_surveys) = survey(sites, &gateways).await?;
+        let usable = sites.iter().zip(&offers).filter(|(_, offer)| !matches!(offer, Some(Err(_))));
+        intake
+            .check_fit(usable.map(|(site, offer)| {
+                (site, offer.as_ref().and_then(|offer| offer.as_ref().ok()))
+            }))?;
+        store.start_journal().map(|()| (offers, slow_surveys))
+    };
+    match checked.await {
+        Ok((offers, slow_surveys)) => {
+            Ok(Prepared { config, store, ownership, intake, gateways, inbox, offers, slow_surveys })
+        }
+        Err(problem) => {
+            join_all(gateways.iter().map(|gateway| gateway.dismiss(false))).await;
+            Err(problem)
+        }
+    }
+}
+
+/// An ssh ignores Ctrl-C, so one that is still logging in must be ended from here.
+async fn unless_interrupted<T>(work: impl Future<Output = T>, undo: impl FnOnce()) -> T {
+    // The handler is installed only once the work has had to wait, since it would deafen a blocking read.
+    tokio::select! { biased; done = work => return done, _ = tokio::signal::ctrl_c() => {} }
+    undo();
+    std::process::exit(Exit::Interrupted as i32)
+}
+
+/// On a terminal, remote sites log in here and in turn, so that their prompts do not mix.
+pub(super) async fn open_gateways(
+    dir: &RunDir,
+    record: &RunRecord,
+    key: &str,
+    inbox: &Inbox,
+) -> Result<Vec<Gateway>> {
+    let mut gateways = Vec::new();
+    for (index, settings) in record.sites.iter().enumerate() {
+        let site = settings.site()?;
+        if site.ssh.is_none() {
+            gateways.push(Gateway::Near(Rc::new(Agent::new(site, paths_for(dir)?))));
+            continue;
+        }
+        let remote = Rc::new(Remote::new(
+            SiteId(index),
+            settings,
+            &record.job_prefix,
+            key.to_owned(),
+            inbox,
+        )?);
+        if std::fs::File::open("/dev/tty").is_ok() {
+            let _ = remote.log_in().await;
+        }
+        gateways.push(Gateway::Far(remote));
+    }
+    Ok(gateways)
 }
 
 /// Asks all sites at once what they offer. Fails only if none is of use.
-async fn survey(agents: &[Rc<Agent>]) -> Result<(Vec<Option<Result<Offer>>>, Surveys)> {
-    let surveys = agents.iter().cloned().enumerate();
+async fn survey(
+    sites: &[Site],
+    gateways: &[Gateway],
+) -> Result<(Vec<Option<Result<Offer>>>, Surveys)> {
+    let surveys = gateways.iter().cloned().enumerate();
     let mut surveys: Surveys = surveys
-        .map(|(index, agent)| async move { (SiteId(index), agent.prepare().await) }.boxed_local())
+        .map(|(index, gateway)| {
+            async move { (SiteId(index), gateway.prepare().await) }.boxed_local()
+        })
         .collect();
-    let mut offers = vec![None; agents.len()];
+    let mut offers = vec![None; sites.len()];
     let mut deadline = None;
     while let Some((site, offer)) = match deadline {
         Some(deadline) => timeout_at(deadline, surveys.next()).await.ok().flatten(),
@@ -120,29 +178,36 @@ async fn survey(agents: &[Rc<Agent>]) -> Result<(Vec<Option<Result<Offer>>>, Sur
         deadline = deadline.or(offer.is_ok().then(|| Instant::now() + SURVEY_PATIENCE));
         offers[site.0] = Some(offer);
     }
-    let problems = agents.iter().zip(&offers).filter(|_| deadline.is_none());
-    let problems = problems.filter_map(|(agent, offer)| {
-        Some(offer.clone()?.err()?.at(format_args!("site {}", agent.site().name)))
+    let problems = sites.iter().zip(&offers).filter(|_| deadline.is_none());
+    let problems = problems.filter_map(|(site, offer)| {
+        Some(offer.clone()?.err()?.at(format_args!("site {}", site.name)))
     });
-    problems.reduce(crate::problem::Problem::and).map_or(Ok((offers, surveys)), Err)
+    problems.reduce(Problem::and).map_or(Ok((offers, surveys)), Err)
 }
 
 impl Prepared {
     async fn start(self, style: Style) -> Result<Exit> {
-        let Prepared { config, store, ownership, intake, agents, offers, mut slow_surveys } = self;
+        let Prepared {
+            config,
+            store,
+            ownership,
+            intake,
+            gateways,
+            inbox,
+            offers,
+            mut slow_surveys,
+        } = self;
         let dir = store.dir().clone();
-        for (agent, command) in
-            agents.iter().filter_map(|agent| Some((agent, agent.manual_command()?)))
-        {
-            say(format_args!(
-                "site {}: start this on each node (with --cores N to use only so many):\n  {command}",
-                agent.site().name
-            ));
+        for gateway in &gateways {
+            if let Gateway::Near(agent) = gateway
+                && let Some(hint) = agent.manual_hint()
+            {
+                say(format_args!("site {}: {hint}", agent.site().name));
+            }
         }
-        let (news, inbox) = std::sync::mpsc::channel();
-        let mut service = Service::new(config, agents, store, ownership, news)?;
-        let handle = service.handle();
-        let reporter = Reporter::start(dir, style, inbox, service.storage(), handle.clone())?;
+        let ((news, told), handle) = (std::sync::mpsc::channel(), inbox.0.handle.clone());
+        let mut service = Service::new(config, gateways, inbox, store, ownership, news)?;
+        let reporter = Reporter::start(dir, style, told, service.storage(), handle.clone())?;
 
         intake
             .added

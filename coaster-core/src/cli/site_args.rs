@@ -50,7 +50,11 @@ impl SiteArgs {
         for site in &mut sites {
             self.apply(site)?;
             if self.file().is_none() {
-                site.name = site.site()?.scheduler.name();
+                site.name = if site.leaves_scheduler_open() {
+                    "remote".to_owned()
+                } else {
+                    site.site()?.scheduler.name()
+                };
             }
         }
         if let Some(name) =
@@ -83,12 +87,15 @@ impl SiteArgs {
             sites = without_unusable(sites);
         }
         for settings in &mut sites {
-            if let (Some(jobs), SchedulerKind::Local) = (jobs, settings.site()?.scheduler) {
+            let is_remote = settings.keys.contains_key("ssh");
+            if let (Some(jobs), SchedulerKind::Local, false) =
+                (jobs, settings.site()?.scheduler, is_remote)
+            {
                 settings.set("tasks_per_node", jobs.get())?;
                 settings.set("oversubscribe", true)?;
             }
             settings.check().at(format_args!("site {}", settings.name))?;
-            if jobs.is_none() && !settings.keys.contains_key("scheduler") {
+            if jobs.is_none() && !is_remote && !settings.keys.contains_key("scheduler") {
                 guard_login_node()?;
             }
         }

@@ -118,7 +118,7 @@ fn as_text(site: &Value) -> String {
                 "{key} = \"{}\"",
                 Span(Duration::from_secs_f64(n.as_f64().unwrap_or(0.0)))
             ),
-            Value::Number(n) if key == "memory_per_node" => {
+            Value::Number(n) if key == "memory_per_node" || key == "cache_size" => {
                 writeln!(text, "{key} = \"{}M\"", n.as_u64().unwrap_or(0) >> 20)
             }
             _ => writeln!(text, "{key} = {value}"),

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 
 use clap::value_parser;
 
+use coaster_worker::protocol::Files;
+
 use crate::problem::{Problem, Result};
 use crate::task::{Source, Wants};
 use crate::units::{Bytes, Span};
@@ -23,6 +25,12 @@ pub(super) struct TaskArgs {
     /// Take the template's items from a range of numbers, such as 1-1000
     #[arg(long, value_name = "A-B", value_parser = parse_range, conflicts_with = "files")]
     range: Option<RangeInclusive<u64>>,
+    /// Files or folders that each task reads, such as {}. A remote site gets copies
+    #[arg(long, value_name = "TEMPLATE", num_args = 1.., conflicts_with = "files")]
+    input: Vec<OsString>,
+    /// Files or folders that each task must write, such as {.}.out. They are copied back
+    #[arg(long, value_name = "TEMPLATE", num_args = 1.., conflicts_with = "files")]
+    output: Vec<OsString>,
     /// Read FILE as JSON Lines, whatever its name
     #[arg(long, conflicts_with = "template")]
     jsonl: bool,
@@ -60,8 +68,8 @@ impl TaskArgs {
             Err(_) if self.template.is_empty() => Err(Problem::new("no tasks")
                 .remedy("give a file of commands, or a template as in `coaster run --range 1-10 -- echo {}`")),
             Err(_) => {
-                let words = self.template.into_iter().map(|word| word.into_vec().into()).collect();
-                Ok(Source::Template { words, range: self.range })
+                let [words, inputs, outputs] = [self.template, self.input, self.output].map(|words| words.into_iter().map(|word| word.into_vec().into()).collect());
+Ok(Source::Template { words, range: self.range, files: Files { inputs, outputs } })
             }
         }
     }

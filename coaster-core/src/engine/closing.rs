@@ -46,7 +46,7 @@ impl Engine {
     /// Stops the run when tasks wait that no site is left to run.
     pub(super) fn stop_if_stranded(&mut self) {
         if !matches!(self.phase, Phase::Running)
-            || self.tally.running > 0
+            || self.tally.running + self.deliveries > 0
             || self.backlog.is_blind()
         {
             return;
@@ -73,7 +73,7 @@ impl Engine {
     }
 
     pub(super) fn close_if_finished(&mut self) {
-        let is_idle = self.tally.running == 0 && self.tasks_ahead == 0;
+        let is_idle = self.tally.running + self.deliveries == 0 && self.tasks_ahead == 0;
         if is_idle && self.tally.queued == 0 && !self.is_input_open {
             self.close(Ending::Complete);
         }

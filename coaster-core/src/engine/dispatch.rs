@@ -11,7 +11,8 @@ use rustc_hash::FxHashSet;
 
 use super::backlog::{LineId, Waiting};
 use super::workers::{Held, Worker};
-use super::{Engine, Phase};
+use super::{Action, Copying, Engine, Phase};
+use crate::site::Staging;
 
 const MAX_AHEAD_PER_WORKER: usize = 1024;
 const MAX_AHEAD: usize = 32_768;
@@ -172,7 +173,13 @@ impl Engine {
     /// How many tasks the worker gets through while a refill is on its way.
     fn depth(&self, worker: &Worker) -> usize {
         let (Some(pace), Some(round_trip)) = (worker.pace, worker.round_trip) else { return 0 };
-        let horizon = 2 * (round_trip + LINGER);
+        // Inputs take a further trip, and may queue.
+        let has_files = worker
+            .running
+            .values()
+            .next()
+            .is_some_and(|held| held.waiting.task.program.files.is_some());
+        let horizon = if has_files { 4 } else { 2 } * (round_trip + LINGER);
         let is_ending = worker.deadline.is_some_and(|end| end <= self.now + horizon + LAST_MOMENT);
         if !matches!(self.phase, Phase::Running)
             || !worker.takes_tasks()
@@ -203,9 +210,12 @@ impl Engine {
             is_recalled: false,
         };
         let Waiting { task, needs } = &held.waiting;
+        let site = &self.sites[worker.site.0].site;
         if !worker.context.as_ref().is_some_and(|known| Arc::ptr_eq(known, &task.context)) {
             worker.context = Some(task.context.clone());
-            self.out.send(id, ToWorker::Context(task.context.clone()));
+            // This host's directory and environment mean nothing on another machine.
+            let context = if site.ssh.is_some() { Arc::default() } else { task.context.clone() };
+            self.out.send(id, ToWorker::Context(context));
         }
         let assignment = Assignment {
             attempt: held.attempt(),
@@ -214,6 +224,13 @@ impl Engine {
             program: task.program.clone(),
         };
         self.out.send(id, ToWorker::Run(assignment));
+        if task.program.files.is_some() && site.staging() == Staging::Copy {
+            self.out.push(Action::Offer(Copying {
+                site: worker.site,
+                worker: id,
+                task: task.clone(),
+            }));
+        }
         if is_ahead {
             if worker.ahead.is_empty() {
                 self.stocked.insert(id);

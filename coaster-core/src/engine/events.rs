@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use coaster_worker::files::Entry;
 use coaster_worker::protocol::{
     Chunk, Context, FromWorker, Hello, Outcome, PilotId, Program, Size, TaskId, ToWorker, WorkerId,
 };
@@ -45,6 +46,11 @@ pub enum Event {
     Connected(Hello),
     Received(WorkerId, FromWorker),
     Disconnected(WorkerId),
+    /// Answers [`Action::Deliver`].
+    Delivered(WorkerId, TaskId, Result<(), String>),
+    /// A remote site cannot be reached, and why.
+    LinkDown(SiteId, Problem),
+    LinkUp(SiteId),
     /// The user cancels these unfinished tasks.
     CancelTasks(Vec<(TaskId, ShapeId)>),
     /// Finish what is running, start nothing more, and end.
@@ -58,6 +64,10 @@ pub enum Action {
     Send(WorkerId, ToWorker),
     /// Close the connection, after what was sent.
     Hangup(WorkerId),
+    /// Tell the worker what the task's inputs are.
+    Offer(Copying),
+    /// Fetch these outputs, and put them in place.
+    Deliver(Copying, Vec<Entry>),
     /// Read the next unfinished tasks of a shape.
     Load {
         shape: ShapeId,
@@ -79,6 +89,14 @@ pub enum Action {
     Warn(String),
     /// The engine's last action.
     Exit(Ending),
+}
+
+/// A task whose files are copied, and where it runs.
+#[derive(Debug)]
+pub struct Copying {
+    pub site: SiteId,
+    pub worker: WorkerId,
+    pub task: Task,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

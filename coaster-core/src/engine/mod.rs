@@ -6,9 +6,11 @@
 
 mod backlog;
 mod closing;
+mod delivery;
 mod dispatch;
 mod events;
 mod fit;
+mod link;
 mod outbox;
 mod pilots;
 mod plan;
@@ -79,6 +81,7 @@ pub struct Engine {
     /// Workers that hold tasks ahead.
     stocked: BTreeSet<WorkerId>,
     tasks_ahead: usize,
+    deliveries: u64,
     next_review: Time,
     next_heartbeat: Time,
     out: Outbox,
@@ -102,6 +105,7 @@ impl Engine {
             stirred: Vec::new(),
             stocked: BTreeSet::new(),
             tasks_ahead: 0,
+            deliveries: 0,
             next_review: now,
             next_heartbeat: now,
             out: Outbox::default(),
@@ -133,6 +137,9 @@ impl Engine {
             Event::Connected(hello) => self.connected(hello),
             Event::Received(worker, message) => self.received(worker, message),
             Event::Disconnected(worker) => self.disconnected(worker),
+            Event::Delivered(worker, task, result) => self.delivered(worker, task, result),
+            Event::LinkDown(site, why) => self.link_down(site, why),
+            Event::LinkUp(site) => self.link_up(site),
             Event::CancelTasks(tasks) => self.cancel_tasks(tasks),
             Event::Drain(reason) => self.drain(reason),
             Event::End(ending) => self.close(ending),
@@ -172,6 +179,9 @@ impl Engine {
             Phase::Exiting => return,
         }
         for site in (0..self.sites.len()).map(SiteId) {
+            if !self.check_link(site) {
+                continue;
+            }
             self.expire_pilots(site);
             if matches!(self.phase, Phase::Running) && !self.backlog.is_blind() {
                 self.plan(site);

@@ -32,6 +32,8 @@ pub(super) struct SiteState {
     pub(super) offer: Option<Offer>,
     /// Why it orders no more.
     pub(super) stopped: Option<Problem>,
+    /// Since when, and why.
+    pub(super) link_down: Option<(Time, Problem)>,
     /// Why the last planning pass ordered less than the demand.
     pub(super) held_back: Option<String>,
     pub(super) submitter: Submitter,
@@ -63,6 +65,7 @@ impl SiteState {
             site,
             offer: None,
             stopped: None,
+            link_down: None,
             held_back: None,
             slots: 0,
             running: 0,
@@ -184,6 +187,10 @@ impl Engine {
                     .iter()
                     .map(|remark| format!("site {}: {remark}", state.site.name));
                 self.out.actions.extend(remarks.map(Action::Tell));
+                if std::mem::replace(&mut state.site.scheduler, offer.scheduler) != offer.scheduler
+                {
+                    state.submitter = Submitter::new(&state.site);
+                }
                 (state.offer, state.stopped) = (Some(offer), None);
             }
             Err(problem) => self.stop_site(site, problem),
@@ -354,7 +361,9 @@ impl Engine {
             Ok(rows) => rows,
             Err(error) => {
                 let word = format!("the scheduler does not answer: {error}");
-                if state.word.replace(word.clone()).as_ref() != Some(&word) {
+                if state.link_down.is_none()
+                    && state.word.replace(word.clone()).as_ref() != Some(&word)
+                {
                     self.warn(site, word);
                 }
                 return self.look_up_again(site);

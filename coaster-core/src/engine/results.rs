@@ -27,13 +27,21 @@ impl Engine {
         if outcome.trouble == Some(Trouble::CutOff) {
             return self.interrupted(id, task, Some(outcome));
         }
-        let Some(mut held) = self.release(id, task) else { return };
+        let Some(held) = self.release(id, task) else { return };
         if let Some(worker) = self.workers.get_mut(&id) {
             worker.pace =
                 Some(worker.pace.map_or(outcome.wall, |pace| (pace * 7 + outcome.wall) / 8));
             worker.last_result = self.now;
         }
-        let Waiting { task: spec, .. } = &mut held.waiting;
+        if outcome.succeeded() && !outcome.outputs.is_empty() {
+            self.deliver(id, held, outcome);
+        } else {
+            self.conclude(id, held, outcome);
+        }
+    }
+
+    pub(super) fn conclude(&mut self, id: WorkerId, mut held: Held, outcome: Outcome) {
+        let (task, spec) = (held.waiting.task.id, &mut held.waiting.task);
         let (state, error) = if outcome.succeeded() {
             self.backlog.note_time(spec.shape, outcome.wall);
             (State::Done, None)

@@ -77,7 +77,13 @@ pub struct RunningTask {
 impl Engine {
     pub fn status(&self) -> Status {
         let sites = (0..self.sites.len()).map(|site| self.site_status(SiteId(site)));
-        Status { tasks: self.tally, sites: sites.collect() }
+        let Tally { queued, running, .. } = self.tally;
+        let tasks = Tally {
+            queued: queued - self.deliveries,
+            running: running + self.deliveries,
+            ..self.tally
+        };
+        Status { tasks, sites: sites.collect() }
     }
 
     fn site_status(&self, site: SiteId) -> SiteStatus {
@@ -89,6 +95,11 @@ impl Engine {
         let is_capped = state.site.max_tasks.is_some_and(|cap| state.running >= cap.get());
         let reasons = [
             state.stopped.as_ref().map(|problem| format!("stopped: {}", problem.one_line())),
+            state
+                .link_down
+                .as_ref()
+                .filter(|_| state.stopped.is_none())
+                .map(|(_, why)| why.one_line()),
             (!matches!(self.phase, Phase::Running)).then(|| "the run is ending".to_owned()),
             (state.offer.is_none() && state.stopped.is_none())
                 .then(|| "asking the scheduler about the site".to_owned()),

@@ -105,6 +105,7 @@ fn task(id: u32) -> Task {
             command: Command::Shell("true".into()),
             cwd: None,
             env: Vec::new(),
+            files: None,
         }),
         context: Arc::default(),
         history: History::default(),

@@ -1,6 +1,6 @@
 //! Workers as the engine sees them: joining, what each holds, heartbeats, and leaving.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +11,10 @@ use coaster_worker::protocol::{
 use rustc_hash::FxHashMap;
 
 use super::backlog::{LineId, Waiting};
+use super::delivery::Delivery;
 use super::outbox::AfterCommit;
 use super::{Action, Engine, Phase, Record, SiteId, WorkerRecord};
+use crate::site::Staging;
 use crate::text::count;
 use crate::units::Time;
 
@@ -31,10 +33,13 @@ pub(super) struct Worker {
     pinged: Option<Time>,
     pub(super) round_trip: Option<Duration>,
     /// Reports received, and how many of them the worker has been or will be told of.
-    reports: u64,
+    pub(super) reports: u64,
     acknowledged: u64,
+    /// It has reported since the last dispatch.
+    has_news: bool,
 
     pub(super) running: FxHashMap<TaskId, Held>,
+    pub(super) deliveries: BTreeMap<TaskId, Delivery>,
     pub(super) used: Size,
     /// Sent but not started. The worker starts them in this order as room appears, so the
     /// engine knows what runs without being told.
@@ -66,6 +71,12 @@ impl Held {
 impl Worker {
     pub(super) fn free(&self) -> Size {
         self.record.capacity.minus(self.used)
+    }
+
+    /// Its silence so far was not its own doing.
+    pub(super) fn forgive(&mut self, now: Time) {
+        (self.heard, self.pinged, self.disconnected) =
+            (now, None, self.disconnected.and(Some(now)));
     }
 
     pub(super) fn takes_tasks(&self) -> bool {
@@ -101,11 +112,16 @@ impl Engine {
         (worker.disconnected, worker.heard, worker.pinged) = (None, self.now, Some(self.now));
         (worker.reports, worker.acknowledged) = (hello.acknowledged, hello.acknowledged);
         (worker.recalls, worker.context) = (0, None);
-        let env = &self.sites[worker.site.0].site.env;
+        let site = &self.sites[worker.site.0].site;
+        let (env, cache_size) =
+            (&site.env, (site.staging() == Staging::Copy).then_some(site.cache_size.0));
         let site_env =
             env.iter().map(|(name, value)| (name.as_str().into(), value.as_str().into()));
         let capacity = worker.record.capacity;
-        self.out.send(id, ToWorker::Welcome { capacity, site_env: Arc::new(site_env.collect()) });
+        self.out.send(
+            id,
+            ToWorker::Welcome { capacity, site_env: Arc::new(site_env.collect()), cache_size },
+        );
         self.out.send(id, ToWorker::Ping);
         if worker.is_leaving {
             self.out.send(id, ToWorker::Dismiss);
@@ -157,6 +173,8 @@ impl Engine {
             round_trip: None,
             reports: 0,
             acknowledged: 0,
+            has_news: false,
+            deliveries: BTreeMap::new(),
             running: FxHashMap::default(),
             used: Size::default(),
             ahead: VecDeque::new(),
@@ -216,7 +234,7 @@ impl Engine {
         match message {
             FromWorker::Report(report) => {
                 worker.reports += 1;
-                if worker.reports == worker.acknowledged + 1 {
+                if !std::mem::replace(&mut worker.has_news, true) {
                     self.stirred.push(id);
                 }
                 // A report that is not for a held attempt is a repeat.
@@ -234,6 +252,7 @@ impl Engine {
                 worker.recalls = worker.recalls.saturating_sub(1);
                 self.take_back(id, tasks);
             }
+            FromWorker::Transfer(_) => {}
             FromWorker::Pong => {
                 if let Some(sample) = worker.pinged.take().map(|sent| self.now.since(sent)) {
                     worker.round_trip =
@@ -249,11 +268,16 @@ impl Engine {
 
     /// Acknowledges the worker's reports so far, once they are on disk.
     pub(super) fn acknowledge(&mut self, id: WorkerId) {
-        if let Some(worker) = self.workers.get_mut(&id)
-            && worker.acknowledged < worker.reports
-        {
-            worker.acknowledged = worker.reports;
-            self.out.after_commit(AfterCommit::Acknowledge(id, worker.reports));
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        worker.has_news = false;
+        let settled = worker
+            .deliveries
+            .values()
+            .map(|delivery| delivery.report - 1)
+            .fold(worker.reports, u64::min);
+        if worker.acknowledged < settled {
+            worker.acknowledged = settled;
+            self.out.after_commit(AfterCommit::Acknowledge(id, settled));
             if worker.is_leaving {
                 self.out.hurry();
             }
@@ -263,7 +287,8 @@ impl Engine {
     pub(super) fn disconnected(&mut self, id: WorkerId) {
         let Some(worker) = self.workers.get_mut(&id) else { return };
         let is_past_deadline = worker.deadline.is_some_and(|deadline| self.now >= deadline);
-        if worker.is_leaving || is_past_deadline {
+        if (worker.is_leaving || is_past_deadline) && self.sites[worker.site.0].link_down.is_none()
+        {
             return self.remove_worker(id);
         }
         worker.disconnected = Some(self.now);
@@ -293,9 +318,8 @@ impl Engine {
         let mut lost = Vec::new();
         let mut stalled = Vec::new();
         for (&id, worker) in &mut self.workers {
-            if was_asleep {
-                (worker.heard, worker.pinged) = (self.now, None);
-                worker.disconnected = worker.disconnected.and(Some(self.now));
+            if was_asleep || self.sites[worker.site.0].link_down.is_some() {
+                worker.forgive(self.now);
             }
             let is_overdue = worker.disconnected.is_some_and(|t| self.now >= t + RECONNECT_GRACE);
             if is_overdue || self.now >= worker.heard + SILENCE {
@@ -329,6 +353,7 @@ impl Engine {
             self.warn(site, format_args!("lost the worker on {node}, with {tasks}"));
         }
         running.into_iter().for_each(|task| self.interrupted(id, task, None));
+        self.abandon_deliveries(id);
         self.hold_for(id, None);
         self.open.remove(&id);
         self.stocked.remove(&id);

@@ -18,22 +18,23 @@ use crate::problem::{At, Problem, Result};
 use crate::scheduler::{self, Argv, Paths, Request, current_job};
 use crate::site::{Offer, SchedulerKind, Site};
 use crate::store::RunDir;
-use crate::text::quote;
+use crate::text::{quote, quote_all};
 
 const LOG_TAIL: i64 = 4096;
 
 pub struct Agent {
     /// As the survey completed it.
     site: RefCell<Rc<Site>>,
-    cores: Cell<u32>,
+    /// Known once the site is surveyed.
+    cores: Cell<Option<u32>>,
     paths: Paths,
     local: LocalPilots,
 }
 
-pub struct Job {
-    pub path: String,
-    pub script: String,
-    pub submit: Argv,
+struct Job {
+    path: String,
+    script: String,
+    submit: Argv,
 }
 
 /// Where a run's pilots find things when they share its file system.
@@ -62,7 +63,7 @@ impl Agent {
     pub fn new(site: Site, paths: Paths) -> Agent {
         Agent {
             site: Rc::new(site).into(),
-            cores: Cell::new(1),
+            cores: Cell::new(None),
             paths,
             local: LocalPilots::default(),
         }
@@ -70,6 +71,14 @@ impl Agent {
 
     pub fn site(&self) -> Rc<Site> {
         self.site.borrow().clone()
+    }
+
+    pub(super) fn replace_site(&self, site: Site) {
+        self.site.replace(Rc::new(site));
+    }
+
+    pub(super) fn is_prepared(&self) -> bool {
+        self.cores.get().is_some()
     }
 
     /// Finds out what the site offers, and writes the scripts that all its pilots share.
@@ -86,12 +95,12 @@ impl Agent {
     pub fn adopt(&self, Survey { site, queue, .. }: Survey) -> Result<Offer> {
         let offer = site.offer(&queue.facts)?;
         self.site.replace(Rc::new(site));
-        self.cores.set(offer.cores.unwrap_or(1));
+        self.cores.set(offer.cores.or(Some(1)));
         Ok(offer)
     }
 
     /// Its path and its text.
-    pub fn node_script(&self) -> (String, String) {
+    fn node_script(&self) -> (String, String) {
         (self.paths.node_script(&self.site()), scheduler::node_script(&self.site(), &self.paths))
     }
 
@@ -100,18 +109,28 @@ impl Agent {
     }
 
     /// What the user runs on each node of a manual site.
-    pub fn manual_command(&self) -> Option<String> {
+    pub fn manual_hint(&self) -> Option<String> {
         let site = Some(self.site()).filter(|site| site.scheduler == SchedulerKind::Manual)?;
         let worker = format!("{} --site {}", self.paths.worker_command(&site), quote(&site.name));
-        Some([&site.setup[..], &[worker]].concat().join(" && "))
+        let command = [&site.setup[..], &[worker]].concat().join(" && ");
+        Some(format!("start this on each node (with --cores N to use only so many):\n  {command}"))
+    }
+
+    pub(super) fn describe(&self, orders: &[Order]) -> String {
+        let jobs = orders.iter().filter_map(|order| self.job(order));
+        let jobs: String = jobs
+            .map(|job| format!("\n$ {}\n--- {}\n{}", quote_all(&job.submit), job.path, job.script))
+            .collect();
+        let (path, script) = self.node_script();
+        if jobs.is_empty() { jobs } else { format!("{jobs}--- {path}\n{script}") }
     }
 
     /// Absent where pilots are not batch jobs.
-    pub fn job(&self, order: &Order) -> Option<Job> {
+    fn job(&self, order: &Order) -> Option<Job> {
         let site = self.site();
         let scheduler = scheduler::named(site.scheduler)?;
         let request =
-            Request { site: &site, order, cores: self.cores.get(), walltime: order.walltime? };
+            Request { site: &site, order, cores: self.cores.get()?, walltime: order.walltime? };
         let path = format!("{}/{}.sh", self.paths.pilots, order.first);
         Some(Job {
             submit: scheduler.submit(&request, &path),

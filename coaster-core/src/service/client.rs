@@ -1,5 +1,6 @@
 //! A run as other commands see it: through its owner while that lives, and from disk afterwards.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use coaster_worker::access::{Owner, OwnerState, host_name};
@@ -55,6 +56,19 @@ impl Run {
         Ok(())
     }
 
+    /// Offers a socket for a new login to a site. Returns the ssh to run on it if one is wanted,
+    /// and whether the site is connected.
+    pub async fn login(
+        &mut self,
+        site: &str,
+        socket: Option<PathBuf>,
+    ) -> Result<(Option<Vec<String>>, bool)> {
+        match self.request(Request::Login(site.to_owned(), socket)).await? {
+            Answer::Login(argv, is_connected) => Ok((argv, is_connected)),
+            other => Err(other.unexpected()),
+        }
+    }
+
     async fn request(&mut self, request: Request) -> Result<Answer> {
         for _ in 0..3 {
             match (&mut self.way, &request) {
@@ -70,6 +84,9 @@ impl Run {
                     return Ok(Answer::Unfinished(Vec::new()));
                 }
                 (Way::Ended(_), Request::CancelRun) => return Ok(Answer::Done),
+                (Way::Ended(_), Request::Login(..)) => {
+                    return Err(Problem::new(format!("{} is not running", self.dir)));
+                }
             }
             // The run may have ended under us.
             tokio::time::sleep(Duration::from_millis(50)).await;
@@ -117,7 +134,7 @@ impl Way {
 pub fn living_owner(dir: &RunDir) -> Result<Option<Owner>> {
     let access = dir.access();
     // A run that was copied without its private folder can still be read.
-    if !access.0.exists() {
+    if !access.0.exists() || access.newest()?.is_none() {
         return Ok(None);
     }
     let (number, owner) = access.owner()?;

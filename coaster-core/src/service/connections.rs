@@ -1,29 +1,63 @@
-//! The core's end of every link: accepting callers, and carrying workers' messages in batches.
+//! The listening end of every link: accepting callers, and carrying workers' messages in batches.
 
 use std::io;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use coaster_worker::link::{self, Caller, Key, Link};
 use coaster_worker::protocol::{FromWorker, Hello, Report, SILENCE, ToWorker, WorkerId};
 use rustc_hash::FxHashMap;
 use rustix::process::{Resource, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
 
-use super::{Handle, Input};
 use crate::engine::Event;
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(20);
 
-/// Output that has been received and not yet written. Beyond it, workers are made to wait.
-const OUTPUT_IN_FLIGHT: u32 = 8 << 20;
-
 /// A worker may be on its second connection before the first is seen to have broken.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct ConnectionId(u64);
+
+impl ConnectionId {
+    pub(super) fn next() -> ConnectionId {
+        static LAST: AtomicU64 = AtomicU64::new(0);
+        ConnectionId(LAST.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// Bytes of output that may be received and not yet passed on. Beyond it, workers are made to wait.
+#[derive(Clone)]
+pub(super) struct Budget(Arc<Semaphore>, u32);
+
+impl Budget {
+    pub(super) fn new(bytes: u32) -> Budget {
+        Budget(Arc::new(Semaphore::new(bytes as usize)), bytes)
+    }
+
+    pub(super) async fn admit(&self, messages: &[FromWorker]) -> Option<OwnedSemaphorePermit> {
+        let sizes = messages.iter().map(|message| match message {
+            FromWorker::Report(Report::Output(chunk)) => chunk.bytes.len(),
+            _ => 0,
+        });
+        match sizes.sum::<usize>().min(self.1 as usize) {
+            0 => None,
+            bytes => self.0.clone().acquire_many_owned(bytes as u32).await.ok(),
+        }
+    }
+}
+
+/// What a core or a relay does with its callers.
+pub(super) struct Reception {
+    pub(super) budget: Budget,
+    pub(super) traffic: Box<dyn Fn(Traffic)>,
+    pub(super) client: Box<dyn Fn(Link)>,
+}
 
 pub(super) enum Traffic {
     Opened(ConnectionId, Box<Hello>, mpsc::UnboundedSender<Vec<u8>>),
@@ -94,18 +128,12 @@ impl Connections {
     }
 }
 
-pub(super) async fn accept(listener: TcpListener, key: Key, handle: Handle) {
-    let budget = Arc::new(Semaphore::new(OUTPUT_IN_FLIGHT as usize));
-    for id in (0..).map(ConnectionId) {
+pub(super) async fn accept(listener: TcpListener, key: Key, reception: Reception) {
+    let reception = Rc::new(reception);
+    loop {
         match listener.accept().await {
             Ok((socket, _)) => {
-                tokio::task::spawn_local(serve(
-                    id,
-                    socket,
-                    key.clone(),
-                    handle.clone(),
-                    budget.clone(),
-                ));
+                tokio::task::spawn_local(serve(socket, key.clone(), reception.clone()));
             }
             Err(_) => {
                 // Only now, since pilots inherit the limit.
@@ -120,34 +148,22 @@ pub(super) async fn accept(listener: TcpListener, key: Key, handle: Handle) {
     }
 }
 
-async fn serve(
-    id: ConnectionId,
-    socket: TcpStream,
-    key: Key,
-    handle: Handle,
-    budget: Arc<Semaphore>,
-) -> io::Result<()> {
+async fn serve(socket: TcpStream, key: Key, reception: Rc<Reception>) -> io::Result<()> {
     let greet = async {
         let mut link = key.accept(socket).await?;
         io::Result::Ok((link.reader.receive().await?, link))
     };
     match timeout(HANDSHAKE_LIMIT, Box::pin(greet)).await?? {
-        (Caller::Client, link) => serve_client(link, &handle).await,
+        (Caller::Client, link) => {
+            (reception.client)(link);
+            Ok(())
+        }
         (Caller::Worker(hello), link) => {
-            let worker = hello.worker;
-            let result = serve_worker(id, hello, link, &handle, &budget).await;
-            handle.input(Input::Traffic(Traffic::Closed(id, worker)));
+            let (id, worker) = (ConnectionId::next(), hello.worker);
+            let result = serve_worker(id, hello, link, &reception).await;
+            (reception.traffic)(Traffic::Closed(id, worker));
             result
         }
-    }
-}
-
-async fn serve_client(mut link: Link, handle: &Handle) -> io::Result<()> {
-    loop {
-        let (sender, receiver) = oneshot::channel();
-        handle.input(Input::Request(link.reader.receive().await?, sender));
-        let answer = receiver.await.ok();
-        link::send(&mut link.writer, &answer).await?;
     }
 }
 
@@ -155,21 +171,17 @@ async fn serve_worker(
     id: ConnectionId,
     hello: Hello,
     link: Link,
-    handle: &Handle,
-    budget: &Arc<Semaphore>,
+    reception: &Reception,
 ) -> io::Result<()> {
     let Link { mut reader, mut writer } = link;
     let (sender, mut outgoing) = mpsc::unbounded_channel::<Vec<u8>>();
     let worker = hello.worker;
-    handle.input(Input::Traffic(Traffic::Opened(id, Box::new(hello), sender)));
+    (reception.traffic)(Traffic::Opened(id, Box::new(hello), sender));
     let read = async {
         loop {
             let messages = reader.receive_batch().await?;
-            let permit = match output_size(&messages) {
-                0 => None,
-                bytes => budget.clone().acquire_many_owned(bytes).await.ok(),
-            };
-            handle.input(Input::Traffic(Traffic::Messages(id, worker, messages, permit)));
+            let permit = reception.budget.admit(&messages).await;
+            (reception.traffic)(Traffic::Messages(id, worker, messages, permit));
         }
     };
     let write = async {
@@ -185,12 +197,4 @@ async fn serve_worker(
         ended = read => ended,
         ended = write => ended,
     }
-}
-
-fn output_size(messages: &[FromWorker]) -> u32 {
-    let sizes = messages.iter().map(|message| match message {
-        FromWorker::Report(Report::Output(chunk)) => chunk.bytes.len(),
-        _ => 0,
-    });
-    sizes.sum::<usize>().min(OUTPUT_IN_FLIGHT as usize) as u32
 }

@@ -5,23 +5,32 @@
 mod agent;
 mod client;
 mod connections;
+mod gateway;
 mod local;
 mod ownership;
 mod process;
+pub mod remote;
 mod requests;
+mod staging;
 mod storage;
 mod survey;
 
-use std::rc::Rc;
 use std::time::Duration;
 
 pub use agent::{Agent, paths_for};
 pub use client::{Run, living_owner};
-use connections::{Connections, Traffic};
+use coaster_worker::access::OwnerState;
+use coaster_worker::files::Shelf;
+use coaster_worker::protocol::{ToWorker, WorkerId};
+use connections::{Budget, Connections, Reception, Traffic};
+use gateway::Call;
+pub use gateway::Gateway;
 pub use ownership::Ownership;
 pub use process::is_on_path;
+pub use remote::Remote;
 use requests::Request;
 pub use requests::{Answer, Query, RunState, RunStatus};
+use staging::Stager;
 use storage::Job;
 pub use storage::Storage;
 pub use survey::{Survey, installed_scheduler, is_missing, survey};
@@ -29,11 +38,12 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use crate::engine::{Action, Config, Ending, Engine, Event, SiteId, Status, Tally};
+use crate::engine::{Action, Config, Ending, Engine, Event, Record, SiteId, Status, Tally};
 use crate::problem::Result;
 use crate::store::Store;
 use crate::units::Time;
 
+const OUTPUT_IN_FLIGHT: u32 = 8 << 20;
 const STATUS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What the service tells whoever presents the run.
@@ -49,6 +59,8 @@ pub enum News {
 enum Input {
     Event(Event),
     Traffic(Traffic),
+    /// From the stager.
+    Send(WorkerId, ToWorker),
     Request(Request, oneshot::Sender<Result<Answer>>),
     /// The store has answered a request, and the engine has its part to add.
     Answered(Request, Result<Answer>, oneshot::Sender<Result<Answer>>),
@@ -69,6 +81,30 @@ impl Handle {
     }
 }
 
+/// What those who feed the service share. It is made first, since remote sites log in before the run.
+#[derive(Clone)]
+pub struct Inbox {
+    pub handle: Handle,
+    budget: Budget,
+    shelf: Shelf,
+}
+
+pub struct Inputs(mpsc::UnboundedReceiver<Input>);
+
+impl Inbox {
+    pub fn new() -> Result<(Inbox, Inputs)> {
+        let (sender, inputs) = mpsc::unbounded_channel();
+        Ok((
+            Inbox {
+                handle: Handle(sender),
+                budget: Budget::new(OUTPUT_IN_FLIGHT),
+                shelf: Shelf::new()?,
+            },
+            Inputs(inputs),
+        ))
+    }
+}
+
 pub struct Service {
     engine: Engine,
     epoch: (Instant, Time),
@@ -77,7 +113,8 @@ pub struct Service {
     connections: Connections,
     storage: Storage,
     jobs: Vec<Job>,
-    agents: Vec<Rc<Agent>>,
+    gateways: Vec<Gateway>,
+    stager: Stager,
     ownership: Ownership,
     news: std::sync::mpsc::Sender<News>,
     ending: Option<Ending>,
@@ -86,15 +123,26 @@ pub struct Service {
 impl Service {
     pub fn new(
         config: Config,
-        agents: Vec<Rc<Agent>>,
+        gateways: Vec<Gateway>,
+        (inbox, Inputs(inputs)): (Inbox, Inputs),
         store: Store,
         mut ownership: Ownership,
         news: std::sync::mpsc::Sender<News>,
     ) -> Result<Service> {
-        let (sender, inputs) = mpsc::unbounded_channel();
-        let handle = Handle(sender);
+        let handle = inbox.handle.clone();
         let epoch = (Instant::now(), Time::now());
-        ownership.listen(handle.clone())?;
+        let [for_workers, for_clients] = [(); 2].map(|()| handle.clone());
+        let reception = Reception {
+            budget: inbox.budget.clone(),
+            traffic: Box::new(move |traffic| for_workers.input(Input::Traffic(traffic))),
+            client: Box::new(move |link| {
+                drop(tokio::task::spawn_local(requests::serve_client(link, for_clients.clone())))
+            }),
+        };
+        ownership.listen(reception, || {
+            eprintln!("coaster: error: another core has taken the run over");
+            std::process::exit(3);
+        });
         watch_signals(handle.clone())?;
         Ok(Service {
             engine: Engine::new(config, epoch.1),
@@ -104,15 +152,12 @@ impl Service {
             inputs,
             connections: Connections::default(),
             jobs: Vec::new(),
-            agents,
+            stager: Stager::new(&inbox, gateways.len()),
+            gateways,
             ownership,
             news,
             ending: None,
         })
-    }
-
-    pub fn handle(&self) -> Handle {
-        self.handle.clone()
     }
 
     pub fn storage(&self) -> Storage {
@@ -149,7 +194,12 @@ impl Service {
 
     pub async fn close(self) -> Result<()> {
         let closed = self.storage.close().await;
-        self.ownership.release();
+        let keeps_logs = matches!(self.ending, Some(Ending::Stopped(_)));
+        futures_util::future::join_all(
+            self.gateways.iter().map(|gateway| gateway.dismiss(keeps_logs)),
+        )
+        .await;
+        self.ownership.release(OwnerState::Ended);
         closed
     }
 
@@ -184,12 +234,18 @@ impl Service {
                 self.engine.handle(now, event);
             }
             Input::Traffic(traffic) => {
-                let engine = &mut self.engine;
+                let (engine, stager) = (&mut self.engine, &self.stager);
                 return self
                     .connections
-                    .take(traffic, |event| engine.handle(now, event))
+                    .take(traffic, |event| {
+                        stager
+                            .intercept(event)
+                            .into_iter()
+                            .for_each(|event| engine.handle(now, event))
+                    })
                     .map(Job::Release);
             }
+            Input::Send(worker, message) => self.connections.send(worker, &message),
             Input::Request(request, answer) => return self.serve(request, answer),
             Input::Answered(request, found, answer) => self.complete(&request, found, answer),
         }
@@ -203,33 +259,32 @@ impl Service {
             Action::Load { shape, after, limit } => {
                 self.jobs.push(Job::Load { shape, after, limit })
             }
-            Action::Record(record) => self.jobs.push(Job::Record(record)),
+            Action::Offer(copying) => self.stager.offer(copying),
+            Action::Deliver(copying, outputs) => self.stager.deliver(copying, outputs),
+            Action::Record(record) => {
+                if let Record::Worker(worker) = &record
+                    && worker.left.is_some()
+                {
+                    self.stager.give_up(worker.id);
+                }
+                self.jobs.push(Job::Record(record));
+            }
             Action::Commit { mark, is_urgent } => self.jobs.push(Job::Commit { mark, is_urgent }),
-            Action::Submit(site, order) => {
-                self.call(site, async move |agent| {
-                    Event::Submitted(order.first, agent.submit(&order).await)
-                });
-            }
-            Action::Poll(site, poll) => {
-                self.call(site, async move |agent| Event::Polled(site, agent.poll(&poll).await));
-            }
-            Action::Inspect(site, pilots) => {
-                self.call(site, async move |agent| {
-                    Event::Inspected(site, agent.inspect(pilots).await)
-                });
-            }
-            Action::Cancel(site, jobs) => self.call(site, async move |agent| {
-                Event::CancelReturned(site, agent.cancel(&jobs).await)
-            }),
+            Action::Submit(site, order) => self.call(site, Call::Submit(order)),
+            Action::Poll(site, poll) => self.call(site, Call::Poll(poll)),
+            Action::Inspect(site, pilots) => self.call(site, Call::Inspect(pilots)),
+            Action::Cancel(site, jobs) => self.call(site, Call::Cancel(jobs)),
             Action::Tell(text) => drop(self.news.send(News::Tell(text))),
             Action::Warn(text) => drop(self.news.send(News::Warn(text))),
             Action::Exit(ending) => self.ending = Some(ending),
         }
     }
 
-    fn call(&self, site: SiteId, call: impl AsyncFnOnce(Rc<Agent>) -> Event + 'static) {
-        let (agent, handle) = (self.agents[site.0].clone(), self.handle.clone());
-        tokio::task::spawn_local(async move { handle.send(call(agent).await) });
+    fn call(&self, site: SiteId, call: Call) {
+        let (gateway, handle) = (self.gateways[site.0].clone(), self.handle.clone());
+        tokio::task::spawn_local(async move {
+            gateway.call(call).await.into_event(site).map(|event| handle.send(event))
+        });
     }
 }
 

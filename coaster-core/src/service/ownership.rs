@@ -9,9 +9,11 @@ use coaster_worker::access::{Access, Owner, OwnerState, host_name};
 use coaster_worker::link::Key;
 use tokio::net::{TcpListener, TcpSocket};
 
-use super::{Handle, connections};
+use super::connections::{self, Reception};
+use super::living_owner;
 use crate::problem::{At, Problem, Result};
 use crate::site::{SchedulerKind, Site};
+use crate::store::RunDir;
 
 const BEAT: Duration = Duration::from_secs(10);
 
@@ -27,7 +29,17 @@ pub struct Ownership {
 }
 
 impl Ownership {
-    pub fn claim(access: Access, sites: &[Site]) -> Result<Ownership> {
+    /// Takes the next number, unless the last owner lives. Of two that try at once, one fails.
+    pub fn claim(dir: &RunDir, sites: &[Site]) -> Result<Ownership> {
+        let access = dir.access();
+        let number = access.newest()?.unwrap_or(0) + 1;
+        if let Some(Owner { pid, host, .. }) = living_owner(dir)? {
+            return Err(Problem::new(format!("{dir} is owned by process {pid} on {host}"))
+                .remedy("stop that first; if it has died on another host, wait a minute"));
+        }
+        if !access.0.join("key").exists() {
+            access.write_key(&Key::generate_pem()?).at(access.0.display())?;
+        }
         let addresses = addresses(sites)?;
         let interface =
             if addresses.is_empty() { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
@@ -39,37 +51,52 @@ impl Ownership {
             addresses,
             state: OwnerState::Running,
         };
-        let key = access.create_key().at(access.0.display())?;
-        access.claim(1, &owner).at(access.0.display())?;
-        Ok(Ownership { access, number: 1, owner, key, listener: Some(listener) })
+        let key = access.key()?;
+        access.claim(number, &owner).map_err(|error| match error.kind() {
+            std::io::ErrorKind::AlreadyExists => {
+                Problem::new(format!("another process has just taken {dir}"))
+            }
+            _ => Problem::new(error).at(access.0.display()),
+        })?;
+        Ok(Ownership { access, number, owner, key, listener: Some(listener) })
     }
 
-    pub(super) fn listen(&mut self, handle: Handle) -> Result<()> {
-        let path = self.access.owner_path(self.number);
+    /// `superseded` is called if a successor appears, as it may while this process is frozen.
+    pub(super) fn listen(&mut self, reception: Reception, superseded: impl FnOnce() + 'static) {
+        let (access, number) = (self.access.clone(), self.number);
         if let Some(listener) = self.listener.take() {
-            tokio::task::spawn_local(connections::accept(listener, self.key.clone(), handle));
+            tokio::task::spawn_local(connections::accept(listener, self.key.clone(), reception));
         }
         tokio::task::spawn_local(async move {
             loop {
                 tokio::time::sleep(BEAT).await;
-                let path = path.clone();
-                let touch =
-                    move || File::options().write(true).open(path)?.set_modified(SystemTime::now());
-                let _ = tokio::task::spawn_blocking(touch).await;
+                let access = access.clone();
+                let beat = move || {
+                    let _ = File::options()
+                        .write(true)
+                        .open(access.owner_path(number))
+                        .and_then(|file| file.set_modified(SystemTime::now()));
+                    access.owner_path(number + 1).exists()
+                };
+                if tokio::task::spawn_blocking(beat).await.unwrap_or(false) {
+                    return superseded();
+                }
             }
         });
-        Ok(())
     }
 
     /// If this fails, the owner is found to be dead all the same, only later.
-    pub(super) fn release(self) {
-        let _ = self.access.update(self.number, &Owner { state: OwnerState::Ended, ..self.owner });
+    pub(super) fn release(self, state: OwnerState) {
+        let _ = self.access.update(self.number, &Owner { state, ..self.owner });
     }
 }
 
 /// Takes the first free port that every site allows.
 fn listen(interface: Ipv4Addr, sites: &[Site]) -> Result<TcpListener> {
-    let ranges = sites.iter().filter_map(|site| Some(site.ports.clone()?.0));
+    let ranges = sites
+        .iter()
+        .filter(|site| site.ssh.is_none())
+        .filter_map(|site| Some(site.ports.clone()?.0));
     let ports =
         ranges.reduce(|a, b| *a.start().max(b.start())..=*a.end().min(b.end())).unwrap_or(0..=0);
     let mut failure = Problem::new("the sites' `ports` have none in common");
@@ -90,7 +117,9 @@ fn listen(interface: Ipv4Addr, sites: &[Site]) -> Result<TcpListener> {
 /// Where workers on other hosts should look for us. Empty if there will be none.
 fn addresses(sites: &[Site]) -> Result<Vec<String>> {
     let mut addresses = BTreeSet::new();
-    for site in sites.iter().filter(|site| site.scheduler != SchedulerKind::Local) {
+    for site in
+        sites.iter().filter(|site| site.scheduler != SchedulerKind::Local && site.ssh.is_none())
+    {
         let mut own = if_addrs::get_if_addrs().at("cannot list this host's addresses")?;
         own.retain(|interface| match &site.address {
             _ if !interface.ip().is_ipv4() => false,

@@ -1,13 +1,16 @@
 //! What commands may ask of a run, and how its owner answers.
 
+use std::path::{Path, PathBuf};
+
+use coaster_worker::link::{self, Link};
 use coaster_worker::protocol::{Stream, TaskId};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use super::storage::Job;
-use super::{Input, Service};
+use super::{Gateway, Handle, Input, Service};
 use crate::engine::{Ending, Event, SiteStatus, State, Status};
-use crate::problem::{Problem, Result};
+use crate::problem::{Problem, Result, unknown};
 use crate::store::{Cursor, Page, Row, Store};
 use crate::task::ShapeId;
 
@@ -25,6 +28,7 @@ pub(super) enum Request {
     Query(Query),
     CancelTasks(Vec<TaskId>),
     CancelRun,
+    Login(String, Option<PathBuf>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -33,6 +37,7 @@ pub enum Answer {
     Rows(Vec<Row>),
     Output(Page),
     Unfinished(Vec<(TaskId, ShapeId)>),
+    Login(Option<Vec<String>>, bool),
     Done,
 }
 
@@ -89,6 +94,14 @@ fn stored_status(store: &Store) -> Result<RunStatus> {
     })
 }
 
+pub(super) async fn serve_client(mut link: Link, handle: Handle) -> std::io::Result<()> {
+    loop {
+        let (sender, receiver) = oneshot::channel();
+        handle.input(Input::Request(link.reader.receive().await?, sender));
+        link::send(&mut link.writer, &receiver.await.ok()).await?;
+    }
+}
+
 impl Service {
     /// Answers at once, or returns the job by which the store will.
     pub(super) fn serve(
@@ -111,6 +124,10 @@ impl Service {
                 let _ = answer.send(Ok(Answer::Done));
                 return None;
             }
+            Request::Login(site, socket) => {
+                let _ = answer.send(self.login(site, socket.as_deref()));
+                return None;
+            }
             Request::Query(query) => query.clone(),
             Request::CancelTasks(ids) => Query::Unfinished(ids.clone()),
         };
@@ -122,6 +139,21 @@ impl Service {
                 answer,
             ));
         })))
+    }
+
+    fn login(&self, name: &str, socket: Option<&Path>) -> Result<Answer> {
+        let remotes = self.gateways.iter().filter_map(|gateway| match gateway {
+            Gateway::Far(remote) => Some(remote),
+            Gateway::Near(_) => None,
+        });
+        let remote = remotes.clone().find(|remote| remote.name().eq_ignore_ascii_case(name));
+        let remote = remote
+            .ok_or_else(|| unknown("remote site", name, remotes.map(|remote| remote.name())))?;
+        let argv = socket
+            .filter(|_| !remote.is_connected())
+            .map(|socket| remote.accept_login(socket))
+            .transpose()?;
+        Ok(Answer::Login(argv, remote.is_connected()))
     }
 
     pub(super) fn complete(

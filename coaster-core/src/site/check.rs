@@ -28,6 +28,29 @@ impl Site {
             let what = format!("`{key}` means nothing with scheduler = \"{scheduler}\"");
             check(is_set && !applies, what, "set the right `scheduler`, or remove the key");
         }
+        for (key, is_set) in
+            [("workdir", self.workdir.is_some()), ("remote_command", self.remote_command.is_some())]
+        {
+            check(
+                is_set && self.ssh.is_none(),
+                format!("`{key}` is for a remote site, and there is no `ssh`"),
+                "name the host in `ssh`, or remove the key",
+            );
+        }
+        if let Some(host) = &self.ssh {
+            let is_odd = host.is_empty() || host.starts_with('-') || host.contains(' ');
+            check(
+                is_odd,
+                format!("ssh = {host:?} is not a host"),
+                "write [USER@]HOST, and put options into `ssh_command`",
+            );
+            check(self.ssh_command.is_empty(), "`ssh_command` is empty".to_owned(), "remove it");
+            check(
+                self.scheduler == super::SchedulerKind::Here,
+                "scheduler = \"here\" cannot be reached by `ssh`".to_owned(),
+                "remove one of them",
+            );
+        }
         if let (Some(tasks), Some(cores)) = (self.tasks_per_node, self.cores_per_node) {
             let what = format!("tasks_per_node ({tasks}) is more than cores_per_node ({cores})");
             check(

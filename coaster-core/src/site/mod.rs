@@ -67,6 +67,7 @@ pub struct Site {
     pub remote_command: Option<String>,
     pub workdir: Option<String>,
     pub staging: Option<Staging>,
+    pub cache_size: Bytes,
 
     pub submit: Option<String>,
     pub status: Option<String>,
@@ -115,6 +116,7 @@ impl Default for Site {
             remote_command: None,
             workdir: None,
             staging: None,
+            cache_size: Bytes(10 << 30),
             submit: None,
             status: None,
             cancel: None,

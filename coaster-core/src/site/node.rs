@@ -27,6 +27,8 @@ pub struct Facts {
 /// What one pilot of a site can be expected to bring.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
+    /// As it was found to be.
+    pub scheduler: SchedulerKind,
     /// To ask for on each node.
     pub cores: Option<u32>,
     /// What a node is expected to hold.
@@ -89,6 +91,7 @@ impl Site {
             .unwrap_or(u64::MAX);
         let node = |cores| self.with_slots(cores, memory, self.gpus_per_node.unwrap_or(0));
         Ok(Offer {
+            scheduler: self.scheduler,
             cores,
             node: node(cores.unwrap_or(1)),
             largest: node(cores.unwrap_or(u32::MAX)),

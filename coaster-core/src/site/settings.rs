@@ -79,10 +79,19 @@ impl Settings {
     }
 
     pub fn problems(&self) -> Result<Vec<Problem>> {
+        let mut site = self.site()?;
         let flaws: Vec<Problem> =
             self.import.flaws.iter().map(|(_, problem)| problem.clone()).collect();
-        // Other problems mostly follow from these.
-        Ok(if flaws.is_empty() { self.site()?.problems() } else { flaws })
+        if self.leaves_scheduler_open() {
+            // What depends on the scheduler is checked there.
+            site = Site { ssh: site.ssh, ssh_command: site.ssh_command, ..Site::default() };
+        }
+        Ok(if flaws.is_empty() { site.problems() } else { flaws })
+    }
+
+    /// A remote site that names no scheduler uses the one that is found there.
+    pub fn leaves_scheduler_open(&self) -> bool {
+        self.keys.contains_key("ssh") && !self.keys.contains_key("scheduler")
     }
 
     pub fn check(&self) -> Result<()> {

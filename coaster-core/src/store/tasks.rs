@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bstr::{BString, ByteSlice};
-use coaster_worker::protocol::{Command, Context, Program, TaskId};
+use coaster_worker::protocol::{Command, Context, Files, Program, TaskId};
 use rusqlite::{Connection, OptionalExtension, params};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -36,6 +36,36 @@ pub(super) struct Extra {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     env: Vec<(String, String)>,
     wants: Wants,
+    /// The inputs and the outputs. A name that is not UTF-8 is a list of bytes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    files: Option<[Vec<Name>; 2]>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Name {
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+fn names(paths: Vec<BString>) -> Vec<Name> {
+    paths
+        .into_iter()
+        .map(|path| {
+            String::from_utf8(path.into())
+                .map_or_else(|error| Name::Bytes(error.into_bytes()), Name::Text)
+        })
+        .collect()
+}
+
+fn paths(names: Vec<Name>) -> Vec<BString> {
+    names
+        .into_iter()
+        .map(|name| match name {
+            Name::Text(text) => text.into(),
+            Name::Bytes(bytes) => bytes.into(),
+        })
+        .collect()
 }
 
 impl Extra {
@@ -84,6 +114,7 @@ impl Store {
         for (NewTask { name, program, wants, .. }, shape) in tasks.into_iter().zip(shapes) {
             let extra = Extra {
                 name,
+                files: program.files.map(|files| [files.inputs, files.outputs].map(names)),
                 cwd: program.cwd.map(|cwd| cwd.to_string()),
                 env: program
                     .env
@@ -169,6 +200,9 @@ impl Store {
                 let program = Program {
                     command: command(row.get_ref(2)?.as_blob()?),
                     cwd: extra.cwd.map(Into::into),
+                    files: extra.files.map(|[inputs, outputs]| {
+                        Box::new(Files { inputs: paths(inputs), outputs: paths(outputs) })
+                    }),
                     env: extra
                         .env
                         .into_iter()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use coaster_worker::protocol::Command;
+use coaster_worker::protocol::{Command, Files};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -10,9 +10,9 @@ use super::NewTask;
 use crate::problem::{At, Problem, Result, unknown};
 use crate::units::{Bytes, Span};
 
-const KEYS: [&str; 11] = [
+const KEYS: [&str; 13] = [
     "command", "name", "cwd", "env", "cores", "memory", "gpus", "time", "timeout", "retries",
-    "sites",
+    "sites", "inputs", "outputs",
 ];
 
 pub(super) fn parse(line: &[u8], number: u64) -> Result<NewTask> {
@@ -47,7 +47,9 @@ pub(super) fn parse(line: &[u8], number: u64) -> Result<NewTask> {
     wants.timeout = fields.take("timeout")?.map(|Span(timeout)| timeout);
     wants.retries = fields.take_count("retries", 0)?;
     wants.sites = fields.take_list("sites")?;
-    Ok(task)
+    let [inputs, outputs] = ["inputs", "outputs"]
+        .map(|key| fields.take_list(key).map(|paths| paths.into_iter().map(Into::into).collect()));
+    task.with_files(Files { inputs: inputs?, outputs: outputs? })
 }
 
 struct Fields(Map<String, Value>);

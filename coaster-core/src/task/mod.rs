@@ -7,7 +7,8 @@ mod template;
 
 use std::time::Duration;
 
-use coaster_worker::protocol::{Command, Program, Size};
+use coaster_worker::files::{as_path, stays_inside};
+use coaster_worker::protocol::{Command, Files, Program, Size};
 use serde::{Deserialize, Serialize};
 pub use source::{Source, Tasks};
 
@@ -116,8 +117,26 @@ impl NewTask {
             return Err(Problem::new("the command is longer than Linux can start (128 KiB)")
                 .remedy("put it into a script, and give the script as the task"));
         }
-        let program = Program { command, cwd: None, env: Vec::new() };
+        let program = Program { command, cwd: None, env: Vec::new(), files: None };
         Ok(NewTask { name: None, program, wants: Wants::default(), line })
+    }
+}
+
+impl NewTask {
+    pub fn with_files(mut self, files: Files) -> Result<NewTask> {
+        if let Some(path) = files
+            .inputs
+            .iter()
+            .chain(&files.outputs)
+            .find(|path| !stays_inside(as_path(path)) || path.contains(&0))
+        {
+            return Err(Problem::new(format!(
+                "the declared file {path:?} is not within the task's directory"
+            ))
+            .remedy("give a relative path without `..`"));
+        }
+        self.program.files = (files != Files::default()).then(|| Box::new(files));
+        Ok(self)
     }
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use bstr::{BString, ByteSlice};
-use coaster_worker::protocol::Command;
+use coaster_worker::protocol::{Command, Files};
 
 use super::lines::{Lines, is_comment};
 use super::template::Template;
@@ -17,7 +17,7 @@ pub enum Source {
     /// `-` is standard input.
     File { path: PathBuf, is_json: bool },
     /// The words after `--`: a template, then any `:::` and `::::` sources.
-    Template { words: Vec<BString>, range: Option<RangeInclusive<u64>> },
+    Template { words: Vec<BString>, range: Option<RangeInclusive<u64>>, files: Files },
 }
 
 type Stream<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
@@ -42,7 +42,7 @@ impl Source {
                     ..from_lines(Lines::open(&path)?, is_json)
                 })
             }
-            Source::Template { words, range } => from_template(&words, range),
+            Source::Template { words, range, files } => from_template(&words, range, &files),
         }
     }
 }
@@ -73,12 +73,16 @@ fn shell_task(line: BString, number: u64) -> Result<NewTask> {
     NewTask::new(Command::Shell(line), number)
 }
 
-fn from_template(words: &[BString], range: Option<RangeInclusive<u64>>) -> Result<Tasks> {
+fn from_template(
+    words: &[BString],
+    range: Option<RangeInclusive<u64>>,
+    files: &Files,
+) -> Result<Tasks> {
     let mut groups = words.chunk_by(|_, word| !word.starts_with(b":::")).peekable();
     let command = groups.next_if(|group| !group[0].starts_with(b":::")).ok_or_else(|| {
         Problem::new("no command before `:::`").remedy("write `-- gzip {} ::: *.dat`")
     })?;
-    let mut template = Template::parse(command);
+    let mut template = Template::parse(command, files);
     let mut sources: Vec<Stream<BString>> = Vec::new();
     let mut is_stdin = false;
     let mut lines_of = |path: &[u8]| -> Result<Stream<BString>> {
@@ -107,7 +111,7 @@ fn from_template(words: &[BString], range: Option<RangeInclusive<u64>>) -> Resul
     }
     let origin = "task ".to_owned();
     if sources.is_empty() {
-        let task = NewTask::new(template.fill(&[], 1), 1);
+        let task = template.task(&[], 1);
         return Ok(Tasks { stream: Box::new([task].into_iter()), origin, is_stdin });
     }
     template.expect_sources(sources.len())?;
@@ -151,7 +155,7 @@ impl Iterator for Product {
             *slot = &source[turn % source.len()];
             turn /= source.len();
         }
-        let task = NewTask::new(self.template.fill(&items, self.made), self.made);
+        let task = self.template.task(&items, self.made);
         Some(task.at(format_args!("task {}", self.made)))
     }
 }
@@ -182,7 +186,7 @@ mod tests {
     #[test]
     fn sources_combine_with_the_last_turning_fastest() {
         let words: Vec<BString> = "x {#} {} ::: a b".split(' ').map(Into::into).collect();
-        let tasks = from_template(&words, Some(8..=9)).unwrap();
+        let tasks = from_template(&words, Some(8..=9), &Files::default()).unwrap();
         assert_eq!(commands(tasks).unwrap(), ["x 1 8 a", "x 2 8 b", "x 3 9 a", "x 4 9 b"]);
     }
 

@@ -1,12 +1,16 @@
 //! Command templates, with GNU parallel's placeholders. An item never becomes shell syntax.
 
 use bstr::{BString, ByteSlice};
-use coaster_worker::protocol::Command;
+use coaster_worker::protocol::{Command, Files};
+
+use super::NewTask;
 
 use crate::problem::{Problem, Result};
 use crate::text::quote_bytes;
 
 pub(super) struct Template {
+    /// Those of `--input`, and those of `--output`.
+    files: [Vec<Template>; 2],
     words: Vec<Vec<Piece>>,
     /// One word is shell text, and several are an argv.
     is_shell: bool,
@@ -41,18 +45,36 @@ enum Quoting {
 }
 
 impl Template {
-    pub(super) fn parse(words: &[BString]) -> Template {
+    pub(super) fn parse(words: &[BString], files: &Files) -> Template {
         let is_shell = words.len() == 1;
-        Template { words: words.iter().map(|word| pieces(word, is_shell)).collect(), is_shell }
+        let path = |text: &BString| Template {
+            words: vec![pieces(text, false)],
+            is_shell: false,
+            files: Default::default(),
+        };
+        let files = [&files.inputs, &files.outputs].map(|paths| paths.iter().map(path).collect());
+        Template {
+            files,
+            words: words.iter().map(|word| pieces(word, is_shell)).collect(),
+            is_shell,
+        }
     }
 
     pub(super) fn has_placeholder(&self) -> bool {
-        self.words.iter().flatten().any(|piece| matches!(piece, Piece::Item { .. }))
+        self.all_pieces().any(|piece| matches!(piece, Piece::Item { .. }))
+    }
+
+    fn all_pieces(&self) -> impl Iterator<Item = &Piece> {
+        self.files
+            .iter()
+            .flatten()
+            .chain([self])
+            .flat_map(|template| template.words.iter().flatten())
     }
 
     /// Readies the template for so many sources. With no placeholder, items go at the end.
     pub(super) fn expect_sources(&mut self, sources: usize) -> Result<()> {
-        for piece in self.words.iter().flatten() {
+        for piece in self.all_pieces() {
             if let Piece::Item { source: Some(source), .. } = piece
                 && *source > sources
             {
@@ -72,7 +94,20 @@ impl Template {
         Ok(())
     }
 
-    pub(super) fn fill(&self, items: &[&[u8]], number: u64) -> Command {
+    pub(super) fn task(&self, items: &[&[u8]], number: u64) -> Result<NewTask> {
+        let [inputs, outputs] = self
+            .files
+            .each_ref()
+            .map(|paths| paths.iter().flat_map(|path| path.words(items, number)).collect());
+        NewTask::new(self.fill(items, number), number)?.with_files(Files { inputs, outputs })
+    }
+
+    fn fill(&self, items: &[&[u8]], number: u64) -> Command {
+        let mut words = self.words(items, number);
+        if self.is_shell { Command::Shell(words.remove(0)) } else { Command::Argv(words) }
+    }
+
+    fn words(&self, items: &[&[u8]], number: u64) -> Vec<BString> {
         let mut words = Vec::with_capacity(self.words.len());
         for pieces in &self.words {
             let mut word = BString::default();
@@ -95,7 +130,7 @@ impl Template {
             }
             words.push(word);
         }
-        if self.is_shell { Command::Shell(words.remove(0)) } else { Command::Argv(words) }
+        words
     }
 
     fn insert(&self, item: &[u8], quoting: Quoting, word: &mut BString) {
@@ -212,7 +247,10 @@ mod tests {
     use crate::text::command_line;
 
     fn fill(words: &[&str], items: &[&str]) -> Command {
-        let mut template = Template::parse(&words.iter().map(|&w| w.into()).collect::<Vec<_>>());
+        let mut template = Template::parse(
+            &words.iter().map(|&w| w.into()).collect::<Vec<_>>(),
+            &Files::default(),
+        );
         template.expect_sources(items.len()).unwrap();
         template.fill(&items.iter().map(|item| item.as_bytes()).collect::<Vec<_>>(), 7)
     }

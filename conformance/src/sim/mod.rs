@@ -152,7 +152,7 @@ impl World<'_> {
             Action::Poll(site, _) => self.call(site, Call::Poll),
             Action::Inspect(site, pilots) => self.call(site, Call::Inspect(pilots)),
             Action::Cancel(site, jobs) => self.call(site, Call::Cancel(jobs)),
-            Action::Tell(_) | Action::Warn(_) => {}
+            Action::Tell(_) | Action::Warn(_) | Action::Offer(_) | Action::Deliver(..) => {}
             Action::Exit(ending) => self.ending = Some(ending),
         }
     }

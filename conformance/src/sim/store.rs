@@ -56,8 +56,12 @@ impl Store {
         if scenario.is_shuffled {
             random.shuffle(&mut rows);
         }
-        let program =
-            Arc::new(Program { command: Command::Argv(Vec::new()), cwd: None, env: Vec::new() });
+        let program = Arc::new(Program {
+            command: Command::Argv(Vec::new()),
+            cwd: None,
+            env: Vec::new(),
+            files: None,
+        });
         Store {
             rows,
             batches,

@@ -6,9 +6,11 @@ mod control;
 mod field_cases;
 mod input;
 mod output;
+mod remote;
 mod requests;
 mod schedulers;
 mod site_files;
+mod staging;
 #[path = "../support/mod.rs"]
 mod support;
 mod swift;

@@ -72,6 +72,7 @@ pub(crate) struct Output {
 pub(crate) struct Cluster {
     /// Names the network and the volume, and prefixes the containers' names.
     name: String,
+    kind: Kind,
     containers: Vec<Container<GenericImage>>,
 }
 
@@ -92,7 +93,7 @@ impl Cluster {
 
         // Made first, so that a failure below still cleans up.
         let name = unique_name(&format!("{LABEL}-{name}"));
-        let mut cluster = Self { name, containers: Vec::new() };
+        let mut cluster = Self { name, kind, containers: Vec::new() };
         checked(docker(&["network", "create", "--internal", "--label", LABEL, &cluster.name]));
         checked(docker(&["volume", "create", "--label", LABEL, &cluster.name]));
         for host in HOSTS {
@@ -106,20 +107,7 @@ impl Cluster {
     /// Runs `script` in bash on `head`, as alice in her home.
     /// A script that hangs is ended after [`SCRIPT_TIMEOUT`], with code 124 or 137.
     pub(crate) fn sh(&self, script: &str) -> Output {
-        docker(&[
-            "exec",
-            "--user=alice",
-            "--env=USER=alice",
-            "--workdir=/home/alice",
-            &self.container_name("head"),
-            "timeout",
-            "--verbose",
-            "--kill-after=10",
-            &SCRIPT_TIMEOUT.as_secs().to_string(),
-            "bash",
-            "-c",
-            script,
-        ])
+        shell(&self.container_name("head"), script)
     }
 
     /// A line for each job that the scheduler still holds, including those it is ending.
@@ -184,6 +172,80 @@ impl Drop for Cluster {
             }
         }
     }
+}
+
+/// A container with its own home, on a network that only the clusters' heads are on. It reaches
+/// each by ssh, under the name of its kind.
+pub(crate) struct Laptop {
+    name: String,
+    heads: Vec<String>,
+}
+
+impl Laptop {
+    pub(crate) fn start(clusters: &[&Cluster], binary: &Path) -> Self {
+        let laptop = Self {
+            name: unique_name(&format!("{LABEL}-laptop")),
+            heads: clusters.iter().map(|cluster| cluster.container_name("head")).collect(),
+        };
+        let (name, mount) =
+            (&*laptop.name, format!("{}:/usr/local/bin/coaster:ro", binary.display()));
+        checked(docker(&["network", "create", "--internal", "--label", LABEL, name]));
+        let place = [
+            "run",
+            "--detach",
+            "--init",
+            "--name",
+            name,
+            "--network",
+            name,
+            "--label",
+            LABEL,
+            "--volume",
+            &mount,
+        ];
+        checked(docker(
+            &[
+                &place[..],
+                &[
+                    "--entrypoint",
+                    "sh",
+                    &Kind::Slurm.image(),
+                    "-c",
+                    "service ssh start; sleep infinity",
+                ],
+            ]
+            .concat(),
+        ));
+        let key = checked(laptop.sh("ssh-keygen -qN '' -f ~/.ssh/id_ed25519 -t ed25519; echo StrictHostKeyChecking accept-new >.ssh/config; cat .ssh/*.pub"));
+        for (cluster, head) in clusters.iter().zip(&laptop.heads) {
+            checked(docker(&["network", "connect", "--alias", cluster.kind.name(), name, head]));
+            checked(cluster.sh(&format!("mkdir -m 700 .ssh; echo '{key}' >.ssh/authorized_keys; sed -i '1i echo Welcome' .bashrc")));
+        }
+        laptop
+    }
+
+    pub(crate) fn sh(&self, script: &str) -> Output {
+        shell(&self.name, script)
+    }
+}
+
+impl Drop for Laptop {
+    fn drop(&mut self) {
+        docker(&["rm", "--force", &self.name]);
+        self.heads
+            .iter()
+            .for_each(|head| drop(docker(&["network", "disconnect", &self.name, head])));
+        docker(&["network", "rm", &self.name]);
+    }
+}
+
+fn shell(container: &str, script: &str) -> Output {
+    let limit = SCRIPT_TIMEOUT.as_secs().to_string();
+    let user = ["exec", "--user=alice", "--env=USER=alice", "--workdir=/home/alice", container];
+    docker(
+        &[&user[..], &["timeout", "--verbose", "--kill-after=10", &limit, "bash", "-c", script]]
+            .concat(),
+    )
 }
 
 /// Differs between threads, between processes, and from what an earlier run left behind.

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod cluster;
+mod remote;
 mod scenarios;
 #[allow(dead_code)]
 #[path = "../support/mod.rs"]

@@ -46,6 +46,8 @@ enum Cli {
         dir: PathBuf,
         name: String,
     },
+    /// Run a command, such as ssh, with a slow line on its stdin and stdout
+    Link(super::link::Link),
     /// Be every node of the server on stdin
     #[command(hide = true)]
     AllNodes,
@@ -86,6 +88,7 @@ struct Site {
 pub(crate) fn run() -> io::Result<i32> {
     match Cli::parse() {
         Cli::Exec { site, command } => return exec(&site, &command),
+        Cli::Link(link) => return link.run(),
         Cli::Profiles => {
             for name in Profile::names() {
                 let profile = Profile::load(name, &[]).map_err(io::Error::other)?;

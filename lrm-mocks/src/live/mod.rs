@@ -8,6 +8,7 @@ pub(crate) mod cli;
 pub(crate) mod client;
 mod control;
 mod jobs;
+mod link;
 mod server;
 mod tree;
 mod wire;

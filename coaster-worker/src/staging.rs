@@ -1,0 +1,95 @@
+//! A task's private directory on the node: its inputs go in before it starts, and its outputs are
+//! offered from there until the core has them.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use bstr::BString;
+use tempfile::TempDir;
+
+use crate::access::at;
+use crate::files::{Cache, Entry, Fetcher, Result, Shelf, about, as_path, blocking, stays_inside};
+use crate::protocol::Files;
+
+pub(crate) struct Staging {
+    folder: PathBuf,
+    cache: Cache,
+    pub(crate) limit: u64,
+    pub(crate) fetcher: Rc<Fetcher<()>>,
+    pub(crate) shelf: Shelf,
+}
+
+impl Staging {
+    pub(crate) fn new(folder: &Path, limit: u64, fetcher: Fetcher<()>) -> io::Result<Staging> {
+        DirBuilder::new().mode(0o700).create(folder).map_err(|error| at(folder, &error))?;
+        let fetcher = Rc::new(fetcher);
+        let cache = Cache::new(folder.to_owned(), limit, fetcher.clone());
+        Ok(Staging { folder: folder.to_owned(), cache, limit, fetcher, shelf: Shelf::new()? })
+    }
+
+    pub(crate) async fn prepare(
+        &self,
+        inputs: Vec<Entry>,
+        outputs: Vec<BString>,
+    ) -> Result<TempDir> {
+        let items: Vec<_> =
+            inputs.iter().map(|entry| Some(self.cache.get(entry.content.as_ref()?))).collect();
+        for item in items.iter().flatten() {
+            item.arrival(u64::MAX).await?;
+        }
+        let sources: Vec<_> = items.iter().map(|item| Some(item.as_ref()?.path.clone())).collect();
+        let folder = self.folder.clone();
+        blocking(move || {
+            let directory = tempfile::Builder::new()
+                .prefix("task-")
+                .tempdir_in(&folder)
+                .map_err(about(&folder))?;
+            for path in outputs
+                .iter()
+                .chain(inputs.iter().map(|entry| &entry.path))
+                .map(|path| as_path(path))
+            {
+                let parent = path
+                    .parent()
+                    .filter(|_| stays_inside(path))
+                    .ok_or_else(|| about(path)("it leaves the task's directory"))?;
+                fs::create_dir_all(directory.path().join(parent)).map_err(about(path))?;
+            }
+            for (entry, source) in inputs.iter().zip(sources) {
+                let to = directory.path().join(as_path(&entry.path));
+                place(source, &to, entry.mode).map_err(about(&to))?;
+            }
+            Ok(directory)
+        })
+        .await
+    }
+}
+
+/// A task gets its own copy of a file that it could change, and a link to one that it cannot.
+fn place(source: Option<PathBuf>, to: &Path, mut mode: u32) -> io::Result<()> {
+    match source {
+        None => {
+            mode |= 0o700;
+            fs::create_dir_all(to)?;
+        }
+        Some(source) if mode & 0o222 == 0 && fs::hard_link(&source, to).is_ok() => {}
+        Some(source) => drop(fs::copy(source, to)?),
+    }
+    fs::set_permissions(to, Permissions::from_mode(mode))
+}
+
+/// Where nothing is copied, the declared files must simply be there.
+pub(crate) fn check_present(directory: &Path, files: &Files, is_finished: bool) -> Result<()> {
+    let (kind, paths) =
+        if is_finished { ("output", &files.outputs) } else { ("input", &files.inputs) };
+    paths.iter().try_for_each(|path| {
+        directory
+            .join(as_path(path))
+            .metadata()
+            .map(drop)
+            .map_err(|error| format!("{kind} {path}: {error}"))
+    })
+}

@@ -1,0 +1,167 @@
+//! Remote sites, through the mocks' own ssh. The container tests use a real one.
+
+use crate::support::{Sandbox, assert_hellos};
+
+/// Counts logins, notes its process and what it sends, and refuses while `locked` exists.
+const SSH: &str = r#"#!/bin/bash
+echo "$*" | grep -o BatchMode=yes >>~/logins || echo attended >>~/logins
+if [ -e ~/locked ]; then echo 'alice@head: Permission denied (publickey).' >&2; exit 255; fi
+if [ -e ~/offline ]; then echo 'ssh: connect to host head port 22: Network is unreachable' >&2; exit 255; fi
+echo $$ >~/ssh.pid; printf 'Welcome! 42 %s' "$(head -c 9000 /dev/zero | tr '\0' x)"
+exec ssh "$@" < <(exec tee -a ~/sent)
+"#;
+
+const CUT: &str = "kill -9 $(cat ssh.pid)";
+
+fn laptop(keys: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    let site =
+        format!("[site.far]\nssh = 'head'\nssh_command = 'my-ssh'\nworkdir = '~/far away'\n{keys}");
+    sandbox
+        .write("sites.toml", site)
+        .write("../bin/my-ssh", SSH)
+        .write(".bash_profile", "echo noise; export FROM_LOGIN=yes");
+    sandbox.ok("chmod +x ../bin/my-ssh");
+    sandbox
+}
+
+/// With the program installed there, so that no test but the first copies it.
+fn installed(keys: &str) -> Sandbox {
+    let sandbox = laptop(&format!("remote_command = '~/coaster'\n{keys}"));
+    sandbox.ok("ln -s $(which coaster) coaster");
+    sandbox
+}
+
+#[test]
+fn one_login_copies_the_program_once_and_leaves_nothing_else() {
+    let sandbox = laptop("");
+    let run = "SECRET=mine coaster run --range 1-2 -- 'echo $PWD $FROM_LOGIN $SECRET # {}' | uniq; wc -c <sent; rm sent";
+    let ran =
+        sandbox.on("slurm", &format!("{run}; {run}; ls 'far away/.coaster' | cut -c1-4")).exits(0);
+    let [place, first, _, second, left] = ran.stdout.lines().collect::<Vec<_>>()[..] else {
+        panic!("{ran:?}")
+    };
+    assert_eq!((place, left), (&*format!("{} yes", sandbox.path("far away").display()), "bin-"));
+    assert!(
+        first.parse::<u64>().unwrap() > 1 << 20 && second.parse::<u64>().unwrap() < 20_000,
+        "{ran:?}"
+    );
+    assert_eq!(sandbox.read("logins"), "attended\nattended\n");
+}
+
+#[test]
+fn a_shared_input_crosses_the_link_once_and_reaches_each_node_once() {
+    let sandbox = installed("");
+    let script = "head -c 100M /dev/urandom >big; chmod a-w big
+        coaster run --input big --range 1-1000 -- 'echo $LRM_MOCK_NODE $(stat -c \"%s %i\" big) # {}' | sort -u | cut -d' ' -f1,2; wc -c <sent";
+    let ran = sandbox.on("slurm", script).exits(0);
+    let (nodes, sent) = ran.stdout.trim().rsplit_once('\n').unwrap();
+    assert_eq!(nodes, "node1 104857600\nnode2 104857600");
+    assert!((100 << 20..101 << 20).contains(&sent.parse::<u64>().unwrap()), "{sent}");
+}
+
+#[test]
+fn a_small_task_passes_a_large_input_on_a_slow_line() {
+    let sandbox = installed("");
+    let tasks = "{\"command\": \"true\", \"inputs\": \"big\"}\n{\"command\": \"cat small\", \"inputs\": \"small\"}";
+    let script = "truncate -s 1G big; echo through >small
+        coaster run --set 'ssh_command=lrm-mock link --rate 200000 -- my-ssh' t.jsonl >out & await 'grep through out'; coaster cancel; wait $!";
+    sandbox.write("t.jsonl", tasks).on("slurm", script).exits(130);
+}
+
+#[test]
+fn a_cut_link_is_mended_and_no_task_runs_twice() {
+    let sandbox = installed("");
+    let script = format!(
+        "coaster run --output out/{{}} --range 1-300 -- 'echo {{}} >>~/ran; seq {{}}000 >out/{{}}; echo hello {{}}' & core=$!
+        await '[ $(wc -l <ran) -gt 50 ]'; touch offline; {CUT}; await 'coaster status | grep unreachable'; rm offline
+        await '[ $(wc -l <ran) -gt 200 ]'
+        # The next login lands on another login node than the relay's.
+        sed -i 's/\"host\":\"[^\"]*\"/\"host\":\"login2\"/; s/\"addresses\":[^]]*]/\"addresses\":[\"127.0.0.2\"]/' far*/.coaster/*/access/owner.1; {CUT}
+        wait $core && sort ran | uniq -d && for n in $(seq 300); do seq ${{n}}000 | cmp - out/$n; done"
+    );
+    assert_hellos(&sandbox.on("slurm", &script).exits(0).says("connected again").stdout, 300);
+    assert_eq!(sandbox.column("attempts"), [1; 300]);
+}
+
+#[test]
+fn a_refused_login_is_not_repeated_until_the_user_logs_in() {
+    let sandbox = installed("");
+    let script = format!(
+        "coaster run -- 'touch ~/up; until [ -e ~/go ]; do sleep 0.02; done; echo once' & core=$!
+        await '[ -e up ]'; touch locked; {CUT}; await 'coaster status | grep \"coaster login --site far\"'
+        touch go; coaster login --site far && exit 7; rm locked; coaster login --site far; wait $core"
+    );
+    assert_eq!(
+        sandbox
+            .on("slurm", &script)
+            .exits(0)
+            .says("the login failed: alice@head: Permission denied")
+            .stdout,
+        "once\n"
+    );
+    assert_eq!(sandbox.read("logins"), "attended\nBatchMode=yes\nattended\nattended\n");
+}
+
+#[test]
+fn an_abandoned_relay_cancels_its_pilots_and_exits() {
+    let script = "coaster run --range 1-99 -- 'touch ~/up; sleep 300 # {}' & await '[ -e up ]'; kill -9 $!
+        relay=$(grep -oP '\"pid\":\\K\\d+' far*/.coaster/*/access/owner.1); await \"gone $relay\"; squeue -h";
+    assert_eq!(installed("orphan_timeout = '1s'").on("slurm", script).exits(0).stdout, "");
+}
+
+#[test]
+fn ctrl_c_reaches_the_remote_queue() {
+    let script = "set -m; coaster run --range 1-99 -- 'touch ~/up; sleep 300 # {}' & await '[ -e up ]'; kill -INT -$!; wait $!";
+    installed("").on("slurm", script).exits(130);
+}
+
+#[test]
+fn each_failure_names_its_cause_and_other_sites_carry_on() {
+    for (before, options, words) in [
+        ("", "--set ssh=nowhere", "cannot log in to nowhere: ssh: Could not resolve hostname"),
+        ("touch locked", "", "Permission denied"),
+        ("", "--set ssh_command=no-such-ssh", "no-such-ssh: not found"),
+        ("", "--set remote_command=coaster-absent", "coaster does not run on head"),
+        ("", "--set workdir=/dev/null/x", "cannot copy coaster to head: mkdir"),
+        (
+            "ln -s $(which coaster) there",
+            "--set remote_command=./there --scheduler torque",
+            "`qsub` is not on PATH",
+        ),
+    ] {
+        laptop("")
+            .on("slurm", &format!("{before}\ncoaster run {options} -- true"))
+            .exits(2)
+            .says(words);
+    }
+    // A limit on the size of files stands in for a full disk.
+    let full = laptop("");
+    full.write(
+        "../bin/small-ssh",
+        "#!/bin/bash\nulimit -f 100; trap '' XFSZ; exec bash -c \"${@: -1}\"",
+    )
+    .ok("chmod +x ../bin/small-ssh");
+    full.sh("coaster run --set ssh_command=small-ssh -- true")
+        .exits(2)
+        .says("File too large")
+        .says("quota");
+    assert_eq!(full.ok("find far* -type f"), "");
+    laptop("[site.near]\nscheduler = 'local'")
+        .on("slurm", "touch locked; coaster run -- true")
+        .exits(0)
+        .says("Permission denied");
+}
+
+#[test]
+fn a_dry_run_shows_the_remote_scripts() {
+    let sandbox = installed("");
+    let ran = sandbox.on("slurm", "coaster run --dry-run -- true; ls -A far*/.coaster").exits(0);
+    assert!(
+        ran.stdout.contains("#SBATCH --ntasks-per-node=8")
+            && ran.stdout.ends_with("\"${coaster_options[@]}\"\n"),
+        "{}",
+        ran.stdout
+    );
+    assert!(sandbox.calls("sbatch").is_empty());
+}

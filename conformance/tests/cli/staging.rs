@@ -1,0 +1,89 @@
+//! Declared inputs and outputs, copied or shared, with no ssh in between.
+
+use serde_json::json;
+
+use crate::support::Sandbox;
+
+const COPY: &str = "coaster run -j 2 --set staging=copy";
+
+#[test]
+fn files_and_folders_go_to_a_private_directory_and_come_back_with_their_modes() {
+    let sandbox = Sandbox::new();
+    let task = json!({
+        "command": "ls -A; test \"$PWD\" != ~/job; tools/make >out/deep/a; chmod 640 out/deep/a; mkdir -p tree/empty; cp 'a b' tree/; echo x >>'a b'; : >none",
+        "cwd": "job", "inputs": ["tools", "./a b"], "outputs": ["out/deep/a", "tree", "none"],
+    });
+    let script = format!(
+        "mkdir -p job/tools tmp; cd job; echo 'echo made' >tools/make; chmod +x tools/make; head -c 300000 /dev/urandom >'a b'; cp 'a b' undeclared; cd
+        TMPDIR=~/tmp {COPY} t.jsonl; cd job; cmp 'a b' tree/'a b' && cmp 'a b' undeclared; cat out/deep/a; stat -c %a out/deep/a; ls -A . tree ../tmp"
+    );
+    let listed = sandbox.write("t.jsonl", task.to_string()).ok(&script).replace('\n', ",");
+    assert_eq!(
+        listed,
+        "a b,out,tools,made,640,.:,a b,none,out,tools,tree,undeclared,,../tmp:,,tree:,a b,empty,"
+    );
+}
+
+#[test]
+fn templates_declare_files_and_an_output_is_there_when_its_task_is_done() {
+    let script = format!(
+        "for n in $(seq 50); do echo $n >\"$n $'\\xff'.in\"; done; touch $'\\xff.in'
+        {COPY} --input {{}} --output {{.}}.out -- 'cp {{}} {{.}}.out; echo {{.}}' ::: *.in | while read -r name; do cmp \"$name\".{{in,out}} && echo same; done | uniq -c"
+    );
+    assert_eq!(Sandbox::new().ok(&script).trim(), "51 same");
+}
+
+#[test]
+fn a_missing_file_fails_its_task_and_a_failed_task_brings_nothing_back() {
+    let tasks = [
+        json!({"command": "true", "inputs": "absent"}),
+        json!({"command": "true", "outputs": "forgotten"}),
+        json!({"command": "touch half; false", "outputs": "half"}),
+    ];
+    for (staging, leaves_half) in [("copy", false), ("shared", true)] {
+        let sandbox = Sandbox::new();
+        sandbox.write("t.jsonl", tasks.iter().map(|task| format!("{task}\n")).collect::<String>());
+        sandbox.sh(&format!("coaster run -j 2 --set staging={staging} t.jsonl")).exits(1);
+        let missing = |file| format!("{file}: No such file or directory (os error 2)");
+        assert_eq!(
+            sandbox.column("error"),
+            [missing("input absent"), missing("output forgotten"), "exit code 1".into()]
+        );
+        assert_eq!(sandbox.path("half").exists(), leaves_half);
+    }
+}
+
+#[test]
+fn a_path_that_leaves_the_directory_is_refused() {
+    let sandbox = Sandbox::new();
+    for path in ["../up", "/etc/passwd", "a/../../b", ".", ""] {
+        sandbox.write("t.jsonl", json!({"command": "true", "outputs": [path]}).to_string());
+        sandbox.sh(&format!("{COPY} t.jsonl")).exits(2).says("t.jsonl:1: the declared file");
+    }
+    sandbox.ok("mkdir job outside; touch outside/secret; ln -s ../outside job/door");
+    for task in [
+        "--input door/secret -- true",
+        "--output leak -- ln -s ~/outside/secret leak",
+        "--output door/new -- touch door/new",
+    ] {
+        sandbox
+            .sh(&format!("cd job; {COPY} {task}"))
+            .exits(1)
+            .says("leads out of the task's directory");
+    }
+    assert_eq!(sandbox.ok("ls outside"), "secret\n");
+}
+
+#[test]
+fn the_cache_keeps_to_its_size() {
+    let script = format!(
+        "mkdir tmp; for n in $(seq 40); do head -c 1M /dev/zero >$n; done
+        TMPDIR=~/tmp {COPY} --set cache_size=4M --input {{}} --range 1-40 -- 'ls .. | grep -vc task; wc -c <{{}} >&2' | sort -n | tail -1"
+    );
+    let ran = Sandbox::new().sh(&script).exits(0);
+    assert!(
+        ran.stdout.trim().parse::<u32>().unwrap() <= 8
+            && ran.stderr.matches("1048576").count() == 40,
+        "{ran:?}"
+    );
+}
