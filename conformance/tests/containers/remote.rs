@@ -46,7 +46,7 @@ fn one_run_uses_slurm_and_grid_engine_together() {
         r#"for kind in slurm sge; do printf '[site.%s]\nscheduler = "%s"\nssh = "%s"\n' $kind $kind $kind; done >sites.toml
         coaster run -q --range 1-200 -- 'until [ -e ~/go ]; do sleep 0.2; done # {}' & core=$!
         until coaster status 2>&1 | grep -q '32 running'; do sleep 0.2; done
-        ssh slurm touch go; ssh sge touch go; wait $core && coaster results --format csv | cut -d, -f9 | sort -u"#,
+        { ssh slurm touch go; ssh sge touch go; } >/dev/null; wait $core && coaster results --format csv | cut -d, -f9 | sort -u"#,
     );
     assert_eq!((ran.code, &*ran.stdout), (0, "sge\nsite\nslurm\n"), "{}", ran.stderr);
     assert!(clusters.iter().all(|cluster| cluster.queue().is_empty()));
