@@ -8,6 +8,7 @@
 pub mod cli;
 pub mod engine;
 pub mod problem;
+pub mod report;
 pub mod scheduler;
 pub mod service;
 pub mod site;

@@ -1,5 +1,13 @@
-//! Judges Coaster from outside: the simulator, and the checks that an operator runs on a site.
+//! Judges Coaster from outside: the checks that an operator runs on a site, and the simulator.
 //!
 //! Every item is internal to the Coaster workspace, and may change in any release.
 
+mod checks;
+mod cli;
+mod forecast;
+mod mock;
+mod report;
 pub mod sim;
+mod suite;
+
+pub use cli::main;

@@ -6,9 +6,13 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     let called = PathBuf::from(env::args_os().next().unwrap_or_default());
-    match called.file_name().and_then(|name| name.to_str()) {
-        Some("coaster-worker") => coaster_worker::main(),
-        Some(name) if lrm_mocks::answers_to(name) => lrm_mocks::main(),
-        _ => coaster_core::cli::main(env::args_os()),
+    // Pilots and relays start this file by its own path.
+    let is_part_of_a_run =
+        env::args_os().nth(1).is_some_and(|word| word == "worker" || word == "relay");
+    match called.file_name().and_then(|name| name.to_str()).unwrap_or_default() {
+        "coaster-worker" => coaster_worker::main(),
+        name if lrm_mocks::answers_to(name) => lrm_mocks::main(),
+        name if name == "coaster" || is_part_of_a_run => coaster_core::cli::main(env::args_os()),
+        _ => conformance::main(),
     }
 }

@@ -51,13 +51,13 @@ pub(super) struct StatusArgs {
 
 pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
     let mut run = arguments.which.open().await?;
-    let RunStatus { state, reason, status: Status { tasks, sites } } =
+    let RunStatus { state, reason, job_prefix, status: Status { tasks, sites } } =
         match run.ask(Query::Status).await? {
             Answer::Status(status) => status,
             other => return Err(other.unexpected()),
         };
     let json = serde_json::json!({
-        "run": run.dir.to_string(), "state": state, "reason": reason, "tasks": tasks, "sites": sites,
+        "run": run.dir.to_string(), "state": state, "reason": reason, "job_prefix": job_prefix, "tasks": tasks, "sites": sites,
     });
     if arguments.json {
         return print(format!("{json}\n"));

@@ -33,7 +33,7 @@ pub struct SiteArgs {
 }
 
 impl SiteArgs {
-    pub(super) fn file(&self) -> Option<PathBuf> {
+    pub fn file(&self) -> Option<PathBuf> {
         let named =
             std::env::var_os("COASTER_SITES").filter(|path| !path.is_empty()).map(PathBuf::from);
         let nearby = Some(Path::new("sites.toml")).filter(|path| path.exists());
@@ -66,7 +66,7 @@ impl SiteArgs {
         Ok(sites)
     }
 
-    fn apply(&self, site: &mut Settings) -> Result<()> {
+    pub fn apply(&self, site: &mut Settings) -> Result<()> {
         for (key, value) in
             [("scheduler", &self.scheduler), ("queue", &self.queue), ("account", &self.account)]
         {

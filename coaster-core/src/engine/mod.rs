@@ -163,6 +163,10 @@ impl Engine {
         self.out.seal();
     }
 
+    pub fn job_prefix(&self) -> &str {
+        &self.config.job_prefix
+    }
+
     pub fn poll_action(&mut self) -> Option<Action> {
         self.out.actions.pop_front()
     }

@@ -41,6 +41,7 @@ pub(super) struct SiteState {
     pub(super) running: u32,
     /// By pilots that have ended.
     pub(super) node_seconds: f64,
+    pub(super) pilots_ended: u32,
     /// From order to first worker, for the latest pilot.
     pub(super) queue_wait: Duration,
     pub(super) surplus_since: Option<Time>,
@@ -70,6 +71,7 @@ impl SiteState {
             slots: 0,
             running: 0,
             node_seconds: 0.0,
+            pilots_ended: 0,
             queue_wait: Duration::ZERO,
             surplus_since: None,
             has_warned_of_grant: false,
@@ -266,6 +268,7 @@ impl Engine {
             return;
         };
         pilot.record.ended = Some(self.now);
+        self.sites[pilot.site.0].pilots_ended += u32::from(pilot.record.job.is_some());
         let ran = pilot.record.started.map_or(Duration::ZERO, |start| self.now.since(start));
         self.sites[pilot.site.0].node_seconds += ran.as_secs_f64() * f64::from(pilot.record.nodes);
         self.out.record(Record::Pilot(pilot.record.clone()));

@@ -56,6 +56,8 @@ pub struct SiteStatus {
 pub struct PilotCounts {
     pub queued: u32,
     pub running: u32,
+    /// Of those that the scheduler accepted.
+    pub ended: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -91,6 +93,7 @@ impl Engine {
         let pilots = PilotCounts {
             queued: self.pilots_of(site).filter(|pilot| pilot.is_on_order()).count() as u32,
             running: self.pilots_of(site).filter(|p| p.stage == Stage::Working).count() as u32,
+            ended: state.pilots_ended,
         };
         let is_capped = state.site.max_tasks.is_some_and(|cap| state.running >= cap.get());
         let reasons = [
@@ -115,7 +118,7 @@ impl Engine {
             reasons.into_iter().flatten().reduce(|all, next| format!("{all}; {next}"));
         if waiting.is_none() && state.running < state.slots.max(1) && self.tally.queued == 0 {
             waiting = Some("no task is waiting".to_owned());
-        } else if waiting.is_none() && pilots == PilotCounts::default() && state.slots == 0 {
+        } else if waiting.is_none() && pilots.queued + pilots.running == 0 && state.slots == 0 {
             waiting = Some("no waiting task calls for a pilot here".to_owned());
         }
         SiteStatus {

@@ -199,12 +199,14 @@ fn node_facts(nodes: impl IntoIterator<Item = (u32, u32, Option<u64>)>) -> Facts
         *total = total.saturating_add(count);
         *least = least.iter().copied().chain(memory).min();
     }
+    let nodes = by_cores.values().map(|&(count, _)| count).reduce(u32::saturating_add);
     let commonest = by_cores.iter().rev().max_by_key(|(_, (count, _))| count);
     Facts {
         cores: commonest.map(|(&cores, _)| cores),
         memory: commonest.and_then(|(_, &(_, memory))| memory),
         most_cores: by_cores.keys().copied().max(),
-        max_nodes: by_cores.values().map(|&(count, _)| count).reduce(u32::saturating_add),
+        nodes,
+        max_nodes: nodes,
         ..Facts::default()
     }
 }

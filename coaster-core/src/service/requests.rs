@@ -46,6 +46,7 @@ pub struct RunStatus {
     pub state: RunState,
     /// Why it stopped.
     pub reason: Option<String>,
+    pub job_prefix: String,
     pub status: Status,
 }
 
@@ -90,6 +91,7 @@ fn stored_status(store: &Store) -> Result<RunStatus> {
     Ok(RunStatus {
         state,
         reason,
+        job_prefix: store.run()?.job_prefix,
         status: Status { tasks: store.tally()?, sites: sites.collect() },
     })
 }
@@ -114,6 +116,7 @@ impl Service {
                 let status = RunStatus {
                     state: RunState::Running,
                     reason: None,
+                    job_prefix: self.engine.job_prefix().to_owned(),
                     status: self.engine.status(),
                 };
                 let _ = answer.send(Ok(Answer::Status(status)));

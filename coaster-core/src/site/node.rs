@@ -19,6 +19,8 @@ pub struct Facts {
     pub most_cores: Option<u32>,
     pub memory: Option<u64>,
     pub max_time: Option<Duration>,
+    /// How many the queue has, and how many of them a job may have.
+    pub nodes: Option<u32>,
     pub max_nodes: Option<u32>,
     /// For a whole job.
     pub max_cores: Option<u32>,
@@ -29,6 +31,7 @@ pub struct Facts {
 pub struct Offer {
     /// As it was found to be.
     pub scheduler: SchedulerKind,
+    pub facts: Facts,
     /// To ask for on each node.
     pub cores: Option<u32>,
     /// What a node is expected to hold.
@@ -92,6 +95,7 @@ impl Site {
         let node = |cores| self.with_slots(cores, memory, self.gpus_per_node.unwrap_or(0));
         Ok(Offer {
             scheduler: self.scheduler,
+            facts: facts.clone(),
             cores,
             node: node(cores.unwrap_or(1)),
             largest: node(cores.unwrap_or(u32::MAX)),

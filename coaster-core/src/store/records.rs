@@ -1,10 +1,12 @@
-//! Writing down what the engine records.
+//! Writing down what the engine records, and reading its pilots and workers back.
 
-use coaster_worker::protocol::Exit;
+use std::time::Duration;
+
+use coaster_worker::protocol::{Exit, PilotId, Size, WorkerId};
 use rusqlite::params;
 
 use super::Store;
-use crate::engine::{Record, State, TaskResult};
+use crate::engine::{PilotRecord, Record, State, TaskResult, WorkerRecord};
 use crate::problem::Result;
 use crate::units::Time;
 
@@ -67,6 +69,51 @@ impl Store {
         Ok(())
     }
 
+    pub fn pilots(&self) -> Result<Vec<PilotRecord>> {
+        self.all("SELECT * FROM pilots ORDER BY id", |row| {
+            Ok(PilotRecord {
+                id: PilotId(row.get(0)?),
+                site: row.get(1)?,
+                first: PilotId(row.get(2)?),
+                element: row.get(3)?,
+                job: row.get(4)?,
+                nodes: row.get(5)?,
+                walltime: time(row, 6)?.map(|time| time.0),
+                ordered: time(row, 7)?.unwrap_or_default(),
+                submitted: time(row, 8)?,
+                started: time(row, 9)?,
+                ended: time(row, 10)?,
+            })
+        })
+    }
+
+    pub fn workers(&self) -> Result<Vec<WorkerRecord>> {
+        self.all("SELECT * FROM workers ORDER BY joined", |row| {
+            Ok(WorkerRecord {
+                id: WorkerId(row.get(0)?),
+                site: row.get(1)?,
+                pilot: row.get::<_, Option<u32>>(2)?.map(PilotId),
+                node: row.get(3)?,
+                capacity: Size {
+                    slots: row.get(4)?,
+                    cores: row.get(5)?,
+                    memory: row.get::<_, i64>(6)? as u64,
+                    gpus: row.get(7)?,
+                },
+                joined: time(row, 8)?.unwrap_or_default(),
+                left: time(row, 9)?,
+            })
+        })
+    }
+
+    pub(super) fn all<T>(
+        &self,
+        sql: &str,
+        read: impl FnMut(&rusqlite::Row) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        self.db.prepare(sql)?.query_and_then([], read)?.collect()
+    }
+
     fn add_result(&mut self, result: TaskResult) -> Result<()> {
         let (worker, outcome) = result.last.unzip();
         let outcome = outcome.as_ref();
@@ -108,4 +155,8 @@ impl Store {
         self.db.prepare_cached(sql)?.execute(values)?;
         Ok(())
     }
+}
+
+fn time(row: &rusqlite::Row, column: usize) -> Result<Option<Time>> {
+    Ok(row.get::<_, Option<f64>>(column)?.map(Duration::try_from_secs_f64).transpose()?.map(Time))
 }

@@ -106,7 +106,8 @@ impl<'a> Checker<'a> {
     }
 
     fn require(&mut self, invariant: Invariant, holds: bool, what: impl FnOnce() -> String) {
-        if !holds && self.violation.is_none() {
+        let what_ends_it = invariant == Invariant::End;
+        if !holds && self.violation.is_none() && (!self.scenario.is_forecast || what_ends_it) {
             self.violation = Some(Violation {
                 invariant,
                 seed: self.scenario.seed,
@@ -134,8 +135,17 @@ impl<'a> Checker<'a> {
                 || format!("site {site} has used {hours} node-hours"),
             );
         }
-        let idle = self.idleness.overdue(now, engine, workers);
+        let idle = (!self.scenario.is_forecast)
+            .then(|| self.idleness.overdue(now, engine, workers))
+            .flatten();
         self.require(Invariant::Idle, idle.is_none(), || idle.unwrap_or_default());
+        let wait = self
+            .scenario
+            .places
+            .iter()
+            .map(|place| place.profile.delays.queue_wait.0)
+            .max()
+            .unwrap_or_default();
         let longest = self
             .scenario
             .batches
@@ -143,9 +153,11 @@ impl<'a> Checker<'a> {
             .map(|batch| *batch.duration.end())
             .max()
             .unwrap_or_default();
-        self.require(Invariant::End, now < self.last_result + PATIENCE + 4 * longest, || {
-            format!("no progress: {:?}", engine.status())
-        });
+        self.require(
+            Invariant::End,
+            now < self.last_result + PATIENCE + 4 * (longest + wait),
+            || format!("no progress: {:?}", engine.status()),
+        );
     }
 
     pub(super) fn engine_acts(&mut self, action: &Action) {
@@ -280,7 +292,9 @@ impl<'a> Checker<'a> {
     }
 
     pub(super) fn worker_changed(&mut self, index: usize, worker: &Worker) {
-        self.idleness.update(index, worker, self.now);
+        if !self.scenario.is_forecast {
+            self.idleness.update(index, worker, self.now);
+        }
     }
 
     pub(super) fn conclude(

@@ -24,7 +24,7 @@ use store::{Store, StoreStep};
 use worker::{Step, Worker};
 
 /// The engine takes the time zero for "never".
-const START: Duration = Duration::from_secs(1000);
+const START: Duration = Duration::from_hours(1);
 
 enum Happening {
     Engine(Event),

@@ -18,6 +18,8 @@ pub struct Scenario {
     /// The batches' tasks come in random order, not one batch after another.
     pub is_shuffled: bool,
     pub max_running: Option<u32>,
+    /// Only a run that never ends is an error.
+    pub is_forecast: bool,
     /// Prints all that the engine is told and does.
     pub is_traced: bool,
     /// Changes what the engine does, to show that a checker notices.
@@ -86,6 +88,7 @@ impl Place {
             most_cores: Some(nodes.cores),
             memory: Some(nodes.memory_mb << 20),
             max_time: queue.max_time.map(|span| span.0),
+            nodes: Some(nodes.count),
             max_nodes: queue.max_nodes.into_iter().chain([nodes.count]).min(),
             max_cores: queue.max_cores,
         })

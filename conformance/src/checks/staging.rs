@@ -1,0 +1,41 @@
+use coaster_core::site::Staging;
+
+use super::{Check, Finding, of_pool};
+use crate::suite::pool::{FILE_SIZE, FILE_TASKS, FileTrip};
+use crate::suite::{Halt, Subject, Suite, Trial};
+
+pub(super) const CHECK: Check =
+    of_pool("staging", "files arrive intact, and the cost per file", judge);
+
+const MOST_MILLIS: f64 = 40.0;
+
+fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
+    let trip = suite
+        .pool(subject)?
+        .files
+        .as_ref()
+        .ok_or(Halt::DoesNotApply("nothing is copied to this remote site"))?;
+    let FileTrip { plain, staged, is_finished, errors } = trip;
+    let millis =
+        1000.0 * (staged.seconds - plain.seconds).max(0.0) / f64::from(2 * staged.done.max(1));
+    let rate = f64::from(staged.done) * FILE_SIZE as f64 / staged.seconds / 1000.0;
+    let finding = Finding::new(
+        format!("{} of {FILE_TASKS} intact, {millis:.1} ms a file", staged.done),
+        format!("all intact, under {MOST_MILLIS} ms a file"),
+    )
+    .because([format!(
+        "tasks with {} KiB in and out took {:.1} s, and {:.1} s without: {rate:.0} kB/s each way",
+        FILE_SIZE >> 10,
+        staged.seconds,
+        plain.seconds
+    )])
+    .because(Some(errors.clone()).filter(|errors| !errors.is_empty()));
+    let dominates = millis > MOST_MILLIS && staged.seconds > 2.0 * plain.seconds;
+    Ok(match subject.site.staging() {
+        Staging::Shared if staged.done < FILE_TASKS && *is_finished => finding.fail("files do not pass through the shared directory in time").set("staging", "copy"),
+        Staging::Copy if staged.done < FILE_TASKS && *is_finished => finding.fail("files are lost or damaged; check the space in $TMPDIR on the nodes"),
+        Staging::Copy if dominates => finding.fail(format!("staging dominates, since the link carries only {rate:.0} kB/s: keep the data on the cluster, in `workdir`")).set("staging", "shared"),
+        Staging::Shared if dominates => finding.warn("the shared file system is slow for small files"),
+        _ => finding,
+    })
+}

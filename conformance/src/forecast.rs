@@ -1,0 +1,169 @@
+//! `forecast`: a workload in the simulator. The limiting factor is the limit whose lifting helps most.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use coaster_core::cli::SiteArgs;
+use coaster_core::engine::{Ending, misfit};
+use coaster_core::problem::{At, Problem, Result};
+use coaster_core::service::{block_on, is_missing, offer_of};
+use coaster_core::site::{Facts, Settings, Site};
+use coaster_core::text::count;
+use coaster_core::units::Span;
+use lrm_mocks::{Profile, profile};
+
+use crate::mock::MockArgs;
+use crate::sim::{Batch, Outcome, Place, Scenario, simulate};
+
+const START_OF_A_TASK: Duration = Duration::from_millis(2);
+const LARGEST_CLUSTER: u32 = 50_000;
+
+#[derive(clap::Args)]
+pub(crate) struct ForecastArgs {
+    /// How many one-core tasks
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=5_000_000))]
+    tasks: u32,
+    /// How long each takes
+    #[arg(long, value_name = "D")]
+    time: Span,
+    /// How long a pilot waits in the queue [default: 0s, or the mock's]
+    #[arg(long, value_name = "D")]
+    queue_wait: Option<Span>,
+    #[command(flatten)]
+    sites: SiteArgs,
+    #[command(flatten)]
+    mock: MockArgs,
+}
+
+type Lift = fn(&mut Place);
+
+fn four_times(number: NonZeroU32) -> NonZeroU32 {
+    number.saturating_mul(const { NonZeroU32::new(4).unwrap() })
+}
+
+const LIMITS: [(&str, Lift); 8] = [
+    ("max_tasks", |place| place.site.max_tasks = None),
+    ("max_submit_rate", |place| place.site.max_submit_rate = None),
+    ("max_queued_pilots", |place| place.site.max_queued_pilots = None),
+    ("tasks_per_node", |place| place.site.tasks_per_node = None),
+    ("max_pilots", |place| place.site.max_pilots = four_times(place.site.max_pilots)),
+    ("pilot_time", |place| place.site.pilot_time.0 *= 4),
+    ("the scheduler's delays", |place| place.profile.delays = profile::Delays::default()),
+    ("the size of the cluster", |place| {
+        place.site.max_pilots = four_times(place.site.max_pilots);
+        place.profile.nodes.count = (place.profile.nodes.count * 4).min(LARGEST_CLUSTER);
+    }),
+];
+
+/// A cluster like the one that the site's scheduler describes.
+fn real_place(settings: &Settings) -> Result<Place> {
+    let mut site = settings.site()?;
+    let offer = match site.ssh.is_none() && is_missing(&site) && site.cores_per_node.is_some() {
+        true => site.offer(&Facts::default())?,
+        false => block_on(offer_of(settings))?,
+    };
+    site.scheduler = offer.scheduler;
+    let mut profile = Profile::load("slurm", &["delays.submit=100ms"]).map_err(Problem::new)?;
+    profile.nodes.count = offer
+        .facts
+        .nodes
+        .unwrap_or(offer.max_pilots.max(1).saturating_mul(offer.max_nodes))
+        .min(LARGEST_CLUSTER);
+    profile.nodes.cores = offer.facts.cores.max(offer.cores).unwrap_or(1);
+    profile.nodes.memory_mb = offer
+        .facts
+        .memory
+        .max(site.memory_per_node.map(|size| size.0))
+        .map_or(1 << 20, |bytes| bytes >> 20);
+    profile.nodes.gpus = offer.node.gpus;
+    site.cores_per_node = offer.cores.and_then(NonZeroU32::new);
+    profile.queues[0] = profile::Queue {
+        name: "queue".to_owned(),
+        max_time: offer.facts.max_time.map(profile::Span),
+        max_nodes: offer.facts.max_nodes,
+        ..Default::default()
+    };
+    Ok(Place::new(site, profile))
+}
+
+fn assumptions(Place { site, profile, .. }: &Place) -> String {
+    let (Site { name, .. }, delays) = (site, &profile.delays);
+    format!(
+        "  site {name}: {} of {}, all free; {} a submission, {} in the queue, {} to boot\n",
+        count(profile.nodes.count, "node"),
+        count(profile.nodes.cores, "core"),
+        Span(delays.submit.0),
+        Span(delays.queue_wait.0),
+        Span(delays.boot.0),
+    )
+}
+
+pub(crate) fn forecast(arguments: &ForecastArgs) -> Result<String> {
+    let mut places = Vec::new();
+    for settings in arguments.mock.sites(&arguments.sites)? {
+        let mut place = match arguments.mock.profile()? {
+            Some(profile) => Place::new(settings.site()?, profile),
+            None => real_place(&settings).at(format_args!("site {}", settings.name))?,
+        };
+        if !place.site.is_batch() {
+            return Err(Problem::new(format!("site {} has no pilots to forecast", settings.name))
+                .remedy("name a batch scheduler"));
+        }
+        let queue = place
+            .profile
+            .queues
+            .iter()
+            .position(|queue| Some(&queue.name) == place.site.queue.as_ref());
+        place.profile.queues.swap(0, queue.unwrap_or(0));
+        place.profile.delays.queue_wait = arguments
+            .queue_wait
+            .map_or(place.profile.delays.queue_wait, |wait| profile::Span(wait.0));
+        place.latency = Duration::from_millis(if place.site.ssh.is_some() { 50 } else { 0 });
+        places.push(place);
+    }
+    let mut batch = Batch::new(arguments.tasks, arguments.time.0 + START_OF_A_TASK);
+    batch.wants.time = Some(arguments.time.0);
+    let offers: Vec<_> = places.iter().map(Place::offer).collect::<Result<_>>()?;
+    misfit(&batch.wants, places.iter().map(|place| &place.site).zip(offers.iter().map(Some)))
+        .map_or(Ok(()), Err)?;
+    let scenario =
+        Scenario { places, batches: vec![batch], is_forecast: true, ..Scenario::default() };
+    let run = |scenario: &Scenario| simulate(scenario).map_err(Problem::new);
+    let Outcome { ending, duration, tasks, sites, .. } = run(&scenario)?;
+
+    // A limit counts if lifting it saves a tenth, and a later one only if it saves a tenth more.
+    let mut factor =
+        ("the time of one task; nothing else holds the work back".to_owned(), duration);
+    for (name, lift) in LIMITS {
+        let mut lifted = scenario.clone();
+        lifted.places.iter_mut().for_each(lift);
+        if format!("{lifted:?}") != format!("{scenario:?}")
+            && let Ok(faster) = run(&lifted)
+            && faster.duration < factor.1.mul_f64(0.9)
+        {
+            factor = (
+                format!("{name}; eased, the run would take {}", Span(faster.duration)),
+                faster.duration,
+            );
+        }
+    }
+    if tasks.done < tasks.total() {
+        let why = if let Ending::Stopped(problem) = ending {
+            problem.one_line()
+        } else {
+            "tasks outlast their pilots; raise pilot_time".to_owned()
+        };
+        factor.0 = format!("only {} would be done: {why}", count(tasks.done, "task"));
+    }
+    Ok(format!(
+        "duration: {} ({:.1} s)\npilots: {}\nnode-hours: {:.2}\nlimiting factor: {}\nassumptions:\n  every task takes one core for {}, which --time declares, and {} to start; none fails\n{}",
+        Span(duration),
+        duration.as_secs_f64(),
+        sites.iter().map(|site| site.pilots_started).sum::<u32>(),
+        sites.iter().map(|site| site.node_seconds).sum::<f64>() / 3600.0,
+        factor.0,
+        arguments.time,
+        Span(START_OF_A_TASK),
+        scenario.places.iter().map(assumptions).collect::<String>(),
+    ))
+}
