@@ -34,7 +34,8 @@ fn main() {
 
     let script = format!(
         r#"{{ echo '{{"command": "head -c 2G /dev/zero >big", "outputs": "big"}}'; await '[ -e big ]'
-          for pid in $(pgrep -f "$HOME/far.* (serve|worker)|^coaster run"); do
+          for pid in $(grep -ls "^HOME=$HOME" -z /proc/*/environ | cut -d/ -f3); do
+            grep -qszxE 'run|relay|worker' /proc/$pid/cmdline || continue
             echo $(tr '\0' '\n' </proc/$pid/cmdline | sed -n 2p) $(grep VmHWM /proc/$pid/status); done >peaks
         }} | coaster run {SITE} --jsonl -; stat -c '%s bytes' big; cat peaks"#
     );

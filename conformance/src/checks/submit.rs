@@ -48,7 +48,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         .because(listed.iter().map(|job| job.record.clone()));
     let wants_array = subject.site.arrays && subject.site.submit.is_none();
     Ok(match () {
-        () if listed.is_empty() => finding.fail("the scheduler lists no job by the name given; with `custom`, put {name} into `submit`"),
+        () if listed.is_empty() => finding.fail("the scheduler lists no job by the name given; with `custom`, put {name} into `submit`, and let `status` list names"),
         () if !left.is_empty() => finding.fail("cancelling does not work; cancel these jobs by hand, and check `cancel` if the site has it"),
         () if wants_array && !as_array => finding.warn("the site refuses arrays, so each run first tries one in vain").set("arrays", false),
         () => finding,

@@ -88,12 +88,15 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Direct> {
     if !have_left? {
         return Err(suite.busy(subject));
     }
-    let times = times?;
+    let (times, jobs) = (times?, ran.trim().parse().unwrap_or(0));
+    if jobs == 0 {
+        return Err(Halt::CouldNotRun("no plain job ran, so there is nothing to compare with".to_owned()));
+    }
     let mut spans = times.lines().map(|line| {
         line.split_once(' ')
             .and_then(|(start, end)| Some(end.parse::<f64>().ok()? - start.parse::<f64>().ok()?))
     });
     let rates = [SINGLES, GROUP, GROUP]
         .map(|jobs| spans.next().flatten().map(|span| f64::from(jobs) / span));
-    Ok(Direct { rates, jobs: ran.trim().parse().unwrap_or(0), seconds })
+    Ok(Direct { rates, jobs, seconds })
 }

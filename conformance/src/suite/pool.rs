@@ -27,8 +27,8 @@ pub(crate) const FILE_SIZE: usize = 16 << 10;
 const FACTS: &str = r#"say() { echo fact "$@"; }
 say setup "${PROBE_SETUP:-did-not-run}"; [ -e "$1" ] && say shared yes || say shared no
 say open_files "$(ulimit -Hn)"; say processes "$(ulimit -u)"; [ -w "${TMPDIR:-/tmp}" ] && say tmp yes || say tmp no
-sockets=$(ls -l /proc/$PPID/fd); while read -r _ _ peer state _ _ _ _ _ inode _; do
-[[ $state = 01 && $sockets = *"socket:[$inode]"* ]] && say peer "$peer"; done </proc/net/tcp; true"#;
+sockets=$(ls -l /proc/$PPID/fd); grep ' 01 ' /proc/net/tcp | while read -r _ _ peer _ _ _ _ _ _ inode _; do
+[[ $sockets = *"socket:[$inode]"* ]] && say peer "$peer"; done; true"#;
 
 pub(crate) struct Pool {
     pub(crate) began: f64,

@@ -11,6 +11,7 @@ mod requests;
 mod schedulers;
 mod site_files;
 mod staging;
+mod suite;
 #[path = "../support/mod.rs"]
 mod support;
 mod swift;

@@ -4,6 +4,7 @@
 mod cluster;
 mod remote;
 mod scenarios;
+mod suite;
 #[allow(dead_code)]
 #[path = "../support/mod.rs"]
 mod support;

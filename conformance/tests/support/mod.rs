@@ -163,3 +163,22 @@ pub(crate) fn assert_hellos(stdout: &str, count: u32) {
     let expected: String = (1..=count).map(|number| format!("hello {number}\n")).collect();
     assert!(sorted(stdout) == sorted(&expected), "expected {count} hellos, each once:\n{stdout}");
 }
+
+/// Checks whose warnings are about speed, which on a loaded machine is no fault of the site's.
+const TIMED: [&str; 5] = ["fill", "ramp-up", "submit-rate", "throughput", "staging"];
+
+/// Holds a JSON report to this: the checks named do not apply, and all others pass.
+#[track_caller]
+pub(crate) fn assert_ready(report: &str, not_applying: &[&str]) {
+    let report: Value = serde_json::from_str(report).unwrap();
+    let rows = report["checks"].as_array().unwrap();
+    assert!(!rows.is_empty() && rows.len().is_multiple_of(14), "{report:#}");
+    for row in rows {
+        let (name, verdict) = (row["name"].as_str().unwrap(), row["verdict"].as_str().unwrap());
+        let is_right = match not_applying.contains(&name) {
+            true => verdict == "skip" && row["applies"] == false,
+            false => verdict == "pass" || (verdict == "warn" && TIMED.contains(&name)),
+        };
+        assert!(is_right, "{row:#}");
+    }
+}

@@ -257,7 +257,9 @@ impl Remote {
                 .or(Err(Problem::new("it fell silent")))?;
             match message.or(Err(Problem::new("ssh has ended")))? {
                 FromRelay::Response(id, response) => {
-                    drop(self.calls.borrow_mut().remove(&id).map(|answer| answer.send(response)))
+                    if let Some(answer) = self.calls.borrow_mut().remove(&id) {
+                        let _ = answer.send(response);
+                    }
                 }
                 FromRelay::Opened(theirs, hello) => {
                     let (ours, (writer, frames)) =

@@ -1,0 +1,260 @@
+//! The conformance suite: it passes sound sites, fails unsound ones for the true cause, and is
+//! safe to start on a production machine.
+
+use serde_json::Value;
+
+use crate::support::{Sandbox, assert_ready};
+
+const SUITE: &str = "coaster-conformance --yes --json report.json";
+
+/// One test for each profile, with the checks that do not apply to it.
+macro_rules! profiles {
+    ($($profile:ident: $not_applying:expr,)*) => {
+        const PROFILES: &[&str] = &[$(stringify!($profile)),*];
+        $(#[test] fn $profile() { passes(stringify!($profile), &$not_applying) })*
+    };
+}
+
+mod sound {
+    use super::*;
+
+    fn passes(profile: &str, not_applying: &[&str]) {
+        let sandbox = Sandbox::new();
+        sandbox.ok(&format!("{SUITE} --mock {profile} --html report.html --junit report.xml"));
+        assert_ready(&sandbox.read("report.json"), not_applying);
+        assert_eq!(sandbox.read("report.xml").matches("<testcase ").count(), 14);
+        assert!(sandbox.read("report.html").contains(&format!("Packing on {profile}")));
+        assert_eq!(sandbox.ok("ls -A"), "report.html\nreport.json\nreport.xml\n");
+        sandbox.ok(&format!(
+            "kept={}/conformance; mkdir -p $kept; for file in *; do cp $file $kept/mock-{profile}.${{file#*.}}; done",
+            env!("CARGO_TARGET_TMPDIR")
+        ));
+    }
+
+    profiles! {
+        slurm: ["multi-site"],
+        pbspro: ["multi-site"],
+        torque: ["multi-site"],
+        sge: ["multi-site"],
+        pads: ["multi-site"],
+        orthros: ["multi-site"],
+        ranger: ["multi-site"],
+        mercury: ["multi-site"],
+        cray: ["multi-site"],
+        bgp: ["multi-site", "emission"],
+    }
+
+    #[test]
+    fn no_profile_is_left_out() {
+        assert_eq!(PROFILES, lrm_mocks::profile::Profile::names().collect::<Vec<_>>());
+    }
+}
+
+/// The row of a check that must fail with these options.
+#[track_caller]
+fn failure(sandbox: &Sandbox, check: &str, options: &str) -> Value {
+    sandbox.sh(&format!("{SUITE} --only {check} --write-sites cured.toml {options}")).exits(1);
+    let report: Value = serde_json::from_str(&sandbox.read("report.json")).unwrap();
+    let rows = report["checks"].as_array().unwrap();
+    rows.iter().find(|row| row["verdict"] == "fail").unwrap().clone()
+}
+
+#[track_caller]
+fn has(row: &Value, field: &str, words: &str) {
+    assert!(row[field].to_string().contains(words), "no {words:?} in the {field} of {row:#}");
+}
+
+/// The corrected file passes the checks that its original failed.
+#[track_caller]
+fn is_cured(sandbox: &Sandbox, profile: &str, checks: &str) {
+    sandbox.ok(&format!("{SUITE} --mock {profile} --sites cured.toml --only {checks}"));
+}
+
+#[test]
+fn pads_packs_pilots_onto_one_node() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "pads.toml",
+        "[site.pads]\nscheduler = 'torque'\nqueue = 'fast'\nrequest = 'nodes'\ntasks_per_node = 8\noversubscribe = true\n",
+    );
+    let options = "--mock pads --sites pads.toml";
+    let packing = failure(&sandbox, "packing", options);
+    let most: u32 = packing["measured"].as_str().unwrap()[..2].parse().unwrap();
+    assert!(most >= 56, "{packing:#}");
+    has(&packing, "expected", "8 at once");
+    has(&packing, "advice", "pads.toml:6: remove `oversubscribe = true`");
+
+    let emission = failure(&sandbox, "emission packing", options);
+    has(&emission, "measured", "1 granted of 8");
+    has(&emission, "advice", r#"pads.toml:4: change `request = \"nodes\"` to `request = \"ppn\"`"#);
+    is_cured(&sandbox, "pads", "emission packing fill");
+}
+
+#[test]
+fn orthros_submits_one_pilot_a_second() {
+    let sandbox = Sandbox::new();
+    let options = "--mock orthros --set arrays=false --set max_submit_rate=1";
+    let row = failure(&sandbox, "submit-rate", options);
+    has(&row, "measured", "limited by max_submit_rate");
+    has(&row, "advice", "change `arrays = false` to `arrays = true`");
+    is_cured(&sandbox, "orthros", "submit-rate ramp-up");
+}
+
+#[test]
+fn ranger_runs_six_tasks_on_whole_nodes() {
+    let sandbox = Sandbox::new();
+    let row = failure(&sandbox, "fill", "--mock ranger --set max_tasks=6");
+    has(&row, "advice", "remove `max_tasks = 6`");
+    is_cured(&sandbox, "ranger", "fill packing");
+}
+
+#[test]
+fn torque_ignores_select() {
+    let sandbox = Sandbox::new();
+    let row = failure(&sandbox, "emission", "--mock torque --set request=select");
+    has(&row, "measured", "1 granted of 8");
+    has(&row, "advice", r#"to `request = \"ppn\"`"#);
+    is_cured(&sandbox, "torque", "emission packing");
+}
+
+#[test]
+fn a_pool_grows_where_a_static_one_is_needed() {
+    let options = "--mock bgp --mock-set nodes.count=8 --mock-set limits.node_multiple=4 \
+        --set node_granularity=4 --set max_nodes=4 --set allocation=dynamic";
+    let row = failure(&Sandbox::new(), "static-pool", options);
+    has(&row, "advice", r#"to `allocation = \"static\"`"#);
+}
+
+#[test]
+fn staging_dominates_on_a_slow_link() {
+    let options = "--mock mercury --set 'ssh_command=lrm-mock link --rate 80000 -- ssh'";
+    has(&failure(&Sandbox::new(), "staging", options), "advice", "staging dominates");
+}
+
+#[test]
+fn a_refused_submission_fails_submit_and_no_other_check() {
+    let sandbox = Sandbox::new();
+    let options = "--mock slurm --mock-set 'faults.refuse_all=Invalid account'";
+    let row = failure(&sandbox, "submit packing", options);
+    has(&row, "name", "submit");
+    has(&row, "evidence", "Invalid account");
+    assert!(sandbox.read("report.json").contains("it needs working pilots; see `submit`"));
+}
+
+#[test]
+fn nodes_that_cannot_reach_the_core_fail_callback() {
+    let sandbox = Sandbox::new();
+    // To this worker the core is on another host, which offers no address.
+    sandbox.write(
+        "elsewhere",
+        r#"far=$(mktemp -dp ~); cp ~/conformance-*/trial-*/run/access/* $far
+        sed -i 's/"host":"[^"]*"/"host":"login"/; s/"addresses":[^]]*]/"addresses":[]/' $far/owner.1
+        exec coaster-worker --access $far --orphan-timeout 0"#,
+    );
+    let row = failure(&sandbox, "callback", "--mock slurm --set 'setup=. ~/elsewhere'");
+    has(&row, "evidence", "cannot reach the core on login");
+    has(&row, "advice", "`address`");
+}
+
+#[test]
+fn a_broken_setup_fails_environment() {
+    let row = failure(&Sandbox::new(), "environment", "--mock sge --set 'setup=modul load gcc'");
+    has(&row, "evidence", "modul: command not found");
+}
+
+#[test]
+fn a_slow_setup_fails_ramp_up() {
+    let row = failure(&Sandbox::new(), "ramp-up", "--mock slurm --set 'setup=sleep 11'");
+    has(&row, "advice", "`setup` keeps paid nodes idle");
+}
+
+#[test]
+fn a_slow_start_of_each_task_fails_throughput() {
+    let sandbox = Sandbox::new();
+    sandbox.write("slow", "sleep 0.5");
+    let row = failure(&sandbox, "throughput", "--mock slurm --set 'setup=export BASH_ENV=~/slow'");
+    has(&row, "advice", "tasks start slowly");
+}
+
+#[test]
+fn pilots_that_are_cut_short_fail_walltime() {
+    let row =
+        failure(&Sandbox::new(), "walltime", "--mock slurm --mock-set limits.cut_walltime=7s");
+    has(&row, "advice", "before their time");
+}
+
+#[test]
+fn files_of_the_scheduler_fail_cleanup() {
+    let row = failure(&Sandbox::new(), "cleanup", "--mock sge --set skip_directives=-o");
+    has(&row, "advice", "`skip_directives`");
+}
+
+#[test]
+fn two_sites_work_together_unless_one_is_held_back() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "two.toml",
+        "[site.a]\nscheduler = 'slurm'\n[site.b]\nscheduler = 'slurm'\nmax_tasks = 2",
+    );
+    let row = failure(&sandbox, "multi-site", "--mock slurm --sites two.toml");
+    has(&row, "site", "b");
+    has(&row, "advice", "two.toml:5: remove `max_tasks = 2`");
+    is_cured(&sandbox, "slurm", "multi-site");
+}
+
+#[test]
+fn nothing_is_submitted_without_consent() {
+    let sandbox = Sandbox::new();
+    let suite = "coaster-conformance --scheduler slurm";
+    sandbox.on("slurm", suite).exits(2).says("will submit at most").says("--yes");
+    assert!(sandbox.calls("sbatch").is_empty());
+    assert!(
+        sandbox.on("slurm", &format!("{suite} --dry-run")).exits(0).stdout.contains("node-hours")
+    );
+    sandbox.on("slurm", &format!("echo n | script -qec '{suite}' /dev/null")).exits(2);
+    sandbox.on("slurm", &format!("{suite} --yes --json missing/report.json")).exits(2);
+    assert!(sandbox.calls("sbatch").is_empty());
+    sandbox
+        .on("slurm", &format!("echo Y | script -qec '{suite} --only submit' /dev/null"))
+        .exits(0);
+}
+
+#[test]
+fn the_budget_is_kept() {
+    let sandbox = Sandbox::new();
+    let script = "coaster-conformance --scheduler slurm --yes --max-jobs 4 >table; code=$?
+        lrm-mock jobs | wc -l; exit $code";
+    let jobs: u32 = sandbox.on("slurm", script).exits(3).stdout.trim().parse().unwrap();
+    assert!((1..=4).contains(&jobs), "{jobs}");
+    assert!(sandbox.read("table").contains("raise --max-jobs"));
+}
+
+#[test]
+fn a_busy_queue_is_neither_failure_nor_approval() {
+    let suite = "coaster-conformance --scheduler slurm --yes --wait 1s";
+    let table = Sandbox::new().on("slurm --set delays.queue_wait=1h", suite).exits(3).stdout;
+    assert!(table.contains("longer than --wait") && !table.contains(" fail "), "{table}");
+}
+
+#[test]
+fn ctrl_c_leaves_nothing() {
+    let sandbox = Sandbox::new();
+    let script = "set -m; coaster-conformance --scheduler slurm --yes --only fill &
+        await 'squeue -h | grep -w R'; kill -INT -$!; wait $!";
+    sandbox.on("slurm", script).exits(130);
+    assert_eq!(sandbox.ok("ls -A"), "");
+}
+
+#[test]
+fn the_forecast_names_the_limit() {
+    let forecast = |options: &str| {
+        Sandbox::new().ok(&format!("coaster-conformance forecast --tasks 640 --time 1m {options}"))
+    };
+    let capped = forecast("--mock ranger --set max_tasks=6 --set pilot_time=2h");
+    assert!(capped.contains("duration: 1h47m") && capped.contains("factor: max_tasks"), "{capped}");
+    let free = forecast("--mock ranger");
+    assert!(
+        free.contains("duration: 10m") && free.contains("factor: the size of the cluster"),
+        "{free}"
+    );
+}
