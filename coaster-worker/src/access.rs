@@ -73,6 +73,13 @@ impl Access {
         Ok((number, owner.map_err(|error| at(&path, &error))?))
     }
 
+    /// When the newest owner last showed that it lives.
+    pub fn heartbeat(&self) -> Option<std::time::SystemTime> {
+        // Opened, since NFS may answer a bare `stat` from its cache.
+        let file = fs::File::open(self.owner_path(self.newest().ok()??));
+        file.and_then(|file| file.metadata()?.modified()).ok()
+    }
+
     /// Fails with `AlreadyExists` if another core took the number first.
     pub fn claim(&self, number: u32, owner: &Owner) -> io::Result<()> {
         self.draft(owner)?.persist_noclobber(self.owner_path(number))?;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use bstr::{BString, ByteSlice};
 
 use crate::files::as_path;
-use crate::protocol::{Context, Variables};
+use crate::protocol::{Context, SiteEnv, Variables};
 
 /// The submitter's variables, then the job's own, then the site's.
 pub(crate) struct Base {
@@ -17,15 +17,18 @@ pub(crate) struct Base {
 }
 
 impl Base {
-    pub(crate) fn new(context: &Context, site: &Variables, home: &Path) -> Base {
-        let job = std::env::vars_os()
-            .map(|(name, value)| (name.into_vec().into(), value.into_vec().into()));
+    pub(crate) fn new(context: &Context, site: &SiteEnv, home: &Path) -> Base {
+        let job = std::env::vars_os().filter_map(|(name, value)| {
+            let name = BString::from(name.into_vec());
+            let value = jobs_own(&name, value.into_vec().into(), context, site)?;
+            Some((name, value))
+        });
         let defaults = [("SHLVL".into(), "0".into())];
         let entries = defaults
             .into_iter()
             .chain(context.env.iter().cloned())
             .chain(job)
-            .chain(site.iter().cloned())
+            .chain(site.site.iter().cloned())
             .filter_map(|(name, value)| Some((name.clone(), entry(&name, &value)?)))
             .collect();
         Base {
@@ -37,6 +40,21 @@ impl Base {
             .to_owned(),
             entries,
         }
+    }
+}
+
+/// What the job inherited from the core gives way to the submitter's, also within a search path.
+fn jobs_own(name: &BString, value: BString, context: &Context, site: &SiteEnv) -> Option<BString> {
+    let within =
+        |variables: &Variables| Some(variables.iter().find(|(other, _)| other == name)?.1.clone());
+    match (within(&site.core), within(&context.env)) {
+        // `setup` may have given it the same value.
+        (Some(core), None) if core == value && site.has_setup => Some(value),
+        (Some(core), _) if core == value => None,
+        (Some(core), Some(theirs)) if name.ends_with(b"PATH") && !core.is_empty() => {
+            Some(value.replacen(core, theirs, 1).into())
+        }
+        _ => Some(value),
     }
 }
 

@@ -133,6 +133,13 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         Reader(LengthDelimitedCodec::builder().max_frame_length(MAX_FRAME).new_read(source))
     }
 
+    /// For a source that has much to give at once.
+    pub fn with_capacity(source: R, capacity: usize) -> Self {
+        let mut reader = Reader::new(source);
+        reader.0.read_buffer_mut().reserve(capacity);
+        reader
+    }
+
     /// Only before anything has been received.
     pub fn into_inner(self) -> R {
         self.0.into_inner()

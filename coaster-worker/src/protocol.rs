@@ -114,6 +114,16 @@ pub enum Command {
 
 pub type Variables = Vec<(BString, BString)>;
 
+/// What a worker needs, beside its own variables, to make a task's environment.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SiteEnv {
+    /// The site's `env`.
+    pub site: Variables,
+    /// The core's, which a pilot may have inherited and a service's submitters need not share.
+    pub core: Variables,
+    pub has_setup: bool,
+}
+
 /// What all tasks of one submission share.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Context {
@@ -152,7 +162,7 @@ pub enum ToWorker {
     /// The worker never runs more than `capacity` at once; further tasks wait their turn.
     Welcome {
         capacity: Size,
-        site_env: Arc<Variables>,
+        env: Arc<SiteEnv>,
         /// Present where declared files are copied.
         cache_size: Option<u64>,
     },

@@ -25,8 +25,8 @@ use crate::files::{self, Entry, Fetcher, as_path, total_size};
 use crate::options::{unix_time, visible_gpus};
 use crate::outbox::Outbox;
 use crate::protocol::{
-    Assignment, AttemptId, Context, FromWorker, KILL_GRACE, Outcome, Program, Report, Size, TaskId,
-    Trouble, Variables,
+    Assignment, AttemptId, Context, FromWorker, KILL_GRACE, Outcome, Program, Report, SiteEnv,
+    Size, TaskId, Trouble,
 };
 use crate::queue::{Queue, Stage, Waiting};
 use crate::staging::{Staging, check_present};
@@ -54,7 +54,7 @@ pub(crate) struct Runner {
 struct Slots {
     capacity: Size,
     used: Size,
-    site_env: Arc<Variables>,
+    site_env: Arc<SiteEnv>,
     base: Option<Rc<Base>>,
     waiting: Queue,
     /// Results go out at once when this few wait, so that the core refills in time.
@@ -105,7 +105,7 @@ impl Runner {
     pub(crate) fn configure(
         &self,
         capacity: Size,
-        site_env: Arc<Variables>,
+        site_env: Arc<SiteEnv>,
         cache_size: Option<u64>,
     ) -> io::Result<()> {
         if let Some(staging) = self.staging.get() {

@@ -81,6 +81,8 @@ impl Session<'_> {
         let mut patience = FIRST_CONTACT;
         let mut idle_since = Instant::now();
         let mut pause = Duration::ZERO;
+        let (mut is_orphan, first_beat) = (false, self.access.heartbeat());
+        let orphan_timeout = Duration::from_secs(self.options.orphan_timeout);
         loop {
             sleep_if_any(pause).await;
             let error = match self.connect().await {
@@ -90,7 +92,7 @@ impl Session<'_> {
                     Err(error) if error.kind() == io::ErrorKind::Unsupported => return Err(error),
                     Err(error) => {
                         eprintln!("coaster worker: lost the core: {error}");
-                        patience = Duration::from_secs(self.options.orphan_timeout);
+                        (patience, is_orphan) = (orphan_timeout, true);
                         (idle_since, pause) = (Instant::now(), Duration::ZERO);
                         error
                     }
@@ -98,10 +100,17 @@ impl Session<'_> {
                 Err(error) if error.kind() == io::ErrorKind::Unsupported => return Err(error),
                 Err(error) => error,
             };
-            if !self.runner.keep_only_running().is_empty() {
+            // Tasks that are blocked on their output would never end.
+            if !self.runner.keep_only_running().is_empty() && self.runner.outbox.has_room() {
                 idle_since = Instant::now();
             } else if idle_since.elapsed() >= patience {
-                return Err(error);
+                // A core whose heartbeat stands still is dead, and not out of reach.
+                let is_dead = first_beat.is_some() && first_beat == self.access.heartbeat();
+                if is_orphan || !is_dead || orphan_timeout <= patience {
+                    return Err(error);
+                }
+                eprintln!("coaster worker: waiting for the run to be resumed: {error}");
+                (patience, is_orphan) = (orphan_timeout, true);
             }
             let jitter = Duration::from_millis(fastrand::u64(20..100));
             pause = (pause * 3 / 2).min(Duration::from_secs(2)) + jitter;
@@ -124,16 +133,25 @@ impl Session<'_> {
     async fn converse(&self, link: Link) -> io::Result<Infallible> {
         let Link { mut reader, mut writer } = link;
         link::send(&mut writer, &Caller::Worker(self.hello())).await?;
+        if self.is_leaving.get() {
+            self.runner.outbox.say(&FromWorker::Leaving);
+        }
+        // A new core must look our tasks up before it can take their results.
+        let welcomed = Notify::new();
         let listen = async {
             loop {
-                let batch = timeout(SILENCE, reader.receive_batch()).await??;
-                batch.into_iter().try_for_each(|message| self.obey(message))?;
+                for message in timeout(SILENCE, reader.receive_batch()).await?? {
+                    if matches!(message, ToWorker::Welcome { .. }) {
+                        welcomed.notify_one();
+                    }
+                    self.obey(message)?;
+                }
             }
         };
         tokio::select! {
             biased;
             broken = listen => broken,
-            broken = speak(&self.runner.outbox, &mut writer) => broken,
+            broken = async { welcomed.notified().await; speak(&self.runner.outbox, &mut writer).await } => broken,
         }
     }
 
@@ -156,14 +174,14 @@ impl Session<'_> {
     fn obey(&self, message: ToWorker) -> io::Result<()> {
         let (runner, outbox) = (self.runner, &self.runner.outbox);
         match message {
-            ToWorker::Welcome { capacity, site_env, cache_size } => {
+            ToWorker::Welcome { capacity, env, cache_size } => {
                 let unfit = |error| {
                     io::Error::new(
                         io::ErrorKind::Unsupported,
                         format!("cannot stage files: {error}"),
                     )
                 };
-                runner.configure(capacity, site_env, cache_size).map_err(unfit)?;
+                runner.configure(capacity, env, cache_size).map_err(unfit)?;
             }
             ToWorker::Inputs(attempt, inputs) => runner.list_inputs(attempt, inputs),
             ToWorker::Transfer(transfer) => self.transfer(transfer),

@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use super::intake::Intake;
-use super::run::open_gateways;
+use super::intake;
+use super::start::{Work, open_gateways};
 use super::{Exit, print, say};
 use crate::engine::{Action, Config, Engine, Event, Order, Record, SiteId};
 use crate::problem::{At, Result};
@@ -21,14 +21,14 @@ pub(super) async fn dry_run(
     dir: &RunDir,
     record: &RunRecord,
     tasks: Tasks,
-    defaults: &Wants,
+    defaults: Wants,
 ) -> Result<Exit> {
     let scratch = tempfile::tempdir()?;
     let mut store = Store::create(&RunDir::at(scratch.path())?, record)?;
-    let intake = Intake::read(Tasks { is_stdin: false, ..tasks }, defaults, &mut store)?;
+    let work = intake::read(Tasks { is_stdin: false, ..tasks }, defaults, &mut store)?;
     let (inbox, _inputs) = Inbox::new()?;
     let gateways = open_gateways(dir, record, &Key::generate_pem()?, &inbox).await?;
-    let text = plan(record.config()?, &gateways, &intake, &mut store).await;
+    let text = plan(record.config()?, &gateways, &work, &mut store).await;
     join_all(gateways.iter().map(|gateway| gateway.dismiss(false))).await;
     print(text?)
 }
@@ -48,15 +48,17 @@ async fn offer(site: &Site, gateway: &Gateway) -> Result<Offer> {
 async fn plan(
     config: Config,
     gateways: &[Gateway],
-    intake: &Intake,
+    work: &Work,
     store: &mut Store,
 ) -> Result<String> {
     let mut offers = Vec::new();
     for (site, gateway) in config.sites.iter().zip(gateways) {
         offers.push(offer(site, gateway).await.at(format_args!("site {}", site.name))?);
     }
-    intake.check_fit(config.sites.iter().zip(offers.iter().map(Some)))?;
-    let added = intake.added.iter().map(|(&shape, &count)| Event::Added { shape, count });
+    work.demands.check(|wants| {
+        crate::engine::misfit(wants, config.sites.iter().zip(offers.iter().map(Some)))
+    })?;
+    let added = work.added.iter().map(|(&shape, &count)| Event::Added { shape, count });
     let surveyed = offers
         .iter()
         .enumerate()

@@ -1,11 +1,11 @@
-//! `coaster status`, `results`, `output` and `cancel`.
+//! `coaster status`, `results` and `output`.
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
 use coaster_worker::protocol::{Stream, TaskId};
 
-use super::{Exit, print, printed, say};
+use super::{Exit, print, printed};
 use crate::engine::Status;
 use crate::problem::{Problem, Result};
 use crate::service::{Answer, Query, Run, RunStatus, living_owner};
@@ -19,8 +19,12 @@ pub(super) struct Which {
 }
 
 impl Which {
-    async fn open(&self) -> Result<Run> {
-        Run::open(RunDir::find(self.run.as_deref())?).await
+    pub(super) fn dir(&self) -> Result<RunDir> {
+        RunDir::find(self.run.as_deref())
+    }
+
+    pub(super) async fn open(&self) -> Result<Run> {
+        Run::open(self.dir()?).await
     }
 
     /// For commands that change a run, where a guess could end the wrong one.
@@ -54,7 +58,7 @@ pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
     let RunStatus { state, reason, job_prefix, status: Status { tasks, sites } } =
         match run.ask(Query::Status).await? {
             Answer::Status(status) => status,
-            other => return Err(other.unexpected()),
+            _ => return Err(Answer::unexpected()),
         };
     let json = serde_json::json!({
         "run": run.dir.to_string(), "state": state, "reason": reason, "job_prefix": job_prefix, "tasks": tasks, "sites": sites,
@@ -79,6 +83,17 @@ pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
         );
         text.extend(site.waiting.iter().map(|why| format!("\n  {why}")));
     }
+    let left: u32 = sites.iter().map(|site| site.pilots.queued + site.pilots.running).sum();
+    if !run.is_live() && (tasks.queued > 0 || left > 0) {
+        let dir = crate::text::quote(run.dir.to_string());
+        text += &format!("\n`coaster resume {dir}` goes on with it");
+        if left > 0 {
+            text += &format!(
+                ", and `coaster cancel {dir}` removes the {} that it left",
+                count(left, "pilot")
+            );
+        }
+    }
     print(printable(&text) + "\n")
 }
 
@@ -89,6 +104,9 @@ pub(super) struct ResultsArgs {
     /// List only the failed tasks
     #[arg(long)]
     failed: bool,
+    /// List only these tasks
+    #[arg(long, value_name = "ID", num_args = 1.., value_delimiter = ',')]
+    task: Vec<u32>,
     /// One JSON object a line, or a table for a spreadsheet
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Jsonl)]
     format: Format,
@@ -108,12 +126,11 @@ pub(super) async fn results(arguments: ResultsArgs) -> Result<Exit> {
     let mut page = Vec::from(if arguments.format == Format::Csv { CSV_HEADER } else { "" });
     let mut after = Some(TaskId(0));
     while let Some(previous) = after {
-        let rows =
-            match run.ask(Query::Rows { after: previous, only_failed: arguments.failed }).await? {
-                Answer::Rows(rows) => rows,
-                other => return Err(other.unexpected()),
-            };
-        after = rows.last().map(|row| row.id);
+        let rows = match arguments.task.is_empty() {
+            true => run.rows(previous, arguments.failed).await?,
+            false => named_rows(&mut run, &arguments.task, arguments.failed).await?,
+        };
+        after = rows.last().map(|row| row.id).filter(|_| arguments.task.is_empty());
         if arguments.format == Format::Csv {
             let mut table = csv::WriterBuilder::new().has_headers(false).from_writer(&mut page);
             rows.into_iter().try_for_each(|row| table.serialize(for_spreadsheet(row)))?;
@@ -128,6 +145,20 @@ pub(super) async fn results(arguments: ResultsArgs) -> Result<Exit> {
         }
     }
     Ok(Exit::Success)
+}
+
+async fn named_rows(run: &mut Run, ids: &[u32], only_failed: bool) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    for &id in ids {
+        let query =
+            Query::Rows { after: TaskId(id.saturating_sub(1)), only_failed: false, most: 1 };
+        match run.ask(query).await? {
+            Answer::Rows(found) if found.iter().any(|row| row.id.0 == id) => rows.extend(found),
+            _ => return Err(Problem::new(format!("{} has no task {id}", run.dir))),
+        }
+    }
+    rows.retain(|row| !only_failed || row.state == crate::engine::State::Failed);
+    Ok(rows)
 }
 
 /// Marks as text the cells that a spreadsheet would run as formulas.
@@ -162,7 +193,7 @@ pub(super) async fn output(arguments: OutputArgs) -> Result<Exit> {
         let page =
             match run.ask(Query::Output { task: TaskId(arguments.task), stream, from }).await? {
                 Answer::Output(page) => page,
-                other => return Err(other.unexpected()),
+                _ => return Err(Answer::unexpected()),
             };
         let written = page.pieces.iter().try_for_each(|(_, bytes)| stdout.write_all(bytes));
         if written.is_err() || !page.is_full {
@@ -170,29 +201,4 @@ pub(super) async fn output(arguments: OutputArgs) -> Result<Exit> {
         }
         from = page.next;
     }
-}
-
-#[derive(clap::Args)]
-pub(super) struct CancelArgs {
-    #[command(flatten)]
-    which: Which,
-    /// Cancel only these tasks, and let the run go on
-    #[arg(long, value_name = "ID", num_args = 1.., value_delimiter = ',')]
-    task: Vec<u32>,
-}
-
-pub(super) async fn cancel(arguments: CancelArgs) -> Result<Exit> {
-    let mut run = arguments.which.open_only_live().await?;
-    if !run.is_live() {
-        say(format_args!("{} is not running", run.dir));
-    } else if arguments.task.is_empty() {
-        run.cancel().await?;
-        say(format_args!("cancelled {}", run.dir));
-    } else {
-        let mut ids: Vec<TaskId> = arguments.task.into_iter().map(TaskId).collect();
-        ids.sort_unstable();
-        ids.dedup();
-        say(format_args!("cancelled {}", count(run.cancel_tasks(ids).await? as u64, "task")));
-    }
-    Ok(Exit::Success)
 }

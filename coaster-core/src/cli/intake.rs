@@ -1,20 +1,19 @@
 //! Getting tasks into the store: a file whole before the run starts, and stdin as it comes.
 
-use std::collections::HashMap;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use coaster_worker::protocol::Context;
 use tokio::sync::mpsc;
 
-use crate::engine::{Event, misfit};
+use super::start::{More, Work};
 use crate::problem::{At, Result};
 use crate::scheduler::{current_job, is_job_variable};
-use crate::service::{Handle, Storage};
-use crate::site::{Offer, Site};
-use crate::store::{Added, Store, SubmissionId};
-use crate::task::{NewTask, Shape, Tasks, Wants};
+use crate::service::Storage;
+use crate::store::{Added, Store};
+use crate::task::{NewTask, Origin, Samples, Tasks, Wants};
 
 const BATCH: usize = 512;
 
@@ -34,76 +33,33 @@ pub(super) fn context() -> Result<Context> {
     Ok(Context { directory: directory.into_os_string().into_vec().into(), env: env.collect() })
 }
 
-/// The tasks that were read before the run.
-pub(super) struct Intake {
-    pub(super) submission: SubmissionId,
-    pub(super) added: Added,
-    /// For each shape, the tasks with the most memory and the most time, and their lines.
-    largest: HashMap<Shape, [(Wants, u64); 2]>,
-    origin: String,
-    /// What stdin has yet to bring.
-    pub(super) rest: Option<Tasks>,
-}
-
-impl Intake {
-    /// Of stdin it reads only the first task, so that plainly wrong input starts no pilot.
-    pub(super) fn read(mut tasks: Tasks, defaults: &Wants, store: &mut Store) -> Result<Intake> {
-        let submission = store.add_submission(&context()?, defaults)?;
-        let (mut added, mut largest) = (Added::new(), HashMap::new());
-        loop {
-            let batch = tasks.stream.by_ref().take(if tasks.is_stdin { 1 } else { BATCH });
-            let batch: Vec<NewTask> = batch.collect::<Result<_>>()?;
-            let is_last = batch.is_empty();
-            for alike in batch.chunk_by(|a, b| a.wants == b.wants) {
-                let sample = (alike[0].wants.or(defaults), alike[0].line);
-                let [by_memory, by_time] = largest
-                    .entry(sample.0.shape())
-                    .or_insert_with(|| [sample.clone(), sample.clone()]);
-                if sample.0.memory > by_memory.0.memory {
-                    by_memory.clone_from(&sample);
-                }
-                if sample.0.time > by_time.0.time {
-                    *by_time = sample;
-                }
-            }
-            store.add_tasks(submission, batch, &mut added)?;
-            if is_last || tasks.is_stdin {
-                let origin = tasks.origin.clone();
-                return Ok(Intake {
-                    submission,
-                    added,
-                    largest,
-                    origin,
-                    rest: (!is_last).then_some(tasks),
-                });
-            }
+/// Of stdin it reads only the first task, so that plainly wrong input starts no pilot.
+pub(super) fn read(mut tasks: Tasks, defaults: Wants, store: &mut Store) -> Result<Work> {
+    let origin = Origin { context: context()?, defaults };
+    let (mut added, mut samples) = (Added::new(), Samples::default());
+    let is_whole = loop {
+        let batch = tasks.stream.by_ref().take(if tasks.is_stdin { 1 } else { BATCH });
+        let batch: Vec<NewTask> = batch.collect::<Result<_>>()?;
+        let is_last = batch.is_empty();
+        for alike in batch.chunk_by(|a, b| a.wants == b.wants) {
+            samples.add(&alike[0].wants.or(&origin.defaults), alike[0].line);
         }
-    }
-
-    /// Refuses the first task that no site could hold.
-    pub(super) fn check_fit<'a>(
-        &self,
-        sites: impl Iterator<Item = (&'a Site, Option<&'a Offer>)> + Clone,
-    ) -> Result<()> {
-        let misfits = self
-            .largest
-            .values()
-            .flatten()
-            .filter_map(|(wants, line)| Some((line, misfit(wants, sites.clone())?)));
-        match misfits.min_by_key(|&(line, _)| line) {
-            Some((line, problem)) => Err(problem.at(format_args!("{}{line}", self.origin))),
-            None => Ok(()),
+        store.add_tasks(&origin, batch, &mut added)?;
+        if is_last || tasks.is_stdin {
+            break is_last;
         }
-    }
+    };
+    store.set_meta("awaits_stdin", &!is_whole)?;
+    let demands = samples.finish(&tasks.origin);
+    Ok(Work {
+        added,
+        demands,
+        more: if is_whole { More::Nothing } else { More::Stdin(tasks, origin.into()) },
+    })
 }
 
 /// Feeds the run from stdin. A bad line ends the input; the tasks before it still run.
-pub(super) async fn stream(
-    tasks: Tasks,
-    submission: SubmissionId,
-    storage: Storage,
-    handle: Handle,
-) -> Result<()> {
+pub(super) async fn stream(tasks: Tasks, origin: Arc<Origin>, storage: Storage) -> Result<()> {
     let (sender, mut receiver) = mpsc::channel(BATCH);
     let feed = async {
         let read = move || {
@@ -116,12 +72,12 @@ pub(super) async fn stream(
             let read = lines
                 .drain(..)
                 .try_for_each(|task: Result<NewTask>| task.map(|task| batch.push(task)));
-            storage.add(submission, batch).await?;
+            storage.add(origin.clone(), batch).await?;
             read?;
         }
         Ok(())
     };
     let fed = feed.await;
-    handle.send(Event::InputClosed);
+    storage.close_input();
     fed
 }

@@ -1,14 +1,19 @@
 //! The command line: arguments and presentation only.
 
+mod control;
+mod detach;
 mod dry_run;
 mod inspect;
 mod intake;
 mod login;
 mod progress;
 mod reporter;
+mod resume;
 mod run;
 mod site_args;
 mod sites;
+mod start;
+mod submit;
 mod task_args;
 
 use std::ffi::OsString;
@@ -49,7 +54,15 @@ enum Command {
     /// Print one task's output
     Output(inspect::OutputArgs),
     /// Cancel a run and its pilots, or some of its tasks
-    Cancel(inspect::CancelArgs),
+    Cancel(control::CancelArgs),
+    /// Go on with a run that was stopped or whose core died, with its pilots and running tasks
+    Resume(Box<resume::ResumeArgs>),
+    /// Start a run that stays open for tasks from `submit`
+    Serve(Box<run::ServeArgs>),
+    /// Add tasks to a service, and print their ids
+    Submit(Box<submit::SubmitArgs>),
+    /// Take no more tasks, finish the others, and return when the run has ended
+    Stop(control::StopArgs),
     /// Log in again to a remote site of a running run
     Login(login::LoginArgs),
     /// Show or detect where tasks can run
@@ -78,9 +91,31 @@ enum Exit {
     Interrupted = 130,
 }
 
+impl Exit {
+    fn of(tasks: crate::engine::Tally) -> Exit {
+        if tasks.done < tasks.total() { Exit::TasksFailed } else { Exit::Success }
+    }
+}
+
 /// The whole of `coaster`.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let outcome = match Cli::parse_from(arguments).command {
+    let words: Vec<OsString> = arguments.into_iter().collect();
+    let command = Cli::parse_from(&words).command;
+    let core = match &command {
+        Command::Run(arguments) => Some(&arguments.core),
+        Command::Resume(arguments) => Some(&arguments.core),
+        Command::Serve(arguments) => Some(&arguments.core),
+        _ => None,
+    };
+    let outcome = match command {
+        _ if core.is_some_and(|core| core.detach.detach) => match detach::start_copy(words) {
+            Ok(code) => return code,
+            Err(problem) => Err(problem),
+        },
+        Command::Resume(arguments) => block_on(resume::resume(*arguments)),
+        Command::Serve(arguments) => block_on(run::serve(*arguments)),
+        Command::Submit(arguments) => block_on(submit::submit(*arguments)),
+        Command::Stop(arguments) => block_on(control::stop(arguments)),
         Command::Worker(options) => return coaster_worker::run(options),
         Command::Run(arguments) => block_on(run::run(*arguments)),
         Command::Status(arguments) => block_on(inspect::status(arguments)),
@@ -94,7 +129,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             block_on(remote::serve(&dir)).map(|()| Exit::Success)
         }
         Command::Sites(command) => block_on(sites::sites(command)),
-        Command::Cancel(arguments) => block_on(inspect::cancel(arguments)),
+        Command::Cancel(arguments) => block_on(control::cancel(arguments)),
     };
     let exit = outcome.unwrap_or_else(|problem| {
         say(format_args!("error: {problem}"));

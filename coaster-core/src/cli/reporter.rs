@@ -1,57 +1,79 @@
 //! The thread that writes to the terminal. It reads tasks' output back from the store, so a slow
 //! reader of stdout costs no memory and holds no task up.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Receiver;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use coaster_worker::protocol::{Stream, TaskId};
 use tokio::sync::oneshot;
 
 use super::progress::Progress;
-use super::say;
+use super::{detach, say};
 use crate::engine::{Ending, Event, Tally};
 use crate::problem::Result;
 use crate::service::{Handle, News, Storage};
-use crate::store::{Cursor, Page, PrintOrder, RunDir};
+use crate::store::{Cursor, Page, PrintOrder, Row, RunDir, Selection};
 use crate::text::{brief, count, quote};
 use crate::units::Span;
 
 const FAILURES_NAMED: usize = 3;
 
-#[derive(Clone, Copy, clap::Args)]
+#[derive(Clone, Copy, Default, clap::Args)]
 pub(super) struct Style {
     /// Print neither tasks' output nor progress. The output is still kept
     #[arg(short, long)]
-    quiet: bool,
+    pub(super) quiet: bool,
     /// Print output in the order of the tasks, not of their ends
     #[arg(short, long)]
-    keep_order: bool,
+    pub(super) keep_order: bool,
+    #[arg(skip)]
+    pub(super) hides_output: bool,
+    /// Only warnings.
+    #[arg(skip)]
+    pub(super) is_silent: bool,
+}
+
+impl Style {
+    pub(super) fn prints(self) -> bool {
+        !self.quiet && !self.hides_output && !self.is_silent
+    }
+
+    pub(super) fn order(self) -> PrintOrder {
+        if self.keep_order { PrintOrder::ById } else { PrintOrder::AsEnded }
+    }
 }
 
 pub(super) struct Reporter(oneshot::Receiver<bool>);
 
 impl Reporter {
+    /// `since` counts the printouts of earlier cores.
     pub(super) fn start(
         dir: RunDir,
-        style: Style,
+        mut style: Style,
+        since: i64,
         inbox: Receiver<News>,
         storage: Storage,
         handle: Handle,
     ) -> Result<Reporter> {
         let (done, finished) = oneshot::channel();
-        let order = if style.keep_order { PrintOrder::ById } else { PrintOrder::AsEnded };
+        style.quiet |= style.is_silent;
         let printer = Printer {
             progress: Progress::new(style.quiet),
-            cursor: (!style.quiet).then(Cursor::default),
+            cursor: style.prints().then(Cursor::default),
+            selection: Selection { ids: vec![1..=u32::MAX], since, order: style.order() },
             started: Instant::now(),
             has_lost_output: false,
+            was_hung_up: Arc::default(),
+            terminals: [io::stdout().is_terminal(), io::stderr().is_terminal()],
             dir,
             style,
-            order,
             storage,
             handle,
         };
+        signal_hook::flag::register(signal_hook::consts::SIGHUP, printer.was_hung_up.clone())?;
         std::thread::Builder::new()
             .name("reporter".to_owned())
             .spawn(move || done.send(printer.run(&inbox)))?;
@@ -67,12 +89,15 @@ impl Reporter {
 struct Printer {
     dir: RunDir,
     style: Style,
-    order: PrintOrder,
+    selection: Selection,
     /// Absent when output is not to be printed.
     cursor: Option<Cursor>,
     progress: Progress,
     started: Instant,
     has_lost_output: bool,
+    was_hung_up: Arc<AtomicBool>,
+    /// Whether stdout and stderr are one. After a hang-up it can no longer be asked.
+    terminals: [bool; 2],
     storage: Storage,
     handle: Handle,
 }
@@ -80,6 +105,9 @@ struct Printer {
 impl Printer {
     fn run(mut self, inbox: &Receiver<News>) -> bool {
         while let Ok(first) = inbox.recv() {
+            if self.was_hung_up.load(Ordering::Relaxed) {
+                self.leave_terminal();
+            }
             let mut has_results = false;
             for news in [first].into_iter().chain(inbox.try_iter()) {
                 match news {
@@ -91,8 +119,8 @@ impl Printer {
                         self.progress.suspend(|| say(format_args!("warning: {text}")))
                     }
                     News::Ended(ending, tally) => {
-                        if self.order == PrintOrder::ById {
-                            self.order = PrintOrder::ByIdWithGaps;
+                        if self.selection.order == PrintOrder::ById {
+                            self.selection.order = PrintOrder::ByIdWithGaps;
                         }
                         self.print_output();
                         self.progress.finish();
@@ -108,18 +136,46 @@ impl Printer {
         false
     }
 
+    /// What was going to a file or a pipe still does.
+    fn leave_terminal(&mut self) {
+        let [stdout, stderr] = std::mem::take(&mut self.terminals);
+        if stdout {
+            self.stop_printing();
+        }
+        if stderr {
+            self.progress.finish();
+            let _ = detach::log_to_run(&self.dir);
+            self.progress = Progress::new(self.style.quiet);
+            say("the terminal has gone, and the run goes on");
+        }
+    }
+
+    fn stop_printing(&mut self) {
+        self.cursor = None;
+        let _ = self.storage.read(|store| {
+            store.keep_overflow(false);
+            Ok(())
+        });
+    }
+
     fn print_output(&mut self) {
         while let Some(from) = self.cursor {
-            let order = self.order;
-            let Ok(page) = self.storage.read(move |store| store.printable(order, from)) else {
+            let selection = self.selection.clone();
+            let Ok(page) = self.storage.read(move |store| store.printable(&selection, from)) else {
                 return;
             };
             self.cursor = Some(page.next);
             if !page.pieces.is_empty()
-                && let Err(error) = self.progress.suspend(|| write(&page))
+                && let Err(error) = self.progress.suspend(|| write_page(&page))
             {
+                self.stop_printing();
+                // A terminal that has gone may say so before the signal does.
+                let is_dead_terminal = self.terminals.contains(&true)
+                    && error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error());
+                if is_dead_terminal || self.was_hung_up.load(Ordering::Relaxed) {
+                    return self.leave_terminal();
+                }
                 // As with `| head`: nobody wants the rest, so no pilot should be paid for it.
-                self.cursor = None;
                 self.handle.send(Event::End(Ending::Interrupted));
                 if error.kind() != io::ErrorKind::BrokenPipe {
                     self.has_lost_output = true;
@@ -133,45 +189,61 @@ impl Printer {
     }
 
     fn summarise(&self, ending: &Ending, tally: Tally) {
-        if self.style.quiet && *ending == Ending::Complete && tally.done == tally.total() {
+        let is_all_done = *ending == Ending::Complete && tally.done == tally.total();
+        if self.style.is_silent || (self.style.quiet && is_all_done) {
             return;
         }
+        // Where the store has failed, the counts are not of what is kept.
+        if let Ok(failures) = self.storage.read(|store| store.rows(TaskId(0), true, FAILURES_NAMED))
+        {
+            say(summary(&self.dir, tally, self.started.elapsed(), &failures));
+        }
         let dir = quote(self.dir.to_string());
-        let parts =
-            [(tally.failed, "failed"), (tally.cancelled, "cancelled"), (tally.queued, "not run")];
-        let parts = parts.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!(", {n} {what}"));
-        let mut text = format!(
-            "{} of {} done{} in {}; the run is in {dir}",
-            tally.done,
-            count(tally.total(), "task"),
-            parts.collect::<String>(),
-            Span(self.started.elapsed()),
-        );
-        let failures = self.storage.read(|store| store.rows(TaskId(0), true)).unwrap_or_default();
-        for row in failures.iter().take(FAILURES_NAMED) {
-            let what = brief(row.name.as_ref().unwrap_or(&row.command), 60);
-            text += &format!(
-                "\n  task {} ({what}): {}",
-                row.id,
-                row.error.as_deref().unwrap_or_default()
-            );
-        }
-        if let Some(first) = failures.first() {
-            text += &format!("\n  all failures:  coaster results {dir} --failed");
-            text +=
-                &format!("\n  one's stderr:  coaster output {dir} --task {} --stderr", first.id);
-        }
-        say(text);
+        let resume = format!("\n  to go on:  coaster resume {dir}");
         match ending {
             Ending::Complete => {}
-            Ending::Stopped(problem) => say(format_args!("error: the run stopped: {problem}")),
-            Ending::Interrupted => say("interrupted"),
+            Ending::Stopped(problem) => {
+                say(format_args!("error: the run stopped: {problem}{resume}"))
+            }
+            Ending::Left(problem) => say(format_args!(
+                "error: the run stopped: {problem}\n  its pilots finish their tasks and wait for \
+                 orphan_timeout{resume}\n  to remove them:  coaster cancel {dir}"
+            )),
+            Ending::Interrupted => say(format_args!("interrupted{resume}")),
             Ending::Cancelled => say("cancelled"),
         }
     }
 }
 
-fn write(page: &Page) -> io::Result<()> {
+pub(super) fn summary(dir: &RunDir, tally: Tally, time: Duration, failures: &[Row]) -> String {
+    let dir = quote(dir.to_string());
+    let parts = [
+        (tally.failed, "failed"),
+        (tally.cancelled, "cancelled"),
+        (tally.running, "running"),
+        (tally.queued, "not run"),
+    ];
+    let parts = parts.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!(", {n} {what}"));
+    let mut text = format!(
+        "{} of {} done{} in {}; the run is in {dir}",
+        tally.done,
+        count(tally.total(), "task"),
+        parts.collect::<String>(),
+        Span(time),
+    );
+    for row in failures.iter().take(FAILURES_NAMED) {
+        let what = brief(row.name.as_ref().unwrap_or(&row.command), 60);
+        text +=
+            &format!("\n  task {} ({what}): {}", row.id, row.error.as_deref().unwrap_or_default());
+    }
+    if let Some(first) = failures.first() {
+        text += &format!("\n  all failures:  coaster results {dir} --failed");
+        text += &format!("\n  one's stderr:  coaster output {dir} --task {} --stderr", first.id);
+    }
+    text
+}
+
+pub(super) fn write_page(page: &Page) -> io::Result<()> {
     let mut stdout = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     for (stream, bytes) in &page.pieces {
         match stream {

@@ -9,7 +9,7 @@ use crate::service::installed_scheduler;
 use crate::site::{self, SchedulerKind, Settings};
 use crate::text::printable;
 
-#[derive(Clone, Default, clap::Args)]
+#[derive(Clone, Default, clap::Args, serde::Serialize, serde::Deserialize)]
 #[command(next_help_heading = "Where to run")]
 pub struct SiteArgs {
     /// The site file [default: $COASTER_SITES, then ./sites.toml, then this machine]
@@ -30,6 +30,9 @@ pub struct SiteArgs {
     /// Set a site key, such as max_pilots=8; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
+    /// No file is looked for, other than `sites`.
+    #[arg(skip)]
+    pub is_pinned: bool,
 }
 
 impl SiteArgs {
@@ -37,26 +40,57 @@ impl SiteArgs {
         let named =
             std::env::var_os("COASTER_SITES").filter(|path| !path.is_empty()).map(PathBuf::from);
         let nearby = Some(Path::new("sites.toml")).filter(|path| path.exists());
-        self.sites.clone().or(named).or(nearby.map(Path::to_owned))
+        let found = named.or(nearby.map(Path::to_owned)).filter(|_| !self.is_pinned);
+        self.sites.clone().or(found)
+    }
+
+    /// The same in any directory and environment, and with all overrides in one list.
+    pub(super) fn pinned(&self) -> Result<SiteArgs> {
+        let named =
+            self.named_keys().map(|(key, value)| format!("{key}={}", toml::Value::from(value)));
+        Ok(SiteArgs {
+            sites: self.file().map(std::path::absolute).transpose()?,
+            site: self.site.clone(),
+            set: named.chain(self.set.iter().cloned()).collect(),
+            is_pinned: true,
+            ..SiteArgs::default()
+        })
+    }
+
+    /// These options on top of a run's earlier ones, unless they name a file of their own.
+    pub(super) fn after(&self, earlier: &SiteArgs) -> Result<SiteArgs> {
+        let new = self.pinned()?;
+        if self.sites.is_some() {
+            return Ok(new);
+        }
+        let site = if new.site.is_empty() { earlier.site.clone() } else { new.site };
+        Ok(SiteArgs { site, set: [&earlier.set[..], &new.set].concat(), ..earlier.clone() })
+    }
+
+    fn named_keys(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let keys =
+            [("scheduler", &self.scheduler), ("queue", &self.queue), ("account", &self.account)];
+        keys.into_iter().filter_map(|(key, value)| Some((key, value.as_deref()?)))
     }
 
     /// The chosen sites with the overrides applied, whether they can run or not.
     pub fn chosen(&self) -> Result<Vec<Settings>> {
-        let mut sites = match self.file() {
-            Some(path) => site::read(&path)?,
-            None => vec![Settings::named("local")],
+        let Some(path) = self.file() else {
+            let mut site = Settings::named("local");
+            self.apply(&mut site)?;
+            site.name = if site.leaves_scheduler_open() {
+                "remote".to_owned()
+            } else {
+                site.site()?.scheduler.name()
+            };
+            return self.choose(vec![site]);
         };
+        self.choose(site::read(&path)?)
+    }
+
+    pub(super) fn choose(&self, mut sites: Vec<Settings>) -> Result<Vec<Settings>> {
         let is_it = |site: &Settings, name: &String| site.name.eq_ignore_ascii_case(name);
-        for site in &mut sites {
-            self.apply(site)?;
-            if self.file().is_none() {
-                site.name = if site.leaves_scheduler_open() {
-                    "remote".to_owned()
-                } else {
-                    site.site()?.scheduler.name()
-                };
-            }
-        }
+        sites.iter_mut().try_for_each(|site| self.apply(site))?;
         if let Some(name) =
             self.site.iter().find(|name| !sites.iter().any(|site| is_it(site, name)))
         {
@@ -67,13 +101,8 @@ impl SiteArgs {
     }
 
     pub fn apply(&self, site: &mut Settings) -> Result<()> {
-        for (key, value) in
-            [("scheduler", &self.scheduler), ("queue", &self.queue), ("account", &self.account)]
-        {
-            value
-                .iter()
-                .try_for_each(|value| site.set(key, value.as_str()))
-                .at(format_args!("--{key}"))?;
+        for (key, value) in self.named_keys() {
+            site.set(key, value).at(format_args!("--{key}"))?;
         }
         self.set.iter().try_for_each(|setting| {
             site.assign(setting).at(format_args!("--set {}", setting.escape_debug()))
@@ -82,7 +111,14 @@ impl SiteArgs {
 
     /// The sites of a run. `jobs` is `-j`, which on this machine sets the slots.
     pub fn runnable(&self, jobs: Option<NonZeroU32>) -> Result<Vec<Settings>> {
-        let mut sites = self.chosen()?;
+        self.ready(self.chosen()?, jobs)
+    }
+
+    pub(super) fn ready(
+        &self,
+        mut sites: Vec<Settings>,
+        jobs: Option<NonZeroU32>,
+    ) -> Result<Vec<Settings>> {
         if self.site.is_empty() {
             sites = without_unusable(sites);
         }

@@ -37,7 +37,6 @@ pub(super) struct TaskArgs {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "For tasks that do not say")]
 pub(super) struct WantsArgs {
     /// Further attempts after a failure [default: 0]
     #[arg(long, value_name = "N")]

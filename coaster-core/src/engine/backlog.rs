@@ -37,7 +37,19 @@ pub(super) struct Waiting {
     pub(super) needs: Needs,
 }
 
-/// A shape, and for tasks whose estimate was raised, the new estimate's bucket.
+impl Waiting {
+    /// Once two workers have died under it, so that a third death can be laid to it.
+    pub(super) fn runs_alone(&self) -> bool {
+        self.task.history.losses >= 2
+    }
+
+    pub(super) fn size_on(&self, capacity: Size) -> Size {
+        Size { slots: if self.runs_alone() { capacity.slots } else { 1 }, ..self.needs.size }
+    }
+}
+
+/// A shape, and for tasks whose estimate was raised, the new estimate's bucket. Tasks that run
+/// alone have the last.
 pub(super) type LineId = (ShapeId, Option<u8>);
 
 /// Tasks of one shape, in id order.
@@ -101,11 +113,20 @@ impl Backlog {
         line.mean_bytes = bytes.checked_div(tasks.len()).unwrap_or(line.mean_bytes);
         line.loaded_up_to = tasks.last().map_or(line.loaded_up_to, |last| last.task.id.0);
         let wanted = tasks.into_iter().filter(|waiting| !self.withdrawn.remove(&waiting.task.id));
-        let wanted: Vec<Waiting> = wanted.collect();
+        let mut wanted: Vec<Waiting> = wanted.collect();
+        let count = wanted.len() as u64;
+        let loners: Vec<Waiting> = wanted.extract_if(.., |waiting| waiting.runs_alone()).collect();
         self.change((shape, None), |line| {
-            line.in_store = line.in_store.saturating_sub(wanted.len() as u64);
+            line.in_store = line.in_store.saturating_sub(count);
+            // A task that was adopted from a worker and put back may be ahead of the loads.
+            let last = line.window.back().zip(wanted.first());
+            let is_in_order = last.is_none_or(|(last, next)| last.task.id < next.task.id);
             line.window.extend(wanted);
+            if !is_in_order {
+                line.window.make_contiguous().sort_by_key(|waiting| waiting.task.id);
+            }
         });
+        loners.into_iter().for_each(|waiting| self.put_back(waiting));
     }
 
     /// Whether some line's demand cannot be judged until the store answers.
@@ -117,9 +138,11 @@ impl Backlog {
         self.change(id, |line| line.window.pop_front())
     }
 
-    pub(super) fn put_back(&mut self, waiting: Waiting) {
+    pub(super) fn put_back(&mut self, mut waiting: Waiting) {
+        waiting.needs.size.slots = 1;
         let raised = waiting.needs.time.filter(|&time| Some(time) != waiting.task.wants.time);
-        let id = (waiting.task.shape, raised.map(|time| bucket(time.as_secs_f64())));
+        let raised = raised.map(|time| bucket(time.as_secs_f64()));
+        let id = (waiting.task.shape, if waiting.runs_alone() { Some(u8::MAX) } else { raised });
         self.change(id, |line| {
             let place = line.window.partition_point(|other| other.task.id < waiting.task.id);
             line.window.insert(place, waiting);

@@ -43,11 +43,25 @@ impl Engine {
         }
     }
 
+    pub(super) fn leave(&mut self, reason: Problem) {
+        if matches!(self.phase, Phase::Running | Phase::Draining(_)) {
+            let has_pilots = !self.pilots.is_empty() || !self.workers.is_empty();
+            self.exit(if has_pilots { Ending::Left(reason) } else { Ending::Stopped(reason) });
+        }
+    }
+
+    fn exit(&mut self, ending: Ending) {
+        self.phase = Phase::Exiting;
+        self.out.record(Record::Ending(ending.clone()));
+        self.out.after_commit(AfterCommit::Exit(ending));
+    }
+
     /// Stops the run when tasks wait that no site is left to run.
     pub(super) fn stop_if_stranded(&mut self) {
         if !matches!(self.phase, Phase::Running)
             || self.tally.running + self.deliveries > 0
             || self.backlog.is_blind()
+            || self.is_recovering()
         {
             return;
         }
@@ -73,7 +87,9 @@ impl Engine {
     }
 
     pub(super) fn close_if_finished(&mut self) {
-        let is_idle = self.tally.running + self.deliveries == 0 && self.tasks_ahead == 0;
+        let is_idle = self.tally.running + self.deliveries == 0
+            && self.tasks_ahead == 0
+            && !self.is_recovering();
         if is_idle && self.tally.queued == 0 && !self.is_input_open {
             self.close(Ending::Complete);
         }
@@ -82,22 +98,23 @@ impl Engine {
             Phase::Closing(closing) => {
                 let (ending, since) = (closing.ending.clone(), closing.since);
                 if self.is_cleared(since) {
-                    self.phase = Phase::Exiting;
-                    self.out.record(Record::Ending(ending.clone()));
-                    self.out.after_commit(AfterCommit::Exit(ending));
+                    self.exit(ending);
                 }
             }
             _ => {}
         }
-        if let Some(problem) = self.store_failure.take_if(|_| matches!(self.phase, Phase::Exiting))
-        {
-            self.out.push(Action::Exit(Ending::Stopped(problem)));
+        if let Some(ending) = self.store_failure.take_if(|_| matches!(self.phase, Phase::Exiting)) {
+            self.out.push(Action::Exit(ending));
         }
     }
 
+    /// Workers still hold every result that did not reach the disk, so they are left as they are.
     pub(super) fn store_failed(&mut self, problem: Problem) {
-        self.store_failure = Some(problem.clone());
-        self.close(Ending::Stopped(problem));
+        let is_closing = matches!(self.phase, Phase::Closing(_));
+        let has_pilots = !is_closing && (!self.pilots.is_empty() || !self.workers.is_empty());
+        self.leave(problem.clone());
+        self.store_failure =
+            Some(if has_pilots { Ending::Left(problem) } else { Ending::Stopped(problem) });
     }
 
     /// Lets go of what a run that is ending does not need.

@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 
 use super::backlog::{LineId, Waiting};
 use super::workers::{Held, Worker};
-use super::{Action, Copying, Engine, Phase};
+use super::{Action, Copying, Engine};
 use crate::site::Staging;
 
 const MAX_AHEAD_PER_WORKER: usize = 1024;
@@ -62,8 +62,10 @@ impl Engine {
 
     fn may_start_on(&self, worker: &Worker) -> bool {
         let site = &self.sites[worker.site.0];
-        matches!(self.phase, Phase::Running)
+        self.is_running()
+            && !self.is_recovering()
             && worker.takes_tasks()
+            && worker.aside.as_ref().is_none_or(|aside| self.now >= aside.until)
             && worker.ahead.is_empty()
             && has_room(worker)
             && site.site.max_tasks.is_none_or(|cap| site.running < cap.get())
@@ -91,13 +93,13 @@ impl Engine {
         let mut blocked: Option<(LineId, Size)> = None;
         let mut holds_for = None;
         for (id, first) in self.firsts_for(worker) {
-            let task = first.task.id;
-            if !first.needs.size.fits(free) {
-                blocked.get_or_insert((id, first.needs.size));
+            let (task, size) = (first.task.id, first.size_on(worker.record.capacity));
+            if !size.fits(free) {
+                blocked.get_or_insert((id, size));
                 continue;
             }
             if let Some((wide_id, wide_size)) = blocked
-                && !first.needs.size.fits(free.minus(wide_size))
+                && !size.fits(free.minus(wide_size))
                 && let wide = &self.backlog.lines[&wide_id]
                 && let others = wide.holders - usize::from(worker.holds_for == Some(wide_id))
                 && wide.window.get(others).is_some_and(|unserved| unserved.task.id < task)
@@ -124,7 +126,7 @@ impl Engine {
     }
 
     /// Whether the worker could run the task, were it empty.
-    fn suits(&self, worker: &Worker, Waiting { task, needs }: &Waiting) -> bool {
+    pub(super) fn suits(&self, worker: &Worker, Waiting { task, needs }: &Waiting) -> bool {
         if !needs.allows(worker.site) || !needs.size.fits(worker.record.capacity) {
             return false;
         }
@@ -163,8 +165,10 @@ impl Engine {
         }
         for _ in 0..wanted {
             let worker = &self.workers[&id];
-            let first =
-                self.firsts_for(worker).next().filter(|(_, first)| first.needs.size == size);
+            let first = self
+                .firsts_for(worker)
+                .next()
+                .filter(|(_, first)| first.needs.size == size && !first.runs_alone());
             let Some((line, _)) = first.filter(|_| self.may_risk_another()) else { break };
             self.assign(id, line, true);
         }
@@ -181,7 +185,9 @@ impl Engine {
             .is_some_and(|held| held.waiting.task.program.files.is_some());
         let horizon = if has_files { 4 } else { 2 } * (round_trip + LINGER);
         let is_ending = worker.deadline.is_some_and(|end| end <= self.now + horizon + LAST_MOMENT);
-        if !matches!(self.phase, Phase::Running)
+        if !self.is_running()
+            || self.is_recovering()
+            || worker.streak >= super::suspects::DOUBTFUL_STREAK
             || !worker.takes_tasks()
             || worker.recalls > 0
             || is_ending
@@ -202,13 +208,8 @@ impl Engine {
         let Some(worker) = self.workers.get_mut(&id) else { return };
         let Some(mut waiting) = self.backlog.pop(line) else { return };
         waiting.task.history.attempts += 1;
-        let held = Held {
-            waiting,
-            since: self.now,
-            had_whole_pilot,
-            is_cancelled: false,
-            is_recalled: false,
-        };
+        worker.aside.iter_mut().for_each(|aside| aside.begin_trial(waiting.task.id, self.now));
+        let held = Held::new(waiting, worker, self.now, had_whole_pilot);
         let Waiting { task, needs } = &held.waiting;
         let site = &self.sites[worker.site.0].site;
         if !worker.context.as_ref().is_some_and(|known| Arc::ptr_eq(known, &task.context)) {
@@ -243,7 +244,7 @@ impl Engine {
         }
     }
 
-    fn start(&mut self, id: WorkerId, held: Held) {
+    pub(super) fn start(&mut self, id: WorkerId, held: Held) {
         let Some(worker) = self.workers.get_mut(&id) else { return };
         worker.used = worker.used.plus(held.waiting.needs.size);
         worker.running.insert(held.waiting.task.id, Held { since: self.now, ..held });

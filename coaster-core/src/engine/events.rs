@@ -20,6 +20,8 @@ pub struct SiteId(pub usize);
 
 #[derive(Debug)]
 pub enum Event {
+    /// What earlier cores left. It comes before anything else.
+    Inherited(Past),
     /// So many more tasks of this shape are in the store.
     Added {
         shape: ShapeId,
@@ -32,6 +34,8 @@ pub enum Event {
         shape: ShapeId,
         tasks: Vec<Task>,
     },
+    /// Answers [`Action::Find`].
+    Found(WorkerId, Vec<Task>),
     /// Everything recorded before this mark's [`Action::Commit`] is on disk.
     Committed(u64),
     /// Nothing more will reach the disk.
@@ -57,6 +61,16 @@ pub enum Event {
     Drain(Problem),
     /// End now.
     End(Ending),
+    /// End now, and leave pilots and running tasks to a successor.
+    Leave(Problem),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Past {
+    /// Only its finished tasks count. The others come as [`Event::Added`].
+    pub tally: super::Tally,
+    pub pilots: Vec<PilotRecord>,
+    pub workers: Vec<WorkerRecord>,
 }
 
 #[derive(Debug)]
@@ -74,6 +88,8 @@ pub enum Action {
         after: TaskId,
         limit: usize,
     },
+    /// Read those of a worker's tasks that have no result.
+    Find(WorkerId, Vec<TaskId>),
     Record(Record),
     /// Answer with [`Event::Committed`]. Unless urgent, it may wait to share a disk sync.
     Commit {
@@ -105,6 +121,8 @@ pub enum Ending {
     Complete,
     /// The run could not go on.
     Stopped(Problem),
+    /// The same, and its pilots wait for a successor.
+    Left(Problem),
     Interrupted,
     Cancelled,
 }

@@ -89,12 +89,16 @@ impl Engine {
         }
     }
 
+    /// Why no site could hold such a task.
+    pub fn misfit(&self, wants: &Wants) -> Option<Problem> {
+        misfit(wants, self.sites.iter().map(|state| (&state.site, state.offer.as_ref())))
+    }
+
     /// Fails tasks that came too late for the check before the run.
     pub(super) fn refuse_misfits(&mut self) {
         for (_, line) in self.backlog.heads.clone() {
             while let Some(first) = self.backlog.lines[&line].window.front()
-                && let sites = self.sites.iter().map(|state| (&state.site, state.offer.as_ref()))
-                && let Some(problem) = misfit(&first.task.wants, sites)
+                && let Some(problem) = self.misfit(&first.task.wants)
                 && let Some(refused) = self.backlog.pop(line)
             {
                 let (id, attempts) = (refused.task.id, refused.task.history.attempts);

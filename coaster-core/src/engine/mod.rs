@@ -14,9 +14,11 @@ mod link;
 mod outbox;
 mod pilots;
 mod plan;
+mod recovery;
 mod results;
 mod status;
 mod submit;
+mod suspects;
 #[cfg(test)]
 mod tests;
 mod workers;
@@ -53,6 +55,8 @@ pub struct Config {
     /// Tasks at once, over all sites.
     pub max_running: Option<u32>,
     pub max_failures: Option<u64>,
+    /// The core's own, which pilots may inherit.
+    pub env: coaster_worker::protocol::Variables,
 }
 
 enum Phase {
@@ -67,8 +71,12 @@ pub struct Engine {
     now: Time,
     phase: Phase,
     is_input_open: bool,
-    store_failure: Option<Problem>,
+    /// How the run ends without its last commit.
+    store_failure: Option<Ending>,
     tally: Tally,
+    /// Failures under earlier cores, which count against no limit.
+    failed_before: u64,
+    recovery: recovery::Recovery,
     backlog: Backlog,
     sites: Vec<SiteState>,
     pilots: BTreeMap<PilotId, Pilot>,
@@ -80,6 +88,8 @@ pub struct Engine {
     stirred: Vec<WorkerId>,
     /// Workers that hold tasks ahead.
     stocked: BTreeSet<WorkerId>,
+    /// Workers that are set aside.
+    suspects: BTreeSet<WorkerId>,
     tasks_ahead: usize,
     deliveries: u64,
     next_review: Time,
@@ -90,13 +100,20 @@ pub struct Engine {
 impl Engine {
     pub fn new(config: Config, now: Time) -> Engine {
         Engine {
-            sites: config.sites.iter().cloned().map(SiteState::new).collect(),
+            sites: config
+                .sites
+                .iter()
+                .map(|site| SiteState::new(site.clone(), &config.env))
+                .collect(),
             config,
             now,
             phase: Phase::Running,
             is_input_open: true,
             store_failure: None,
             tally: Tally::default(),
+            failed_before: 0,
+            recovery: recovery::Recovery::default(),
+            suspects: BTreeSet::new(),
             backlog: Backlog::default(),
             pilots: BTreeMap::new(),
             next_pilot: 1,
@@ -114,7 +131,14 @@ impl Engine {
 
     pub fn handle(&mut self, now: Time, event: Event) {
         self.now = now;
+        let is_from_store = matches!(event, Event::Committed(_) | Event::StoreFailed(_));
+        if matches!(self.phase, Phase::Exiting) && !is_from_store {
+            return;
+        }
         match event {
+            Event::Inherited(past) => self.inherit(past),
+            Event::Found(worker, tasks) => self.found(worker, tasks),
+            Event::Leave(reason) => self.leave(reason),
             Event::Added { shape, count } => {
                 self.tally.queued += count;
                 self.backlog.add(shape, count);
@@ -149,22 +173,32 @@ impl Engine {
     /// Acts on the events handled since the last call, and on the time.
     pub fn advance(&mut self, now: Time) {
         self.now = now;
-        if now >= self.next_heartbeat {
-            self.heartbeat();
-        }
-        self.dispatch();
-        if now >= self.next_review {
-            self.next_review = now + REVIEW_INTERVAL;
-            self.review();
+        if matches!(self.phase, Phase::Exiting) {
+            (self.next_review, self.next_heartbeat) =
+                (now + REVIEW_INTERVAL, now + REVIEW_INTERVAL);
+        } else {
+            if now >= self.next_heartbeat {
+                self.heartbeat();
+            }
             self.dispatch();
+            if now >= self.next_review {
+                self.next_review = now + REVIEW_INTERVAL;
+                self.review();
+                self.dispatch();
+            }
+            self.backlog.request_loads(&mut self.out);
         }
-        self.backlog.request_loads(&mut self.out);
         self.close_if_finished();
         self.out.seal();
     }
 
     pub fn job_prefix(&self) -> &str {
         &self.config.job_prefix
+    }
+
+    /// Whether new tasks would be run.
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running)
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -178,16 +212,18 @@ impl Engine {
 
     fn review(&mut self) {
         match self.phase {
+            Phase::Running | Phase::Draining(_) if self.is_recovering() => {}
             Phase::Running => self.refuse_misfits(),
             Phase::Draining(_) | Phase::Closing(_) => self.wind_down(),
             Phase::Exiting => return,
         }
+        self.review_suspects();
         for site in (0..self.sites.len()).map(SiteId) {
-            if !self.check_link(site) {
+            if !self.check_link(site) || self.sites[site.0].awaits_survey() {
                 continue;
             }
             self.expire_pilots(site);
-            if matches!(self.phase, Phase::Running) && !self.backlog.is_blind() {
+            if self.is_running() && !self.is_recovering() && !self.backlog.is_blind() {
                 self.plan(site);
             }
             self.send_orders(site);

@@ -2,9 +2,10 @@
 //! are believed in that order.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_worker::protocol::{Hello, PilotId, WorkerId};
+use coaster_worker::protocol::{Hello, PilotId, SiteEnv, Variables, WorkerId};
 use rustc_hash::FxHashMap;
 
 use super::submit::Submitter;
@@ -29,6 +30,7 @@ const START_LIMIT: Duration = Duration::from_mins(15);
 
 pub(super) struct SiteState {
     pub(super) site: Site,
+    pub(super) env: Arc<SiteEnv>,
     pub(super) offer: Option<Offer>,
     /// Why it orders no more.
     pub(super) stopped: Option<Problem>,
@@ -60,8 +62,18 @@ pub(super) struct SiteState {
 }
 
 impl SiteState {
-    pub(super) fn new(site: Site) -> SiteState {
+    pub(super) fn new(site: Site, core_env: &Variables) -> SiteState {
+        let env = SiteEnv {
+            site: site
+                .env
+                .iter()
+                .map(|(name, value)| (name.as_str().into(), value.as_str().into()))
+                .collect(),
+            core: if site.ssh.is_some() { Vec::new() } else { core_env.clone() },
+            has_setup: !site.setup.is_empty(),
+        };
         SiteState {
+            env: env.into(),
             submitter: Submitter::new(&site),
             site,
             offer: None,
@@ -84,6 +96,15 @@ impl SiteState {
             is_cancelling: false,
             strays: BTreeSet::new(),
         }
+    }
+
+    pub(super) fn awaits_survey(&self) -> bool {
+        self.offer.is_none() && self.stopped.is_none()
+    }
+
+    pub(super) fn note_end(&mut self, pilot: &PilotRecord) {
+        self.pilots_ended += u32::from(pilot.job.is_some());
+        self.node_seconds += pilot.ran().as_secs_f64() * f64::from(pilot.nodes);
     }
 
     pub(super) fn poll_early(&mut self, now: Time) {
@@ -119,7 +140,7 @@ pub(super) struct Pilot {
     pub(super) stage: Stage,
     pub(super) since: Time,
     pub(super) workers: BTreeSet<WorkerId>,
-    node_names: BTreeSet<String>,
+    pub(super) node_names: BTreeSet<String>,
     /// Counted once their workers can take tasks, since until then those tasks still look like demand.
     pub(super) nodes_joined: u32,
     pub(super) cores: u32,
@@ -129,6 +150,16 @@ pub(super) struct Pilot {
     pub(super) deadline: Option<Time>,
     /// One of its workers' connections broke.
     pub(super) is_suspect: bool,
+    /// An earlier core ordered it, so its failure says nothing of the site as it is now.
+    pub(super) is_inherited: bool,
+}
+
+impl PilotRecord {
+    /// Zero until it has ended. An end that no core saw is recorded late.
+    pub fn ran(&self) -> Duration {
+        let ran = self.ended.zip(self.started).map(|(end, start)| end.since(start));
+        ran.unwrap_or_default().min(self.walltime.unwrap_or(Duration::MAX))
+    }
 }
 
 impl Pilot {
@@ -147,6 +178,7 @@ impl Pilot {
             last_busy: now,
             deadline: None,
             is_suspect: false,
+            is_inherited: false,
         }
     }
 
@@ -268,9 +300,7 @@ impl Engine {
             return;
         };
         pilot.record.ended = Some(self.now);
-        self.sites[pilot.site.0].pilots_ended += u32::from(pilot.record.job.is_some());
-        let ran = pilot.record.started.map_or(Duration::ZERO, |start| self.now.since(start));
-        self.sites[pilot.site.0].node_seconds += ran.as_secs_f64() * f64::from(pilot.record.nodes);
+        self.sites[pilot.site.0].note_end(&pilot.record);
         self.out.record(Record::Pilot(pilot.record.clone()));
         self.set_stage(id, Stage::Gone);
     }

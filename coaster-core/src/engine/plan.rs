@@ -290,13 +290,15 @@ impl Engine {
                 && pilot.running == 0
                 && self.now >= pilot.last_busy + patience
                 && pilot.workers.iter().all(|worker| self.workers[worker].takes_tasks())
+                // A new pilot would most likely get the same bad node.
+                && (demand.tasks == 0.0 || pilot.workers.is_disjoint(&self.suspects))
         };
         for id in self.pilot_ids(site, is_idle) {
             let pilot = &self.pilots[&id];
             let is_short = pilot.cores
                 < pilot.nodes_joined
                     * self.sites[site.0].offer.as_ref().map_or(0, |o| o.node.cores);
-            if is_useless && !pilot.has_run_task && is_short {
+            if is_useless && !pilot.has_run_task && is_short && !pilot.is_inherited {
                 let problem =
                     Problem::new(format!("pilot {id} was granted too little for any waiting task"));
                 let cure = crate::scheduler::short_grant_cure(&self.sites[site.0].site);

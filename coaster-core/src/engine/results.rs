@@ -24,7 +24,13 @@ const DEADLINE_SLACK: Duration = Duration::from_secs(2);
 
 impl Engine {
     pub(super) fn finished(&mut self, id: WorkerId, task: TaskId, outcome: Outcome) {
-        if outcome.trouble == Some(Trouble::CutOff) {
+        // A kill that this core did not order was an earlier one's, for a reason that is lost.
+        let is_ours = || {
+            self.workers[&id].held().any(|held| held.waiting.task.id == task && held.is_cancelled)
+        };
+        if outcome.trouble == Some(Trouble::CutOff)
+            || (outcome.trouble == Some(Trouble::Killed) && !is_ours())
+        {
             return self.interrupted(id, task, Some(outcome));
         }
         let Some(held) = self.release(id, task) else { return };
@@ -33,6 +39,7 @@ impl Engine {
                 Some(worker.pace.map_or(outcome.wall, |pace| (pace * 7 + outcome.wall) / 8));
             worker.last_result = self.now;
         }
+        self.judge_node(id, &held.waiting, &outcome);
         if outcome.succeeded() && !outcome.outputs.is_empty() {
             self.deliver(id, held, outcome);
         } else {
@@ -86,7 +93,7 @@ impl Engine {
             spec.history.losses += 1;
             if spec.history.losses >= MAX_LOSSES {
                 error = Some(format!(
-                    "{MAX_LOSSES} workers died while running it, the last on {}; it may be \
+                    "{MAX_LOSSES} workers died while running it, the last on {}, where it ran alone; it may be \
                      exhausting the node's memory",
                     worker.record.node
                 ));
@@ -128,8 +135,10 @@ impl Engine {
         self.tally.queued -= 1;
         *self.tally.of(state) += 1;
         self.out.record(Record::Result(TaskResult { task, state, error, attempts, last }));
-        if state == State::Failed && self.failure_limit() == Some(self.tally.failed) {
-            let failed = count(self.tally.failed, "task");
+        if state == State::Failed
+            && self.failure_limit() == Some(self.tally.failed - self.failed_before)
+        {
+            let failed = count(self.tally.failed - self.failed_before, "task");
             self.drain(match self.config.max_failures {
                 Some(_) => Problem::new(format!("{failed} failed, which is --max-failures")),
                 None => Problem::new(format!("the first {failed} all failed"))
@@ -144,7 +153,8 @@ impl Engine {
 
     /// Whether one more task ahead could not overshoot the limit on failures.
     pub(super) fn may_risk_another(&self) -> bool {
-        let at_risk = self.tally.failed + self.tally.running + self.tasks_ahead as u64;
+        let at_risk =
+            self.tally.failed - self.failed_before + self.tally.running + self.tasks_ahead as u64;
         self.failure_limit().is_none_or(|limit| at_risk < limit)
     }
 

@@ -1,6 +1,6 @@
 //! What the engine can tell of a run.
 
-use coaster_worker::protocol::{PilotId, TaskId};
+use coaster_worker::protocol::{PilotId, TaskId, WorkerId};
 use serde::{Deserialize, Serialize};
 
 use super::pilots::Stage;
@@ -96,6 +96,10 @@ impl Engine {
             ended: state.pilots_ended,
         };
         let is_capped = state.site.max_tasks.is_some_and(|cap| state.running >= cap.get());
+        let on_site = |ids: &mut dyn Iterator<Item = &WorkerId>| {
+            let here = ids.filter(|id| self.workers[id].site == site).count() as u64;
+            (here > 0).then(|| count(here, "worker"))
+        };
         let reasons = [
             state.stopped.as_ref().map(|problem| format!("stopped: {}", problem.one_line())),
             state
@@ -104,12 +108,15 @@ impl Engine {
                 .filter(|_| state.stopped.is_none())
                 .map(|(_, why)| why.one_line()),
             (!matches!(self.phase, Phase::Running)).then(|| "the run is ending".to_owned()),
-            (state.offer.is_none() && state.stopped.is_none())
-                .then(|| "asking the scheduler about the site".to_owned()),
+            state.awaits_survey().then(|| "asking the scheduler about the site".to_owned()),
             (pilots.queued > 0 && state.site.is_batch())
                 .then(|| format!("{} in the queue", count(pilots.queued, "pilot"))),
             (state.site.scheduler == SchedulerKind::Manual && state.slots == 0)
                 .then(|| "waiting for you to start workers".to_owned()),
+            on_site(&mut self.recovery.awaited.keys())
+                .map(|workers| format!("waiting for {workers} to reconnect")),
+            on_site(&mut self.suspects.iter())
+                .map(|workers| format!("{workers} set aside, where tasks fail at once")),
             state.word.clone(),
             is_capped.then(|| "at max_tasks".to_owned()),
             state.held_back.clone().filter(|_| state.site.is_batch() && state.stopped.is_none()),

@@ -255,7 +255,9 @@ impl Engine {
             return self.set_stage(id, Stage::Unclear(refusal, 1));
         }
         let (site, was_array) = (pilot.site, pilot.record.element.is_some());
-        if refusal.kind == RefusalKind::Outage {
+        if pilot.is_inherited {
+            return self.forget_pilot(id);
+        } else if refusal.kind == RefusalKind::Outage {
             self.fail(site, pilot.record.ordered, refusal.problem, OUTAGE_PATIENCE);
         } else if !self.try_plainer_calls(site, was_array, false) {
             self.pilot_failed(id, refusal.problem);
@@ -275,7 +277,9 @@ impl Engine {
 
     pub(super) fn pilot_failed(&mut self, id: PilotId, problem: Problem) {
         let pilot = &self.pilots[&id];
-        self.fail(pilot.site, pilot.record.ordered, problem, PATIENCE);
+        if !pilot.is_inherited {
+            self.fail(pilot.site, pilot.record.ordered, problem, PATIENCE);
+        }
     }
 
     /// Pilots that were ordered together fail as one round.

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use super::backlog::{LineId, Waiting};
 use super::delivery::Delivery;
 use super::outbox::AfterCommit;
+use super::pilots::SiteState;
 use super::{Action, Engine, Phase, Record, SiteId, WorkerRecord};
 use crate::site::Staging;
 use crate::text::count;
@@ -51,6 +52,9 @@ pub(super) struct Worker {
     pub(super) pace: Option<Duration>,
     pub(super) last_result: Time,
     pub(super) context: Option<Arc<Context>>,
+    /// Its latest tasks that all failed at once.
+    pub(super) streak: u32,
+    pub(super) aside: Option<super::suspects::Aside>,
 }
 
 pub(super) struct Held {
@@ -63,12 +67,56 @@ pub(super) struct Held {
 }
 
 impl Held {
+    pub(super) fn new(
+        mut waiting: Waiting,
+        worker: &Worker,
+        since: Time,
+        had_whole_pilot: bool,
+    ) -> Held {
+        waiting.needs.size = waiting.size_on(worker.record.capacity);
+        Held { waiting, since, had_whole_pilot, is_cancelled: false, is_recalled: false }
+    }
+
     pub(super) fn attempt(&self) -> AttemptId {
         AttemptId { task: self.waiting.task.id, number: self.waiting.task.history.attempts }
     }
 }
 
 impl Worker {
+    pub(super) fn new(
+        record: WorkerRecord,
+        site: SiteId,
+        walltime: Option<Duration>,
+        now: Time,
+    ) -> Worker {
+        Worker {
+            record,
+            site,
+            deadline: None,
+            walltime,
+            is_stored: false,
+            is_leaving: false,
+            disconnected: None,
+            heard: now,
+            pinged: None,
+            round_trip: None,
+            reports: 0,
+            acknowledged: 0,
+            has_news: false,
+            deliveries: BTreeMap::new(),
+            running: FxHashMap::default(),
+            used: Size::default(),
+            ahead: VecDeque::new(),
+            recalls: 0,
+            holds_for: None,
+            pace: None,
+            last_result: now,
+            context: None,
+            streak: 0,
+            aside: None,
+        }
+    }
+
     pub(super) fn free(&self) -> Size {
         self.record.capacity.minus(self.used)
     }
@@ -104,7 +152,15 @@ impl Worker {
 impl Engine {
     pub(super) fn connected(&mut self, hello: Hello) {
         let id = hello.worker;
-        if !self.workers.contains_key(&id) && !self.enrol(&hello) {
+        let pilot = hello.pilot.and_then(|pilot| self.pilots.get(&pilot));
+        if self.recovery.awaited.contains_key(&id) {
+            return self.look_up(hello);
+        } else if !self.workers.contains_key(&id)
+            && pilot.is_some_and(|pilot| self.sites[pilot.site.0].awaits_survey())
+        {
+            // It will dial again.
+            return self.out.push(Action::Hangup(id));
+        } else if !self.workers.contains_key(&id) && !self.enrol(&hello) {
             self.out.send(id, ToWorker::Dismiss);
             return self.out.push(Action::Hangup(id));
         }
@@ -112,15 +168,11 @@ impl Engine {
         (worker.disconnected, worker.heard, worker.pinged) = (None, self.now, Some(self.now));
         (worker.reports, worker.acknowledged) = (hello.acknowledged, hello.acknowledged);
         (worker.recalls, worker.context) = (0, None);
-        let site = &self.sites[worker.site.0].site;
-        let (env, cache_size) =
-            (&site.env, (site.staging() == Staging::Copy).then_some(site.cache_size.0));
-        let site_env =
-            env.iter().map(|(name, value)| (name.as_str().into(), value.as_str().into()));
-        let capacity = worker.record.capacity;
+        let SiteState { site, env, .. } = &self.sites[worker.site.0];
+        let cache_size = (site.staging() == Staging::Copy).then_some(site.cache_size.0);
         self.out.send(
             id,
-            ToWorker::Welcome { capacity, site_env: Arc::new(site_env.collect()), cache_size },
+            ToWorker::Welcome { capacity: worker.record.capacity, env: env.clone(), cache_size },
         );
         self.out.send(id, ToWorker::Ping);
         if worker.is_leaving {
@@ -132,6 +184,12 @@ impl Engine {
         }
         let never_started = worker.held_ids(|held| !holding.contains(&held.attempt()));
         self.take_back(id, never_started);
+        if let Some(pilot) =
+            hello.pilot.and_then(|pilot| self.pilots.get_mut(&pilot)).filter(|p| p.is_suspect)
+        {
+            pilot.is_suspect =
+                pilot.workers.iter().any(|id| self.workers[id].disconnected.is_some());
+        }
     }
 
     /// Returns whether the worker is wanted.
@@ -160,30 +218,8 @@ impl Engine {
         }
         self.out.record(Record::Worker(record.clone()));
         self.out.after_commit(AfterCommit::Admit(hello.worker));
-        let worker = Worker {
-            record,
-            site,
-            deadline: hello.time_left.map(|left| self.now + left),
-            walltime,
-            is_stored: false,
-            is_leaving: false,
-            disconnected: None,
-            heard: self.now,
-            pinged: None,
-            round_trip: None,
-            reports: 0,
-            acknowledged: 0,
-            has_news: false,
-            deliveries: BTreeMap::new(),
-            running: FxHashMap::default(),
-            used: Size::default(),
-            ahead: VecDeque::new(),
-            recalls: 0,
-            holds_for: None,
-            pace: None,
-            last_result: self.now,
-            context: None,
-        };
+        let mut worker = Worker::new(record, site, walltime, self.now);
+        worker.deadline = hello.time_left.map(|left| self.now + left);
         self.workers.insert(hello.worker, worker);
         true
     }
@@ -286,6 +322,7 @@ impl Engine {
 
     pub(super) fn disconnected(&mut self, id: WorkerId) {
         let Some(worker) = self.workers.get_mut(&id) else { return };
+        self.recovery.awaited.entry(id).and_modify(|hello| *hello = None);
         let is_past_deadline = worker.deadline.is_some_and(|deadline| self.now >= deadline);
         if (worker.is_leaving || is_past_deadline) && self.sites[worker.site.0].link_down.is_none()
         {
@@ -321,7 +358,9 @@ impl Engine {
             if was_asleep || self.sites[worker.site.0].link_down.is_some() {
                 worker.forgive(self.now);
             }
-            let is_overdue = worker.disconnected.is_some_and(|t| self.now >= t + RECONNECT_GRACE);
+            // An awaited one may not have noticed yet that the last core's host has died.
+            let is_overdue = worker.disconnected.is_some_and(|t| self.now >= t + RECONNECT_GRACE)
+                && !self.recovery.awaited.contains_key(&id);
             if is_overdue || self.now >= worker.heard + SILENCE {
                 lost.push(id);
             } else if worker.disconnected.is_none() {
@@ -348,7 +387,15 @@ impl Engine {
         let unstarted = worker.ahead.iter().map(|held| held.waiting.task.id).collect();
         self.take_back(id, unstarted);
         let running = self.workers[&id].held_ids(|_| true);
-        if !was_expected {
+        if self.stop_awaiting(id) {
+            self.out.push(Action::Hangup(id));
+            if self.is_running() {
+                self.warn(
+                    site,
+                    format_args!("the worker on {node} has gone, so its tasks run again"),
+                );
+            }
+        } else if !was_expected {
             let tasks = count(running.len() as u64, "running task");
             self.warn(site, format_args!("lost the worker on {node}, with {tasks}"));
         }
@@ -357,6 +404,7 @@ impl Engine {
         self.hold_for(id, None);
         self.open.remove(&id);
         self.stocked.remove(&id);
+        self.suspects.remove(&id);
         let Some(Worker { mut record, .. }) = self.workers.remove(&id) else { return };
         self.sites[site.0].slots -= record.capacity.slots;
         record.left = Some(self.now);

@@ -64,8 +64,8 @@ impl Agent {
         Agent {
             site: Rc::new(site).into(),
             cores: Cell::new(None),
-            paths,
             local: LocalPilots::default(),
+            paths,
         }
     }
 
@@ -85,7 +85,9 @@ impl Agent {
     pub async fn prepare(&self) -> Result<Offer> {
         let offer = self.adopt(survey(&self.site()).await?)?;
         let (path, script) = self.node_script();
-        fs::write(&path, script).at(&path)?;
+        // An earlier core's pilot may be reading it.
+        let draft = format!("{path}.new");
+        fs::write(&draft, script).and_then(|()| fs::rename(&draft, &path)).at(&path)?;
         if let (SchedulerKind::Here, Some(kind)) = (self.site().scheduler, current_job()) {
             fs::write(self.here_script(), scheduler::here_script(&self.site(), kind, &self.paths))?;
         }
@@ -177,7 +179,7 @@ impl Agent {
         let site = self.site();
         match scheduler::named(site.scheduler) {
             Some(scheduler) => ask(|replies| scheduler.poll(&site, poll, replies)).await,
-            None => Ok(self.local.list()),
+            None => Ok(self.local.list(&poll.jobs)),
         }
     }
 

@@ -1,7 +1,7 @@
 //! A run as other commands see it: through its owner while that lives, and from disk afterwards.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use coaster_worker::access::{Owner, OwnerState, host_name};
 use coaster_worker::dial::dial;
@@ -12,7 +12,12 @@ use rustix::process::{Pid, test_kill_process};
 use super::ownership::STALE;
 use super::requests::{Answer, Query, Request};
 use crate::problem::{Problem, Result};
-use crate::store::{RunDir, Store};
+use crate::store::{Row, RunDir, Store};
+use crate::task::{Demands, NewTask, Origin};
+
+const PAUSE: Duration = Duration::from_millis(50);
+/// A core that has ended still owns its run while a slow reader takes its output.
+const PRINTING_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Run {
     pub dir: RunDir,
@@ -42,18 +47,60 @@ impl Run {
     pub async fn cancel_tasks(&mut self, ids: Vec<TaskId>) -> Result<usize> {
         match self.request(Request::CancelTasks(ids)).await? {
             Answer::Unfinished(tasks) => Ok(tasks.len()),
-            other => Err(other.unexpected()),
+            _ => Err(Answer::unexpected()),
         }
     }
 
     /// Returns when the owner has cleared its pilots away.
     pub async fn cancel(&mut self) -> Result<()> {
         self.request(Request::CancelRun).await?;
-        while matches!(self.ask(Query::Status).await?, Answer::Status(status) if status.state == super::RunState::Running)
+        self.await_end().await
+    }
+
+    /// Returns when the run has ended.
+    pub async fn stop(&mut self, drains: bool) -> Result<()> {
+        self.request(Request::Stop { drains }).await?;
+        self.await_end().await
+    }
+
+    /// Until the owner has let go, so that the run can be resumed at once.
+    async fn await_end(&mut self) -> Result<()> {
+        let began = Instant::now();
+        let mut ended = None;
+        while self.is_live()
+            && ended.is_none_or(|ended: Instant| ended.elapsed() < PRINTING_PATIENCE)
         {
-            tokio::time::sleep(Duration::from_millis(50)).await;
+            tokio::time::sleep((began.elapsed() / 10).clamp(PAUSE / 5, 10 * PAUSE)).await;
+            if !matches!(self.ask(Query::Status).await?, Answer::Status(status) if status.state == super::RunState::Running)
+            {
+                ended.get_or_insert_with(Instant::now);
+            }
         }
         Ok(())
+    }
+
+    /// The next page of rows.
+    pub async fn rows(&mut self, after: TaskId, only_failed: bool) -> Result<Vec<Row>> {
+        match self.ask(Query::Rows { after, only_failed, most: usize::MAX }).await? {
+            Answer::Rows(rows) => Ok(rows),
+            _ => Err(Answer::unexpected()),
+        }
+    }
+
+    /// Fails if the service could not run such tasks. Returns how many printouts precede theirs.
+    pub async fn offer(&mut self, demands: Demands) -> Result<i64> {
+        match self.request(Request::Offer(demands)).await? {
+            Answer::Printouts(count) => Ok(count),
+            _ => Err(Answer::unexpected()),
+        }
+    }
+
+    /// Returns the first task's id, once they are on disk.
+    pub async fn submit(&mut self, origin: Origin, tasks: Vec<NewTask>) -> Result<TaskId> {
+        match self.request(Request::Submit(origin, tasks)).await? {
+            Answer::Submitted(first) => Ok(first),
+            _ => Err(Answer::unexpected()),
+        }
     }
 
     /// Offers a socket for a new login to a site. Returns the ssh to run on it if one is wanted,
@@ -65,7 +112,7 @@ impl Run {
     ) -> Result<(Option<Vec<String>>, bool)> {
         match self.request(Request::Login(site.to_owned(), socket)).await? {
             Answer::Login(argv, is_connected) => Ok((argv, is_connected)),
-            other => Err(other.unexpected()),
+            _ => Err(Answer::unexpected()),
         }
     }
 
@@ -77,19 +124,26 @@ impl Run {
                     if let Ok(Some(answer)) = link.reader.receive::<Option<Result<Answer>>>().await
                     {
                         return answer;
+                    } else if matches!(request, Request::Submit(..)) {
+                        return Err(Problem::new(
+                            "the service ended before it answered, and may have stored more",
+                        )
+                        .remedy("look at `coaster results` before you submit the rest again"));
                     }
                 }
                 (Way::Ended(store), Request::Query(query)) => return query.answer(store),
                 (Way::Ended(_), Request::CancelTasks(_)) => {
                     return Ok(Answer::Unfinished(Vec::new()));
                 }
-                (Way::Ended(_), Request::CancelRun) => return Ok(Answer::Done),
-                (Way::Ended(_), Request::Login(..)) => {
+                (Way::Ended(_), Request::CancelRun | Request::Stop { .. }) => {
+                    return Ok(Answer::Done);
+                }
+                (Way::Ended(_), Request::Login(..) | Request::Offer(_) | Request::Submit(..)) => {
                     return Err(Problem::new(format!("{} is not running", self.dir)));
                 }
             }
             // The run may have ended under us.
-            tokio::time::sleep(Duration::from_millis(50)).await;
+            tokio::time::sleep(PAUSE).await;
             self.way = Way::find(&self.dir).await?;
         }
         Err(Problem::new(format!("the core of {} keeps breaking the connection", self.dir)))
@@ -97,7 +151,7 @@ impl Run {
 }
 
 impl Answer {
-    pub fn unexpected(&self) -> Problem {
+    pub fn unexpected() -> Problem {
         Problem::new("the run's core answered another question")
     }
 }

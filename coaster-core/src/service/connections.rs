@@ -1,4 +1,4 @@
-//! The listening end of every link: accepting callers, and carrying workers' messages in batches.
+//! The listening end of workers' links, which carries their messages in batches.
 
 use std::io;
 use std::rc::Rc;
@@ -6,19 +6,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use coaster_worker::link::{self, Caller, Key, Link};
+use coaster_worker::link::{self, Link};
 use coaster_worker::protocol::{FromWorker, Hello, Report, SILENCE, ToWorker, WorkerId};
 use rustc_hash::FxHashMap;
-use rustix::process::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
 
 use crate::engine::Event;
-
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(20);
 
 /// A worker may be on its second connection before the first is seen to have broken.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -128,54 +124,10 @@ impl Connections {
     }
 }
 
-pub(super) async fn accept(listener: TcpListener, key: Key, reception: Reception) {
-    let reception = Rc::new(reception);
-    loop {
-        match listener.accept().await {
-            Ok((socket, _)) => {
-                tokio::task::spawn_local(serve(socket, key.clone(), reception.clone()));
-            }
-            Err(_) => {
-                // Only now, since pilots inherit the limit.
-                let limit = getrlimit(Resource::Nofile);
-                let _ = setrlimit(
-                    Resource::Nofile,
-                    rustix::process::Rlimit { current: limit.maximum, ..limit },
-                );
-                sleep(Duration::from_millis(50)).await;
-            }
-        }
-    }
-}
-
-async fn serve(socket: TcpStream, key: Key, reception: Rc<Reception>) -> io::Result<()> {
-    let greet = async {
-        let mut link = key.accept(socket).await?;
-        io::Result::Ok((link.reader.receive().await?, link))
-    };
-    match timeout(HANDSHAKE_LIMIT, Box::pin(greet)).await?? {
-        (Caller::Client, link) => {
-            (reception.client)(link);
-            Ok(())
-        }
-        (Caller::Worker(hello), link) => {
-            let (id, worker) = (ConnectionId::next(), hello.worker);
-            let result = serve_worker(id, hello, link, &reception).await;
-            (reception.traffic)(Traffic::Closed(id, worker));
-            result
-        }
-    }
-}
-
-async fn serve_worker(
-    id: ConnectionId,
-    hello: Hello,
-    link: Link,
-    reception: &Reception,
-) -> io::Result<()> {
+pub(super) async fn serve_worker(hello: Hello, link: Link, reception: Rc<Reception>) {
     let Link { mut reader, mut writer } = link;
     let (sender, mut outgoing) = mpsc::unbounded_channel::<Vec<u8>>();
-    let worker = hello.worker;
+    let (id, worker) = (ConnectionId::next(), hello.worker);
     (reception.traffic)(Traffic::Opened(id, Box::new(hello), sender));
     let read = async {
         loop {
@@ -193,8 +145,9 @@ async fn serve_worker(
         sleep(Duration::from_secs(2)).await;
         Ok(())
     };
-    tokio::select! {
+    let _: io::Result<()> = tokio::select! {
         ended = read => ended,
         ended = write => ended,
-    }
+    };
+    (reception.traffic)(Traffic::Closed(id, worker));
 }

@@ -5,6 +5,7 @@
 mod agent;
 mod client;
 mod connections;
+mod door;
 mod gateway;
 mod local;
 mod offer;
@@ -20,7 +21,6 @@ use std::time::Duration;
 
 pub use agent::{Agent, paths_for};
 pub use client::{Run, living_owner};
-use coaster_worker::access::OwnerState;
 use coaster_worker::files::Shelf;
 use coaster_worker::protocol::{ToWorker, WorkerId};
 use connections::{Budget, Connections, Reception, Traffic};
@@ -30,18 +30,18 @@ pub use offer::offer_of;
 pub use ownership::Ownership;
 pub use process::is_on_path;
 pub use remote::Remote;
-use requests::Request;
 pub use requests::{Answer, Query, RunState, RunStatus};
+use requests::{Reply, Request};
 use staging::Stager;
 use storage::Job;
 pub use storage::Storage;
 pub use survey::{Survey, installed_scheduler, is_missing, survey};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use crate::engine::{Action, Config, Ending, Engine, Event, Record, SiteId, Status, Tally};
-use crate::problem::Result;
+use crate::problem::{Problem, Result};
 use crate::store::Store;
 use crate::units::Time;
 
@@ -63,9 +63,13 @@ enum Input {
     Traffic(Traffic),
     /// From the stager.
     Send(WorkerId, ToWorker),
-    Request(Request, oneshot::Sender<Result<Answer>>),
+    Request(Request, Reply),
     /// The store has answered a request, and the engine has its part to add.
-    Answered(Request, Result<Answer>, oneshot::Sender<Result<Answer>>),
+    Answered {
+        found: Result<Answer>,
+        cancels: bool,
+        answer: Reply,
+    },
 }
 
 /// Passes events to the engine from any thread.
@@ -118,6 +122,7 @@ pub struct Service {
     gateways: Vec<Gateway>,
     stager: Stager,
     ownership: Ownership,
+    fence: ownership::Fence,
     news: std::sync::mpsc::Sender<News>,
     ending: Option<Ending>,
 }
@@ -141,15 +146,13 @@ impl Service {
                 drop(tokio::task::spawn_local(requests::serve_client(link, for_clients.clone())))
             }),
         };
-        ownership.listen(reception, || {
-            eprintln!("coaster: error: another core has taken the run over");
-            std::process::exit(3);
-        });
+        ownership.listen(reception, ownership::abdicate);
         watch_signals(handle.clone())?;
         Ok(Service {
             engine: Engine::new(config, epoch.1),
             epoch,
-            storage: Storage::start(store, handle.clone())?,
+            storage: Storage::start(store, handle.clone(), ownership.fence())?,
+            fence: ownership.fence(),
             handle,
             inputs,
             connections: Connections::default(),
@@ -196,12 +199,14 @@ impl Service {
 
     pub async fn close(self) -> Result<()> {
         let closed = self.storage.close().await;
-        let keeps_logs = matches!(self.ending, Some(Ending::Stopped(_)));
-        futures_util::future::join_all(
-            self.gateways.iter().map(|gateway| gateway.dismiss(keeps_logs)),
-        )
-        .await;
-        self.ownership.release(OwnerState::Ended);
+        if !matches!(self.ending, Some(Ending::Left(_))) {
+            let keeps_logs = matches!(self.ending, Some(Ending::Stopped(_)));
+            futures_util::future::join_all(
+                self.gateways.iter().map(|gateway| gateway.dismiss(keeps_logs)),
+            )
+            .await;
+            self.ownership.end();
+        }
         closed
     }
 
@@ -214,6 +219,7 @@ impl Service {
         let deadline = self.epoch.0 + self.engine.next_deadline().since(self.epoch.1);
         let mut inputs = Vec::new();
         let _ = tokio::time::timeout_at(deadline, self.inputs.recv_many(&mut inputs, 256)).await;
+        self.fence.pass();
         let now = self.now();
         let permits: Vec<_> =
             inputs.into_iter().filter_map(|input| self.take(now, input)).collect();
@@ -249,7 +255,7 @@ impl Service {
             }
             Input::Send(worker, message) => self.connections.send(worker, &message),
             Input::Request(request, answer) => return self.serve(request, answer),
-            Input::Answered(request, found, answer) => self.complete(&request, found, answer),
+            Input::Answered { found, cancels, answer } => self.complete(found, cancels, answer),
         }
         None
     }
@@ -261,6 +267,7 @@ impl Service {
             Action::Load { shape, after, limit } => {
                 self.jobs.push(Job::Load { shape, after, limit })
             }
+            Action::Find(worker, tasks) => self.jobs.push(Job::Find(worker, tasks)),
             Action::Offer(copying) => self.stager.offer(copying),
             Action::Deliver(copying, outputs) => self.stager.deliver(copying, outputs),
             Action::Record(record) => {
@@ -293,13 +300,15 @@ impl Service {
 fn watch_signals(handle: Handle) -> Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
-    let mut hangup = signal(SignalKind::hangup())?;
+    // With a handler, a limit on the size of files fails a write instead of killing us.
+    let _ = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
+    let leaver = handle.clone();
     tokio::task::spawn_local(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-            _ = hangup.recv() => {}
-        }
+        terminate.recv().await;
+        leaver.send(Event::Leave(Problem::new("it got SIGTERM")));
+    });
+    tokio::task::spawn_local(async move {
+        interrupt.recv().await;
         handle.send(Event::End(Ending::Interrupted));
         // A wrapper may pass on a Ctrl-C that reached us already.
         let _ = tokio::time::timeout(Duration::from_secs(1), async {

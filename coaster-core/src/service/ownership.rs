@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::time::{Duration, SystemTime};
+use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime};
 
 use coaster_worker::access::{Access, Owner, OwnerState, host_name};
 use coaster_worker::link::Key;
 use tokio::net::{TcpListener, TcpSocket};
 
-use super::connections::{self, Reception};
+use super::connections::Reception;
 use super::living_owner;
 use crate::problem::{At, Problem, Result};
 use crate::site::{SchedulerKind, Site};
@@ -29,14 +30,24 @@ pub struct Ownership {
 }
 
 impl Ownership {
+    pub fn check_vacant(dir: &RunDir) -> Result<()> {
+        let Some(Owner { pid, host, .. }) = living_owner(dir)? else { return Ok(()) };
+        let remedy = match host == host_name() {
+            true => "end that first, with `coaster stop --drain` or SIGTERM",
+            false => "end that first; if it has died, try again a minute after its death",
+        };
+        Err(Problem::new(format!("{dir} is owned by process {pid} on {host}")).remedy(remedy))
+    }
+
+    pub(super) fn fence(&self) -> Fence {
+        Fence { successor: self.access.owner_path(self.number + 1), passed: Instant::now() }
+    }
+
     /// Takes the next number, unless the last owner lives. Of two that try at once, one fails.
     pub fn claim(dir: &RunDir, sites: &[Site]) -> Result<Ownership> {
         let access = dir.access();
         let number = access.newest()?.unwrap_or(0) + 1;
-        if let Some(Owner { pid, host, .. }) = living_owner(dir)? {
-            return Err(Problem::new(format!("{dir} is owned by process {pid} on {host}"))
-                .remedy("stop that first; if it has died on another host, wait a minute"));
-        }
+        Ownership::check_vacant(dir)?;
         if !access.0.join("key").exists() {
             access.write_key(&Key::generate_pem()?).at(access.0.display())?;
         }
@@ -65,7 +76,7 @@ impl Ownership {
     pub(super) fn listen(&mut self, reception: Reception, superseded: impl FnOnce() + 'static) {
         let (access, number) = (self.access.clone(), self.number);
         if let Some(listener) = self.listener.take() {
-            tokio::task::spawn_local(connections::accept(listener, self.key.clone(), reception));
+            tokio::task::spawn_local(super::door::accept(listener, self.key.clone(), reception));
         }
         tokio::task::spawn_local(async move {
             loop {
@@ -85,10 +96,45 @@ impl Ownership {
         });
     }
 
-    /// If this fails, the owner is found to be dead all the same, only later.
-    pub(super) fn release(self, state: OwnerState) {
-        let _ = self.access.update(self.number, &Owner { state, ..self.owner });
+    /// Tells workers that no core will come for them.
+    pub(super) fn end(mut self) {
+        self.owner.state = OwnerState::Ended;
     }
+}
+
+impl Drop for Ownership {
+    /// If this fails, the owner is found to be dead all the same, only later.
+    fn drop(&mut self) {
+        if self.owner.state == OwnerState::Running {
+            self.owner.state = OwnerState::Left;
+        }
+        let _ = self.access.update(self.number, &self.owner);
+    }
+}
+
+/// Stops a thread that was frozen for so long that the run may have a new owner.
+#[derive(Clone)]
+pub(super) struct Fence {
+    successor: PathBuf,
+    passed: Instant,
+}
+
+impl Fence {
+    pub(super) fn pass(&mut self) {
+        let last = std::mem::replace(&mut self.passed, Instant::now());
+        if self.passed - last > BEAT && self.successor.exists() {
+            abdicate();
+        }
+    }
+}
+
+/// At once, since even closing the store would write to it.
+pub(super) fn abdicate() {
+    let _ = std::io::Write::write_all(
+        &mut std::io::stderr(),
+        b"coaster: error: another core has taken the run over\n",
+    );
+    std::process::exit(3)
 }
 
 /// Takes the first free port that every site allows.

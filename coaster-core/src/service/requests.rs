@@ -9,18 +9,21 @@ use tokio::sync::oneshot;
 
 use super::storage::Job;
 use super::{Gateway, Handle, Input, Service};
-use crate::engine::{Ending, Event, SiteStatus, State, Status};
+use crate::engine::{Ending, Event, SiteStatus, State, Status, Tally};
 use crate::problem::{Problem, Result, unknown};
-use crate::store::{Cursor, Page, Row, Store};
-use crate::task::ShapeId;
+use crate::store::{Cursor, Page, Row, Selection, Store};
+use crate::task::{Demands, NewTask, Origin, ShapeId};
 
 /// A question that the store answers, whether the run is alive or not.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Query {
     Status,
-    Rows { after: TaskId, only_failed: bool },
+    Rows { after: TaskId, only_failed: bool, most: usize },
     Output { task: TaskId, stream: Stream, from: Cursor },
     Unfinished(Vec<TaskId>),
+    Printable(Selection, Cursor),
+    Finished(Selection, u32),
+    Printouts,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,6 +31,12 @@ pub(super) enum Request {
     Query(Query),
     CancelTasks(Vec<TaskId>),
     CancelRun,
+    Stop {
+        drains: bool,
+    },
+    /// Asks whether such tasks would be taken.
+    Offer(Demands),
+    Submit(Origin, Vec<NewTask>),
     Login(String, Option<PathBuf>),
 }
 
@@ -38,6 +47,9 @@ pub enum Answer {
     Output(Page),
     Unfinished(Vec<(TaskId, ShapeId)>),
     Login(Option<Vec<String>>, bool),
+    Finished(u32, Tally),
+    Printouts(i64),
+    Submitted(TaskId),
     Done,
 }
 
@@ -62,11 +74,23 @@ pub enum RunState {
     Dead,
 }
 
+pub(super) type Reply = oneshot::Sender<Result<Answer>>;
+
 impl Query {
     pub(super) fn answer(&self, store: &Store) -> Result<Answer> {
         Ok(match *self {
             Query::Status => Answer::Status(stored_status(store)?),
-            Query::Rows { after, only_failed } => Answer::Rows(store.rows(after, only_failed)?),
+            Query::Rows { after, only_failed, most } => {
+                Answer::Rows(store.rows(after, only_failed, most)?)
+            }
+            Query::Printable(ref selection, from) => {
+                Answer::Output(store.printable(selection, from)?)
+            }
+            Query::Finished(ref selection, after) => {
+                let (last, tally) = store.finished(selection, after)?;
+                Answer::Finished(last, tally)
+            }
+            Query::Printouts => Answer::Printouts(store.printouts()),
             Query::Output { task, stream, from } => {
                 Answer::Output(store.output(task, stream, from)?)
             }
@@ -79,15 +103,25 @@ fn stored_status(store: &Store) -> Result<RunStatus> {
     let (state, reason) = match store.ending()? {
         None => (RunState::Dead, None),
         Some(Ending::Complete) => (RunState::Finished, None),
-        Some(Ending::Stopped(problem)) => (RunState::Stopped, Some(problem.one_line())),
+        Some(Ending::Stopped(problem) | Ending::Left(problem)) => {
+            (RunState::Stopped, Some(problem.one_line()))
+        }
         Some(Ending::Interrupted) => (RunState::Interrupted, None),
         Some(Ending::Cancelled) => (RunState::Cancelled, None),
     };
-    let sites = store
-        .run()?
-        .sites
-        .into_iter()
-        .map(|site| SiteStatus { name: site.name, ..SiteStatus::default() });
+    let pilots = store.pilots()?;
+    let sites = store.run()?.sites.into_iter().map(|site| {
+        let mut status = SiteStatus::default();
+        for pilot in pilots.iter().filter(|pilot| pilot.site == site.name && pilot.job.is_some()) {
+            let counts = &mut status.pilots;
+            *match (pilot.started, pilot.ended) {
+                (_, Some(_)) => &mut counts.ended,
+                (Some(_), None) => &mut counts.running,
+                (None, None) => &mut counts.queued,
+            } += 1;
+        }
+        SiteStatus { name: site.name, ..status }
+    });
     Ok(RunStatus {
         state,
         reason,
@@ -106,41 +140,54 @@ pub(super) async fn serve_client(mut link: Link, handle: Handle) -> std::io::Res
 
 impl Service {
     /// Answers at once, or returns the job by which the store will.
-    pub(super) fn serve(
-        &mut self,
-        request: Request,
-        answer: oneshot::Sender<Result<Answer>>,
-    ) -> Option<Job> {
-        let query = match &request {
+    pub(super) fn serve(&mut self, request: Request, answer: Reply) -> Option<Job> {
+        let reply = |answer: Reply, found| answer.send(found).ok().and(None);
+        let (query, cancels) = match request {
             Request::Query(Query::Status) if self.ending.is_none() => {
-                let status = RunStatus {
-                    state: RunState::Running,
-                    reason: None,
-                    job_prefix: self.engine.job_prefix().to_owned(),
-                    status: self.engine.status(),
-                };
-                let _ = answer.send(Ok(Answer::Status(status)));
-                return None;
+                let (job_prefix, status) =
+                    (self.engine.job_prefix().to_owned(), self.engine.status());
+                let status =
+                    RunStatus { state: RunState::Running, reason: None, job_prefix, status };
+                return reply(answer, Ok(Answer::Status(status)));
             }
             Request::CancelRun => {
                 self.engine.handle(self.now(), Event::End(Ending::Cancelled));
-                let _ = answer.send(Ok(Answer::Done));
-                return None;
+                return reply(answer, Ok(Answer::Done));
+            }
+            Request::Stop { drains } => {
+                self.storage.close_input();
+                if drains {
+                    self.engine
+                        .handle(self.now(), Event::Drain(Problem::new("it was told to drain")));
+                }
+                return reply(answer, Ok(Answer::Done));
             }
             Request::Login(site, socket) => {
-                let _ = answer.send(self.login(site, socket.as_deref()));
+                return reply(answer, self.login(&site, socket.as_deref()));
+            }
+            Request::Offer(_) | Request::Submit(..) if !self.engine.is_running() => {
+                return reply(answer, Err(super::storage::takes_no_more()));
+            }
+            Request::Offer(demands) => match demands.check(|wants| self.engine.misfit(wants)) {
+                Ok(()) => (Query::Printouts, false),
+                Err(misfit) => return reply(answer, Err(misfit)),
+            },
+            Request::Submit(origin, tasks) => {
+                let storage = self.storage.clone();
+                let stored = async move {
+                    let first = storage.add(origin.into(), tasks).await?;
+                    storage.sync().await.map(|()| Answer::Submitted(first))
+                };
+                tokio::task::spawn_local(async move { reply(answer, stored.await) });
                 return None;
             }
-            Request::Query(query) => query.clone(),
-            Request::CancelTasks(ids) => Query::Unfinished(ids.clone()),
+            Request::Query(query) => (query, false),
+            Request::CancelTasks(ids) => (Query::Unfinished(ids), true),
         };
         let handle = self.handle.clone();
         Some(Job::Visit(Box::new(move |store| {
-            handle.input(Input::Answered(
-                request,
-                store.and_then(|store| query.answer(store)),
-                answer,
-            ));
+            let found = store.and_then(|store| query.answer(store));
+            handle.input(Input::Answered { found, cancels, answer });
         })))
     }
 
@@ -159,17 +206,12 @@ impl Service {
         Ok(Answer::Login(argv, remote.is_connected()))
     }
 
-    pub(super) fn complete(
-        &mut self,
-        request: &Request,
-        mut found: Result<Answer>,
-        answer: oneshot::Sender<Result<Answer>>,
-    ) {
-        match (request, &mut found) {
-            (Request::CancelTasks(_), Ok(Answer::Unfinished(_))) if self.ending.is_some() => {
+    pub(super) fn complete(&mut self, mut found: Result<Answer>, cancels: bool, answer: Reply) {
+        match (cancels, &mut found) {
+            (true, Ok(Answer::Unfinished(_))) if self.ending.is_some() => {
                 found = Err(Problem::new("the run has just ended"));
             }
-            (Request::CancelTasks(_), Ok(Answer::Unfinished(tasks))) => {
+            (true, Ok(Answer::Unfinished(tasks))) => {
                 self.engine.handle(self.now(), Event::CancelTasks(tasks.clone()));
             }
             (_, Ok(Answer::Rows(rows))) => {

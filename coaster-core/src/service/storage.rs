@@ -1,16 +1,18 @@
 //! The store's own thread. Commits that are not urgent wait a moment, to share one disk sync.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use coaster_worker::protocol::TaskId;
+use coaster_worker::protocol::{TaskId, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::Handle;
+use super::ownership::Fence;
 use crate::engine::{Event, Record};
 use crate::problem::{Problem, Result};
-use crate::store::{Added, Store, SubmissionId};
-use crate::task::{NewTask, ShapeId};
+use crate::store::{Added, Store};
+use crate::task::{NewTask, Origin, ShapeId};
 
 const GROUP_COMMIT: Duration = Duration::from_millis(50);
 
@@ -30,7 +32,9 @@ pub(super) enum Job {
         after: TaskId,
         limit: usize,
     },
-    Add(SubmissionId, Vec<NewTask>, oneshot::Sender<Result<TaskId>>),
+    Find(WorkerId, Vec<TaskId>),
+    Add(Arc<Origin>, Vec<NewTask>, oneshot::Sender<Result<TaskId>>),
+    CloseInput,
     /// Sees only what is on disk.
     Visit(Visit),
     /// Lets a connection read on, now that its output is written.
@@ -42,9 +46,18 @@ pub(super) enum Job {
 pub struct Storage(mpsc::Sender<Vec<Job>>);
 
 impl Storage {
-    pub(super) fn start(store: Store, handle: Handle) -> Result<Storage> {
+    pub(super) fn start(store: Store, handle: Handle, fence: Fence) -> Result<Storage> {
         let (sender, jobs) = mpsc::channel();
-        let keeper = Keeper { store, handle, due: None, mark: None, bytes: 0, failure: None };
+        let keeper = Keeper {
+            store,
+            handle,
+            fence,
+            is_input_closed: false,
+            due: None,
+            mark: None,
+            bytes: 0,
+            failure: None,
+        };
         std::thread::Builder::new().name("store".to_owned()).spawn(move || keeper.run(&jobs))?;
         Ok(Storage(sender))
     }
@@ -56,10 +69,22 @@ impl Storage {
     }
 
     /// Adds tasks and tells the engine. Returns the first one's id.
-    pub async fn add(&self, submission: SubmissionId, tasks: Vec<NewTask>) -> Result<TaskId> {
+    pub async fn add(&self, origin: Arc<Origin>, tasks: Vec<NewTask>) -> Result<TaskId> {
         let (sender, receiver) = oneshot::channel();
-        self.send(vec![Job::Add(submission, tasks, sender)]);
+        self.send(vec![Job::Add(origin, tasks, sender)]);
         receiver.await?
+    }
+
+    /// Returns when all that was sent so far is on disk.
+    pub(super) async fn sync(&self) -> Result<()> {
+        let (sender, receiver) = oneshot::channel();
+        self.send(vec![Job::Visit(Box::new(|store| drop(sender.send(store.map(drop)))))]);
+        receiver.await?
+    }
+
+    /// Refuses all later tasks, and tells the engine.
+    pub fn close_input(&self) {
+        self.send(vec![Job::CloseInput]);
     }
 
     /// Blocks, so it is for other threads than the service's.
@@ -79,9 +104,16 @@ impl Storage {
     }
 }
 
+pub(super) fn takes_no_more() -> Problem {
+    Problem::new("the run takes no more tasks")
+        .remedy("submit to one that `coaster serve` started, and that is not stopping")
+}
+
 struct Keeper {
     store: Store,
     handle: Handle,
+    fence: Fence,
+    is_input_closed: bool,
     due: Option<Instant>,
     mark: Option<u64>,
     bytes: usize,
@@ -99,6 +131,7 @@ impl Keeper {
                 Err(RecvTimeoutError::Timeout) => Vec::new(),
                 Err(RecvTimeoutError::Disconnected) => return,
             };
+            self.fence.pass();
             // What is waiting already joins this commit, within bounds.
             for job in batch.into_iter().chain(jobs.try_iter().take(64).flatten()) {
                 if let Job::Close(done) = job {
@@ -131,15 +164,32 @@ impl Keeper {
                     self.handle.send(Event::Loaded { shape, tasks });
                 }
             }
-            Job::Add(submission, tasks, done) => {
+            Job::Find(worker, ids) => {
+                if let Some(tasks) = self.attempt(|store| store.find(&ids)) {
+                    self.handle.send(Event::Found(worker, tasks));
+                }
+            }
+            Job::Add(_, _, done) if self.is_input_closed => drop(done.send(Err(takes_no_more()))),
+            Job::Add(origin, tasks, done) => {
                 let mut added = Added::new();
-                let first =
-                    self.healthy().and_then(|store| store.add_tasks(submission, tasks, &mut added));
+                let first = self.healthy().and_then(|store| store.admit(&origin, &tasks)).and_then(
+                    |shapes| {
+                        let first =
+                            self.attempt(|store| store.insert(&origin, tasks, shapes, &mut added));
+                        first.ok_or(Problem::new("the tasks could not be stored"))
+                    },
+                );
                 added
                     .into_iter()
                     .for_each(|(shape, count)| self.handle.send(Event::Added { shape, count }));
                 self.commit_within(GROUP_COMMIT);
                 let _ = done.send(first);
+            }
+            Job::CloseInput => {
+                self.is_input_closed = true;
+                self.attempt(|store| store.set_meta("awaits_stdin", &false));
+                self.commit_within(GROUP_COMMIT);
+                self.handle.send(Event::InputClosed);
             }
             Job::Visit(visit) => {
                 self.commit();
@@ -156,6 +206,7 @@ impl Keeper {
     }
 
     fn commit(&mut self) {
+        self.fence.pass();
         (self.due, self.bytes) = (None, 0);
         if let (Some(()), Some(mark)) = (self.attempt(Store::commit), self.mark.take()) {
             self.handle.send(Event::Committed(mark));

@@ -5,23 +5,27 @@
 //! [`Store::commit`].
 
 mod output;
+mod printing;
 mod records;
+mod reopen;
 mod rows;
 mod run_dir;
 mod tasks;
 
+use std::cell::RefCell;
 use std::fs::{File, OpenOptions};
 use std::path::Path;
 
-pub use output::{Cursor, Page, PrintOrder};
+pub use output::{Cursor, Page};
+pub use printing::{PrintOrder, Selection};
 pub use rows::Row;
 pub use run_dir::RunDir;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-pub use tasks::{Added, SubmissionId};
+pub use tasks::Added;
 
-use crate::engine::{Config, Ending, Tally};
+use crate::engine::{Config, Ending, State, Tally};
 use crate::problem::{At, Problem, Result};
 use crate::site::Settings;
 
@@ -36,6 +40,8 @@ pub struct RunRecord {
     pub sites: Vec<Settings>,
     pub max_running: Option<u32>,
     pub max_failures: Option<u64>,
+    /// The bytes that are kept of each task's stdout, and of its stderr.
+    pub max_output: u64,
 }
 
 impl RunRecord {
@@ -45,6 +51,7 @@ impl RunRecord {
             sites: self.sites.iter().map(Settings::site).collect::<Result<_>>()?,
             max_running: self.max_running,
             max_failures: self.max_failures,
+            env: Vec::new(),
         })
     }
 }
@@ -57,6 +64,8 @@ pub struct Store {
     tally: Tally,
     cache: tasks::Cache,
     last_printout: i64,
+    max_output: u64,
+    overflows: RefCell<Option<output::Overflows>>,
     /// Closing this would drop the lock.
     _lock: Option<File>,
 }
@@ -77,6 +86,7 @@ impl Store {
         ))?;
         let mut store = Store::new(db, dir, log?)?;
         store._lock = Some(keep_other_programs_out(&dir.database())?);
+        store.max_output = run.max_output;
         store.set_meta("run", run)?;
         Ok(store)
     }
@@ -92,7 +102,8 @@ impl Store {
         let open = || {
             let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
             check_format(&db)?;
-            Store::new(db, dir, File::open(dir.output_log()).at(dir.output_log().display())?)
+            let log = File::open(dir.output_log()).at(dir.output_log().display())?;
+            Store::new(db, dir, log).map_err(damaged)
         };
         open().at(dir.database().display())
     }
@@ -106,9 +117,12 @@ impl Store {
             dir: dir.clone(),
             log: output::Log::new(log)?,
             tally: Tally::default(),
+            max_output: 0,
+            overflows: RefCell::default(),
             _lock: None,
         };
         store.tally = store.meta("tally")?.unwrap_or_default();
+        store.max_output = store.meta::<RunRecord>("run")?.map_or(0, |run| run.max_output);
         Ok(store)
     }
 
@@ -151,7 +165,8 @@ impl Store {
     /// Leaves one plain file that any SQLite tool opens.
     pub fn close(mut self) -> Result<()> {
         self.commit()?;
-        Ok(self.db.execute_batch("PRAGMA journal_mode = DELETE")?)
+        // Any other mode would write a journal that a kill could leave for readers to trip on.
+        Ok(self.db.execute_batch("PRAGMA journal_mode = OFF")?)
     }
 
     fn begin(&self) -> Result<()> {
@@ -161,13 +176,13 @@ impl Store {
         Ok(())
     }
 
-    fn meta<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+    pub fn meta<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let mut select = self.db.prepare_cached("SELECT value FROM meta WHERE key = ?")?;
         let json: Option<String> = select.query_one([key], |row| row.get(0)).optional()?;
         Ok(json.map(|json| serde_json::from_str(&json)).transpose()?)
     }
 
-    fn set_meta(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
+    pub fn set_meta(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
         self.begin()?;
         let mut replace = self.db.prepare_cached("REPLACE INTO meta VALUES (?, ?)")?;
         replace.execute([key, &serde_json::to_string(value)?])?;
@@ -191,8 +206,19 @@ fn keep_other_programs_out(path: &Path) -> Result<File> {
     Ok(file)
 }
 
+fn damaged(flaw: impl std::fmt::Display) -> Problem {
+    Problem::new(format!("the run's record is damaged: {flaw}")).remedy(
+        "it was left as it is; restore the run's directory from a backup, or start a new run",
+    )
+}
+
+fn state(name: &str) -> Result<State> {
+    Ok(State::deserialize(serde::de::value::StrDeserializer::<serde::de::value::Error>::new(name))?)
+}
+
 fn check_format(db: &Connection) -> Result<()> {
-    let pragma = |name| db.pragma_query_value(None, name, |row| row.get::<_, u32>(0));
+    let pragma =
+        |name| db.pragma_query_value(None, name, |row| row.get::<_, u32>(0)).map_err(damaged);
     match (pragma("application_id")?, pragma("user_version")?) {
         (APPLICATION_ID, FORMAT) => Ok(()),
         (APPLICATION_ID, newer) => Err(Problem::new(format!(

@@ -1,5 +1,8 @@
 //! Tasks' output: appended to one log as it arrives, and read back in bounded pages.
+//!
+//! The log keeps only so much of each stream. The rest waits in a nameless file until it is printed.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileExt;
@@ -11,13 +14,13 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use crate::problem::{At, Result};
+use crate::units::Bytes;
 
 const PAGE_BYTES: usize = 1 << 20;
-const PAGE_TASKS: i64 = 4096;
 
 pub(super) struct Log {
     file: BufWriter<File>,
-    end: i64,
+    pub(super) end: i64,
     synced: i64,
 }
 
@@ -37,13 +40,18 @@ impl Log {
     }
 }
 
+/// Names the output of one attempt: its task, its number and its worker.
+type Source = (u32, u32, i64);
+
+pub(super) type Overflows = BTreeMap<(Source, u8), File>;
+
 /// How far a reader has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cursor {
     /// The last task that is done with: its id, or its place among the ends.
-    key: i64,
+    pub(super) key: i64,
     /// The next stream and position in the task after it.
-    within: (u8, i64),
+    pub(super) within: (u8, i64),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -52,41 +60,85 @@ pub struct Page {
     pub next: Cursor,
     /// There may be more to read at once.
     pub is_full: bool,
+    bytes: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum PrintOrder {
-    AsEnded,
-    /// Waits for each task in turn.
-    ById,
-    /// Passes over unfinished tasks, for the end of a run.
-    ByIdWithGaps,
-}
+impl Page {
+    pub(super) fn at(next: Cursor) -> Page {
+        Page { pieces: Vec::new(), next, is_full: false, bytes: 0 }
+    }
 
-/// Names the output of one attempt.
-type Source = (u32, u32, i64);
+    /// Returns whether there was room.
+    fn add(
+        &mut self,
+        stream: Stream,
+        position: i64,
+        file: &File,
+        offset: u64,
+        length: usize,
+    ) -> io::Result<bool> {
+        self.is_full = self.bytes >= PAGE_BYTES;
+        if !self.is_full {
+            let mut piece = vec![0; length];
+            file.read_exact_at(&mut piece, offset)?;
+            self.pieces.push((stream, piece.into()));
+            self.bytes += length;
+            self.next.within = (number(stream), position + length as i64);
+        }
+        Ok(!self.is_full)
+    }
+}
 
 fn number(stream: Stream) -> u8 {
     stream as u8 + 1
 }
 
 impl Store {
+    /// Whether someone will print what the log does not keep.
+    pub fn keep_overflow(&self, is_wanted: bool) {
+        self.overflows.replace(is_wanted.then(Overflows::new));
+    }
+
+    pub(super) fn forget_overflow(&self, task: u32) {
+        let mut overflows = self.overflows.borrow_mut();
+        overflows.iter_mut().for_each(|files| files.retain(|(source, _), _| source.0 != task));
+    }
+
     pub(super) fn add_output(&mut self, worker: WorkerId, chunk: &Chunk) -> Result<()> {
         let Chunk { attempt, stream, position, bytes } = chunk;
+        let (key, limit) =
+            (((attempt.task.0, attempt.number, worker.0), number(*stream)), self.max_output);
+        let (kept, rest) =
+            bytes.split_at(bytes.len().min(limit.saturating_sub(*position) as usize));
+        self.append(key, *position, kept)?;
+        if !rest.is_empty() && *position <= limit {
+            let mark = format!("\n[coaster: cut here, at the {} of --max-output]\n", Bytes(limit));
+            self.append(key, limit, mark.as_bytes())?;
+            if let Some(files) =
+                self.overflows.get_mut().as_mut().filter(|files| !files.contains_key(&key))
+            {
+                files.insert(key, tempfile::tempfile_in(self.dir.path())?);
+            }
+        }
+        match self.overflows.get_mut().as_ref().and_then(|files| files.get(&key)) {
+            Some(file) => Ok(file.write_all_at(rest, position.saturating_sub(limit))?),
+            None => Ok(()),
+        }
+    }
+
+    fn append(
+        &mut self,
+        (source, stream): (Source, u8),
+        position: u64,
+        bytes: &[u8],
+    ) -> Result<()> {
         let mut insert =
             self.db.prepare_cached("INSERT OR IGNORE INTO output VALUES (?, ?, ?, ?, ?, ?, ?)")?;
-        let (position, length) = (*position as i64, bytes.len() as i64);
-        let values = params![
-            attempt.task.0,
-            attempt.number,
-            worker.0,
-            number(*stream),
-            position,
-            self.log.end,
-            length
-        ];
+        let length = bytes.len() as i64;
+        let values =
+            params![source.0, source.1, source.2, stream, position as i64, self.log.end, length];
         // A worker that reconnects sends some chunks again.
-        if insert.execute(values)? > 0 {
+        if length > 0 && insert.execute(values)? > 0 {
             self.log.file.write_all(bytes).at(self.dir.output_log().display())?;
             self.log.end += length;
         }
@@ -105,80 +157,55 @@ impl Store {
             )?,
             found => found,
         };
-        let mut page = Page { pieces: Vec::new(), next: from, is_full: false };
-        if let Some(source) = source {
-            page.next.within.0 = number(stream);
-            self.read_into(&mut page, &mut 0, source, stream)?;
-        }
+        let mut page = Page::at(from);
+        source
+            .into_iter()
+            .try_for_each(|source| self.read_into(&mut page, source, stream, false))?;
         Ok(page)
     }
 
-    /// The output of finished tasks, each whole.
-    pub fn printable(&self, order: PrintOrder, from: Cursor) -> Result<Page> {
-        let mut select = self.db.prepare_cached(match order {
-            PrintOrder::AsEnded => {
-                "SELECT p.id, p.task, attempts, worker, printout IS p.id FROM printouts p
-                 LEFT JOIN results r ON r.task = p.task WHERE p.id > ? ORDER BY p.id LIMIT ?"
+    /// Goes on from the page's cursor to the stream's end, or until the page is full.
+    pub(super) fn read_into(
+        &self,
+        page: &mut Page,
+        source: Source,
+        stream: Stream,
+        with_overflow: bool,
+    ) -> Result<()> {
+        let (cursor, ours) = (page.next.within, number(stream));
+        if page.is_full || cursor.0 > ours {
+            return Ok(());
+        }
+        let (start, limit) = (if cursor.0 == ours { cursor.1 } else { 0 }, self.max_output as i64);
+        let overflows = self.overflows.borrow();
+        let overflow = overflows
+            .as_ref()
+            .filter(|_| with_overflow)
+            .and_then(|files| files.get(&(source, ours)));
+        let mut select = self.db.prepare_cached(
+            "SELECT position, offset, length FROM output
+             WHERE task = ? AND attempt = ? AND worker = ? AND stream = ? AND position BETWEEN ? AND ?
+             ORDER BY position",
+        )?;
+        // The mark of a cut lies at the limit.
+        let last = limit - i64::from(overflow.is_some());
+        let mut chunks = select.query(params![source.0, source.1, source.2, ours, start, last])?;
+        while let Some(chunk) = chunks.next()? {
+            let (position, offset, length): (i64, i64, u32) = chunk.try_into()?;
+            let added =
+                page.add(stream, position, self.log.file.get_ref(), offset as u64, length as usize);
+            if !added.at(self.dir.output_log().display())? {
+                return Ok(());
             }
-            PrintOrder::ById | PrintOrder::ByIdWithGaps => {
-                "SELECT task, task, attempts, worker, printout NOT NULL FROM results
-                 WHERE task > ? ORDER BY task LIMIT ?"
-            }
-        })?;
-        let mut rows = select.query([from.key, PAGE_TASKS])?;
-        let (mut page, mut bytes) = (Page { pieces: Vec::new(), next: from, is_full: false }, 0);
-        while let Some(row) = rows.next()? {
-            let key = row.get(0)?;
-            if order == PrintOrder::ById && key != page.next.key + 1 {
-                break;
-            }
-            if row.get(4)? {
-                let source = (row.get(1)?, row.get(2)?, row.get(3)?);
-                self.read_into(&mut page, &mut bytes, source, Stream::Stderr)?;
-                if page.is_full {
+        }
+        if let Some(file) = overflow {
+            let size = file.metadata()?.len();
+            for offset in ((start - limit).max(0) as u64..size).step_by(PAGE_BYTES) {
+                let length = PAGE_BYTES.min((size - offset) as usize);
+                if !page.add(stream, limit + offset as i64, file, offset, length)? {
                     break;
                 }
             }
-            page.next = Cursor { key, within: (0, 0) };
-            if key - from.key >= PAGE_TASKS {
-                page.is_full = true;
-                break;
-            }
-        }
-        Ok(page)
-    }
-
-    /// Goes on from the page's cursor to the end of `last`. Stops when the page is full.
-    fn read_into(
-        &self,
-        page: &mut Page,
-        bytes: &mut usize,
-        source: Source,
-        last: Stream,
-    ) -> Result<()> {
-        let mut select = self.db.prepare_cached(
-            "SELECT stream, position, offset, length FROM output
-             WHERE task = ? AND attempt = ? AND worker = ? AND (stream, position) >= (?, ?)
-             ORDER BY stream, position",
-        )?;
-        let (stream, position) = page.next.within;
-        let mut chunks = select.query(params![source.0, source.1, source.2, stream, position])?;
-        while let Some(chunk) = chunks.next()? {
-            let (stream, position, offset, length): (u8, i64, i64, u32) = chunk.try_into()?;
-            if stream > number(last) {
-                break;
-            }
-            if *bytes >= PAGE_BYTES {
-                page.is_full = true;
-                break;
-            }
-            let mut piece = vec![0; length as usize];
-            let read = self.log.file.get_ref().read_exact_at(&mut piece, offset as u64);
-            read.at(self.dir.output_log().display())?;
-            *bytes += piece.len();
-            page.pieces
-                .push((if stream == 1 { Stream::Stdout } else { Stream::Stderr }, piece.into()));
-            page.next.within = (stream, position + i64::from(length));
         }
         Ok(())
     }

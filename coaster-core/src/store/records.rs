@@ -30,10 +30,13 @@ impl Store {
             Record::Output(worker, chunk) => self.add_output(worker, &chunk)?,
             Record::Result(result) => self.add_result(result)?,
             Record::Ending(ending) => self.set_meta("ending", &ending)?,
-            Record::Requeued(task, history) => self.write(
-                "REPLACE INTO histories VALUES (?, ?, ?, ?)",
-                params![task.0, history.attempts, history.failures, history.losses],
-            )?,
+            Record::Requeued(task, history) => {
+                self.forget_overflow(task.0);
+                self.write(
+                    "REPLACE INTO histories VALUES (?, ?, ?, ?)",
+                    params![task.0, history.attempts, history.failures, history.losses],
+                )?;
+            }
             Record::Worker(worker) => self.write(
                 "REPLACE INTO workers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 params![

@@ -1,8 +1,6 @@
 //! The rows of `coaster results`.
 
 use coaster_worker::protocol::TaskId;
-use serde::de::IntoDeserializer;
-use serde::de::value::{Error, StrDeserializer};
 use serde::{Deserialize, Serialize};
 
 use super::Store;
@@ -45,7 +43,7 @@ impl Row {
 
 impl Store {
     /// The next page of rows in id order; empty at the end.
-    pub fn rows(&self, after: TaskId, only_failed: bool) -> Result<Vec<Row>> {
+    pub fn rows(&self, after: TaskId, only_failed: bool, most: usize) -> Result<Vec<Row>> {
         let unfinished = match self.ending()? {
             Some(Ending::Cancelled) => State::Cancelled,
             _ => State::Queued,
@@ -64,14 +62,11 @@ impl Store {
         ))?;
         let mut found = select.query([after.0])?;
         let (mut rows, mut bytes) = (Vec::new(), 0);
-        while rows.len() < PAGE_ROWS
+        while rows.len() < PAGE_ROWS.min(most)
             && bytes < PAGE_BYTES
             && let Some(row) = found.next()?
         {
-            let state = row.get_ref(3)?.as_str_or_null()?.map(|name| {
-                let name: StrDeserializer<Error> = name.into_deserializer();
-                State::deserialize(name)
-            });
+            let state = row.get_ref(3)?.as_str_or_null()?.map(super::state);
             let row = Row {
                 id: TaskId(row.get(0)?),
                 name: Extra::parse(row.get_ref(1)?.as_str_or_null()?)?.name,

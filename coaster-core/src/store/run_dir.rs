@@ -86,6 +86,14 @@ impl RunDir {
         dated.into_iter().map(|(_, dir)| dir).collect()
     }
 
+    /// A run may have been copied without its private folders.
+    pub fn make_folders(&self) -> Result<()> {
+        let make = |path: &PathBuf| {
+            DirBuilder::new().recursive(true).mode(0o700).create(path).at(path.display())
+        };
+        [self.access().0, self.pilots()].iter().try_for_each(make)
+    }
+
     /// Takes back a run that never started.
     pub fn discard(&self) {
         let _ = [self.database(), self.output_log()].map(fs::remove_file);

@@ -1,6 +1,6 @@
 -- Format 1. Every later release must open it: add to it, or migrate it with a test.
 
--- JSON values: `run`, `tally`, and `ending` once there is one.
+-- JSON values: `run`, `invocation`, `tally`, `awaits_stdin`, and `ending` once there is one.
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
 -- `env` is NAME=value, each ended by NUL. `defaults` is JSON, for what tasks leave unsaid.

@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 use super::Store;
 use crate::engine::{History, Task};
 use crate::problem::{Problem, Result};
-use crate::task::{self, MAX_SHAPES, MAX_TASKS, NewTask, Shape, ShapeId, Wants};
+use crate::task::{self, MAX_SHAPES, MAX_TASKS, NewTask, Origin, Shape, ShapeId, Wants};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SubmissionId(i64);
+pub(super) struct SubmissionId(pub(super) i64);
 
 /// How many tasks of each shape were added.
 pub type Added = BTreeMap<ShapeId, u64>;
@@ -23,6 +23,7 @@ pub type Added = BTreeMap<ShapeId, u64>;
 pub(super) struct Cache {
     shapes: FxHashMap<Shape, ShapeId>,
     submissions: FxHashMap<SubmissionId, (Arc<Context>, Arc<Wants>)>,
+    last_submission: Option<SubmissionId>,
 }
 
 /// A task's keys other than its command.
@@ -35,7 +36,7 @@ pub(super) struct Extra {
     cwd: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     env: Vec<(String, String)>,
-    wants: Wants,
+    pub(super) wants: Wants,
     /// The inputs and the outputs. A name that is not UTF-8 is a list of bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     files: Option<[Vec<Name>; 2]>,
@@ -80,36 +81,64 @@ impl Cache {
         let shapes = select.query_and_then([], |row| -> Result<_> {
             Ok((serde_json::from_str(row.get_ref(0)?.as_str()?)?, ShapeId(row.get(1)?)))
         })?;
-        Ok(Cache { shapes: shapes.collect::<Result<_>>()?, submissions: FxHashMap::default() })
+        Ok(Cache {
+            shapes: shapes.collect::<Result<_>>()?,
+            submissions: FxHashMap::default(),
+            last_submission: None,
+        })
     }
 }
 
 impl Store {
-    pub fn add_submission(&mut self, context: &Context, defaults: &Wants) -> Result<SubmissionId> {
-        self.begin()?;
+    /// Most submitters send much from one place, so the last entry is used again where it can be.
+    fn submission_id(&mut self, Origin { context, defaults }: &Origin) -> Result<SubmissionId> {
+        if let Some(last) = self.cache.last_submission
+            && let known = self.submission(last)?
+            && (&*known.0, &*known.1) == (context, defaults)
+        {
+            return Ok(last);
+        }
         let env = context.env.iter().map(|(name, value)| [name, &b"="[..], value].concat());
         self.db.execute(
             "INSERT INTO submissions (directory, env, defaults) VALUES (?, ?, ?)",
             params![context.directory.as_slice(), nul_ended(env), serde_json::to_string(defaults)?],
         )?;
-        Ok(SubmissionId(self.db.last_insert_rowid()))
+        Ok(*self.cache.last_submission.insert(SubmissionId(self.db.last_insert_rowid())))
     }
 
-    /// Gives the tasks the next ids, of which it returns the first.
     pub fn add_tasks(
         &mut self,
-        submission: SubmissionId,
+        origin: &Origin,
         tasks: Vec<NewTask>,
         added: &mut Added,
     ) -> Result<TaskId> {
+        let shapes = self.admit(origin, &tasks)?;
+        self.insert(origin, tasks, shapes, added)
+    }
+
+    /// The tasks' shapes, unless they are past a limit. Such a refusal does the store no harm.
+    pub fn admit(&mut self, origin: &Origin, tasks: &[NewTask]) -> Result<Vec<ShapeId>> {
         self.begin()?;
-        let first = self.tally.total() + 1;
-        if first + tasks.len() as u64 - 1 > MAX_TASKS.into() {
+        if self.tally.total() + tasks.len() as u64 > MAX_TASKS.into() {
             return Err(task::too_many());
         }
-        let (_, defaults) = self.submission(submission)?;
-        let shapes = tasks.iter().map(|task| self.shape_id(task.wants.or(&defaults).shape()));
-        let shapes: Vec<ShapeId> = shapes.collect::<Result<_>>()?;
+        let mut shapes = Vec::with_capacity(tasks.len());
+        for alike in tasks.chunk_by(|a, b| a.wants == b.wants) {
+            let shape = self.shape_id(alike[0].wants.or(&origin.defaults).shape())?;
+            shapes.resize(shapes.len() + alike.len(), shape);
+        }
+        Ok(shapes)
+    }
+
+    /// Gives the tasks the next ids, of which it returns the first.
+    pub fn insert(
+        &mut self,
+        origin: &Origin,
+        tasks: Vec<NewTask>,
+        shapes: Vec<ShapeId>,
+        added: &mut Added,
+    ) -> Result<TaskId> {
+        let (submission, first) = (self.submission_id(origin)?, self.tally.total() + 1);
         let mut insert = self.db.prepare_cached("INSERT INTO tasks VALUES (?, ?, ?, ?, ?)")?;
         for (NewTask { name, program, wants, .. }, shape) in tasks.into_iter().zip(shapes) {
             let extra = Extra {
@@ -142,7 +171,7 @@ impl Store {
         Ok(TaskId(first as u32))
     }
 
-    fn shape_id(&mut self, shape: Shape) -> Result<ShapeId> {
+    pub(super) fn shape_id(&mut self, shape: Shape) -> Result<ShapeId> {
         if let Some(&id) = self.cache.shapes.get(&shape) {
             return Ok(id);
         }
@@ -161,7 +190,7 @@ impl Store {
         Ok(id)
     }
 
-    fn submission(&mut self, id: SubmissionId) -> Result<(Arc<Context>, Arc<Wants>)> {
+    pub(super) fn submission(&mut self, id: SubmissionId) -> Result<(Arc<Context>, Arc<Wants>)> {
         if let Some(known) = self.cache.submissions.get(&id) {
             return Ok(known.clone());
         }
@@ -181,46 +210,59 @@ impl Store {
 
     /// The next tasks of a shape that have no result.
     pub fn load(&mut self, shape: ShapeId, after: TaskId, limit: usize) -> Result<Vec<Task>> {
-        let select = format!(
-            "SELECT id, submission, command, extra, h.attempts, failures, losses
+        // Only this wording lets SQLite use the partial index.
+        let index = if shape.0 == 0 { "" } else { "AND shape != 0" };
+        let filter = format!("shape = ? {index} AND id > ? ORDER BY id LIMIT ?");
+        self.unfinished_where(&filter, params![shape.0, after.0, limit as i64])
+    }
+
+    /// Those of `ids` that have no result.
+    pub fn find(&mut self, ids: &[TaskId]) -> Result<Vec<Task>> {
+        self.unfinished_where(
+            "id IN (SELECT value FROM json_each(?))",
+            [serde_json::to_string(ids)?],
+        )
+    }
+
+    fn unfinished_where(
+        &mut self,
+        filter: &str,
+        values: impl rusqlite::Params,
+    ) -> Result<Vec<Task>> {
+        let mut select = self.db.prepare_cached(&format!(
+            "SELECT id, submission, command, extra, h.attempts, failures, losses, shape
              FROM tasks LEFT JOIN histories h ON h.task = id
-             WHERE {} AND id > ?2 AND NOT EXISTS (SELECT 1 FROM results r WHERE r.task = id)
-             ORDER BY id LIMIT ?3",
-            // Only this wording lets SQLite use the partial index.
-            if shape.0 == 0 { "shape = ?1" } else { "shape = ?1 AND shape != 0" }
-        );
-        let mut select = self.db.prepare_cached(&select)?;
-        let rows =
-            select.query_and_then(params![shape.0, after.0, limit as i64], |row| -> Result<_> {
-                let count =
-                    |column| row.get::<_, Option<u32>>(column).map(Option::unwrap_or_default);
-                let history =
-                    History { attempts: count(4)?, failures: count(5)?, losses: count(6)? };
-                let extra = Extra::parse(row.get_ref(3)?.as_str_or_null()?)?;
-                let program = Program {
-                    command: command(row.get_ref(2)?.as_blob()?),
-                    cwd: extra.cwd.map(Into::into),
-                    files: extra.files.map(|[inputs, outputs]| {
-                        Box::new(Files { inputs: paths(inputs), outputs: paths(outputs) })
-                    }),
-                    env: extra
-                        .env
-                        .into_iter()
-                        .map(|(name, value)| (name.into(), value.into()))
-                        .collect(),
-                };
-                let own = (extra.wants != Wants::default()).then(|| Box::new(extra.wants));
-                Ok((
-                    TaskId(row.get(0)?),
-                    SubmissionId(row.get(1)?),
-                    Arc::new(program),
-                    own,
-                    history,
-                ))
-            });
+             WHERE NOT EXISTS (SELECT 1 FROM results r WHERE r.task = id) AND {filter}"
+        ))?;
+        let rows = select.query_and_then(values, |row| -> Result<_> {
+            let count = |column| row.get::<_, Option<u32>>(column).map(Option::unwrap_or_default);
+            let history = History { attempts: count(4)?, failures: count(5)?, losses: count(6)? };
+            let extra = Extra::parse(row.get_ref(3)?.as_str_or_null()?)?;
+            let program = Program {
+                command: command(row.get_ref(2)?.as_blob()?),
+                cwd: extra.cwd.map(Into::into),
+                files: extra.files.map(|[inputs, outputs]| {
+                    Box::new(Files { inputs: paths(inputs), outputs: paths(outputs) })
+                }),
+                env: extra
+                    .env
+                    .into_iter()
+                    .map(|(name, value)| (name.into(), value.into()))
+                    .collect(),
+            };
+            let own = (extra.wants != Wants::default()).then(|| Box::new(extra.wants));
+            Ok((
+                TaskId(row.get(0)?),
+                ShapeId(row.get(7)?),
+                SubmissionId(row.get(1)?),
+                Arc::new(program),
+                own,
+                history,
+            ))
+        });
         let rows: Vec<_> = rows?.collect::<Result<_>>()?;
         drop(select);
-        let tasks = rows.into_iter().map(|(id, submission, program, own, history)| {
+        let tasks = rows.into_iter().map(|(id, shape, submission, program, own, history)| {
             let (context, defaults) = self.submission(submission)?;
             let wants = own.map(|own| Arc::new(own.or(&defaults))).unwrap_or(defaults);
             Ok(Task { id, shape, wants, program, context, history })

@@ -2,6 +2,7 @@
 
 mod json;
 mod lines;
+mod samples;
 mod source;
 mod template;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use coaster_worker::files::{as_path, stays_inside};
 use coaster_worker::protocol::{Command, Files, Program, Size};
+pub use samples::{Demands, Samples};
 use serde::{Deserialize, Serialize};
 pub use source::{Source, Tasks};
 
@@ -73,6 +75,27 @@ impl Wants {
     }
 }
 
+/// What the tasks of one submission share.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub context: coaster_worker::protocol::Context,
+    #[serde(with = "as_json")]
+    pub defaults: Wants,
+}
+
+/// For [`Wants`] on the link, whose encoding cannot leave fields out.
+mod as_json {
+    use serde::{Deserialize, Deserializer, Serializer, de, ser};
+
+    pub(super) fn serialize<S: Serializer>(wants: &super::Wants, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&serde_json::to_string(wants).map_err(ser::Error::custom)?)
+    }
+
+    pub(super) fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<super::Wants, D::Error> {
+        serde_json::from_str(<&str>::deserialize(from)?).map_err(de::Error::custom)
+    }
+}
+
 /// Tasks of one shape fit much the same places, so they wait in one line.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Shape {
@@ -97,6 +120,7 @@ pub fn bucket(amount: f64) -> u8 {
 pub struct NewTask {
     pub name: Option<String>,
     pub program: Program,
+    #[serde(with = "as_json")]
     pub wants: Wants,
     /// The line or item that it came from, for messages.
     pub line: u64,

@@ -13,7 +13,7 @@ use super::cluster::Cluster;
 use super::idle::Idleness;
 use super::store::Store;
 use super::worker::Worker;
-use super::{Outcome, START, Scenario, SiteOutcome};
+use super::{Outcome, START, Scenario, SiteOutcome, Upset};
 
 /// No result in this long, beyond the longest task, means that none will come.
 const PATIENCE: Duration = Duration::from_hours(4);
@@ -69,6 +69,10 @@ pub(super) struct Checker<'a> {
     last_result: Duration,
     tasks: Vec<TaskState>,
     idleness: Idleness<'a>,
+    /// Slots rightly idle while a core recovers, or for a task that must run alone.
+    may_idle: bool,
+    /// What no core can see, it cannot count against a limit.
+    is_unseen: bool,
     /// Workers that the engine has given up.
     lost: BTreeSet<usize>,
     /// Tasks that wait on each worker, or are on their way there.
@@ -96,6 +100,8 @@ impl<'a> Checker<'a> {
             last_result: START,
             tasks: store.rows.iter().map(|row| state(row.batch)).collect(),
             idleness: Idleness::new(scenario),
+            may_idle: scenario.is_forecast,
+            is_unseen: false,
             lost: BTreeSet::new(),
             unstarted: BTreeSet::new(),
             loads: vec![Load::default(); scenario.places.len()],
@@ -131,13 +137,11 @@ impl<'a> Checker<'a> {
             let hours = self.sites[site].node_seconds / 3600.0;
             self.require(
                 Invariant::Limits,
-                place.site.max_node_hours.is_none_or(|most| hours <= most + 1e-9),
+                self.is_unseen || place.site.max_node_hours.is_none_or(|most| hours <= most + 1e-9),
                 || format!("site {site} has used {hours} node-hours"),
             );
         }
-        let idle = (!self.scenario.is_forecast)
-            .then(|| self.idleness.overdue(now, engine, workers))
-            .flatten();
+        let idle = (!self.may_idle).then(|| self.idleness.overdue(now, engine, workers)).flatten();
         self.require(Invariant::Idle, idle.is_none(), || idle.unwrap_or_default());
         let wait = self
             .scenario
@@ -160,6 +164,19 @@ impl<'a> Checker<'a> {
         );
     }
 
+    pub(super) fn notes(&mut self, upset: Upset) {
+        self.may_idle = true;
+        self.is_unseen |= upset != Upset::Reset;
+    }
+
+    /// After a crash, only what was committed has happened.
+    pub(super) fn records_are(&mut self, store: &Store) {
+        self.tasks
+            .iter_mut()
+            .zip(&store.rows)
+            .for_each(|(task, row)| task.is_recorded = row.result.is_some());
+    }
+
     pub(super) fn engine_acts(&mut self, action: &Action) {
         match action {
             Action::Send(worker, ToWorker::Run(assignment)) => {
@@ -171,7 +188,10 @@ impl<'a> Checker<'a> {
                 self.unstarted.insert((worker.0 as usize - 1, task));
                 self.task_waits(task, false);
             }
-            Action::Record(Record::Requeued(task, _)) => self.task_waits(*task, true),
+            Action::Record(Record::Requeued(task, history)) => {
+                self.may_idle |= history.losses >= 2;
+                self.task_waits(*task, true);
+            }
             Action::Record(Record::Result(result)) => {
                 let is_repeat = std::mem::replace(&mut self.task(result.task).is_recorded, true);
                 self.require(Invariant::Once, !is_repeat, || {
@@ -248,8 +268,10 @@ impl<'a> Checker<'a> {
 
     pub(super) fn task_starts(&mut self, index: usize, worker: &Worker, task: TaskId) {
         self.task_waits(task, false);
+        let earlier = self.task(task).host.replace(index);
+        // A lost worker may still start what it held, and be the later of the two.
         let earlier =
-            self.task(task).host.replace(index).filter(|&host| !self.lost.contains(&host));
+            earlier.filter(|host| !self.lost.contains(host) && !self.lost.contains(&index));
         self.unstarted.remove(&(index, task));
         self.require(Invariant::Once, earlier.is_none(), || {
             format!("task {task} starts again, after worker {earlier:?}")
@@ -270,13 +292,18 @@ impl<'a> Checker<'a> {
         self.loads[worker.site].tasks += 1;
         self.sites[worker.site].tasks_started += 1;
         self.cores[1] += u64::from(wants.size().cores);
+        // A worker that is cut off and given up goes on with its tasks.
+        let has_ghosts = self.is_unseen && !self.lost.is_empty();
         let everywhere: u32 = self.loads.iter().map(|load| load.tasks).sum();
         for (holds, key) in [
             (
-                site.max_tasks.is_none_or(|most| self.loads[worker.site].tasks <= most.get()),
+                has_ghosts
+                    || site
+                        .max_tasks
+                        .is_none_or(|most| self.loads[worker.site].tasks <= most.get()),
                 "max_tasks",
             ),
-            (self.scenario.max_running.is_none_or(|most| everywhere <= most), "-j"),
+            (has_ghosts || self.scenario.max_running.is_none_or(|most| everywhere <= most), "-j"),
             (wants.sites.is_empty() || wants.sites.contains(&site.name), "its sites"),
         ] {
             self.require(Invariant::Limits, holds, || {
@@ -285,14 +312,14 @@ impl<'a> Checker<'a> {
         }
     }
 
-    pub(super) fn task_stops(&mut self, site: usize, task: TaskId, succeeded: bool) {
-        self.task(task).host.take_if(|_| !succeeded);
+    pub(super) fn task_stops(&mut self, index: usize, site: usize, task: TaskId, succeeded: bool) {
+        self.task(task).host.take_if(|host| *host == index && !succeeded);
         self.loads[site].tasks -= 1;
         self.cores[1] -= u64::from(self.scenario.batches[self.task(task).batch].wants.size().cores);
     }
 
     pub(super) fn worker_changed(&mut self, index: usize, worker: &Worker) {
-        if !self.scenario.is_forecast {
+        if !self.may_idle {
             self.idleness.update(index, worker, self.now);
         }
     }

@@ -24,6 +24,8 @@ pub(super) enum Call {
     Cancel(Vec<JobRef>),
     /// The job's time in the queue is over.
     Release(JobId),
+    /// Its caller has died.
+    Unheard(Box<Call>),
     LoseNode,
     RestoreNode(usize),
 }
@@ -91,7 +93,7 @@ impl World<'_> {
     }
 
     /// A call takes effect half-way through its time.
-    pub(super) fn cluster_step(&mut self, site: usize, call: Call) {
+    pub(super) fn cluster_step(&mut self, site: usize, call: Call, is_heard: bool) {
         let (place, id) = (&self.scenario.places[site], SiteId(site));
         let is_down =
             place.faults.outages.iter().any(|outage| outage.contains(&(self.agenda.now - START)));
@@ -158,9 +160,12 @@ impl World<'_> {
                     .agenda
                     .after(REPAIR_TIME, Happening::Cluster(site, Call::RestoreNode(node)));
             }
+            Call::Unheard(call) => return self.cluster_step(site, *call, false),
             Call::RestoreNode(node) => return cluster.model.restore_node(node),
         };
-        self.agenda.after(delay / 2, Happening::Engine(answer));
+        if is_heard {
+            self.agenda.after(delay / 2, Happening::Engine(answer));
+        }
     }
 
     fn submit(&mut self, site: usize, order: Order) -> Result<String, Refusal> {

@@ -68,8 +68,10 @@ impl<'a> Idleness<'a> {
 
     pub(super) fn update(&mut self, index: usize, worker: &Worker, now: Duration) {
         for batch in 0..self.demands.len() {
-            let size =
-                self.size_on(batch, worker).filter(|_| !worker.is_leaving && !worker.is_gone);
+            // One whose tasks keep failing at once may be set aside.
+            let size = self
+                .size_on(batch, worker)
+                .filter(|_| !worker.is_leaving && !worker.is_gone && worker.streak < 10);
             let count =
                 size.map_or(0, |size| size.count_in(worker.capacity.minus(worker.used))) as usize;
             let Demand { places, oldest, .. } = &mut self.demands[batch];

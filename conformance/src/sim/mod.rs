@@ -9,6 +9,7 @@ mod idle;
 mod random;
 mod scenario;
 mod store;
+mod upset;
 mod worker;
 
 use std::collections::BTreeMap;
@@ -17,9 +18,9 @@ use std::time::Duration;
 use check::Checker;
 pub use check::{Invariant, Violation};
 use cluster::{Call, Cluster};
-use coaster_core::engine::{Action, Config, Ending, Engine, Event, SiteId};
+use coaster_core::engine::{Action, Config, Ending, Engine, Event};
 use coaster_core::units::Time;
-pub use scenario::{Batch, Faults, Outcome, Place, Scenario, SiteOutcome};
+pub use scenario::{Batch, Faults, Outcome, Place, Scenario, SiteOutcome, Upset};
 use store::{Store, StoreStep};
 use worker::{Step, Worker};
 
@@ -31,6 +32,8 @@ enum Happening {
     Store(StoreStep),
     Cluster(usize, Call),
     Worker(usize, Step),
+    Upset(Upset),
+    Start,
 }
 
 /// What is yet to happen, in order of time and then of planning.
@@ -57,6 +60,8 @@ struct World<'a> {
     random: fastrand::Rng,
     agenda: Agenda,
     engine: Engine,
+    /// The core has died, and its successor is yet to start.
+    is_down: bool,
     store: Store,
     clusters: Vec<Cluster>,
     workers: Vec<Worker>,
@@ -77,33 +82,37 @@ pub fn simulate(scenario: &Scenario) -> Result<Outcome, Violation> {
     }
 }
 
+fn config(scenario: &Scenario) -> Config {
+    Config {
+        job_prefix: "sim-".to_owned(),
+        sites: scenario.places.iter().map(|place| place.site.clone()).collect(),
+        max_running: scenario.max_running,
+        ..Config::default()
+    }
+}
+
 impl World<'_> {
     fn new(scenario: &Scenario) -> World<'_> {
         let mut random = fastrand::Rng::with_seed(scenario.seed);
         let store = Store::new(scenario, &mut random);
-        let config = Config {
-            job_prefix: "sim-".to_owned(),
-            sites: scenario.places.iter().map(|place| place.site.clone()).collect(),
-            max_running: scenario.max_running,
-            max_failures: None,
-        };
         let mut world = World {
             scenario,
             random,
             agenda: Agenda { now: START, ..Agenda::default() },
-            engine: Engine::new(config, Time(START)),
+            engine: Engine::new(config(scenario), Time(START)),
+            is_down: false,
             checker: Checker::new(scenario, &store),
             store,
             clusters: scenario.places.iter().map(Cluster::new).collect(),
             workers: Vec::new(),
             ending: None,
         };
-        for (site, place) in scenario.places.iter().enumerate() {
-            world.tell(Event::Surveyed(SiteId(site), place.offer()));
-            world.plan_faults(site);
-        }
-        world.store.backlog().into_iter().for_each(|added| world.tell(added));
-        world.tell(Event::InputClosed);
+        (0..scenario.places.len()).for_each(|site| world.plan_faults(site));
+        scenario
+            .upsets
+            .iter()
+            .for_each(|&(time, upset)| world.agenda.after(time, Happening::Upset(upset)));
+        world.start_core();
         world
     }
 
@@ -116,7 +125,10 @@ impl World<'_> {
     fn step(&mut self) {
         let planned = self.agenda.happenings.keys().next().map(|&(time, _)| time);
         let timers = self.clusters.iter().filter_map(|cluster| cluster.model.next_deadline());
-        let next = timers.chain(planned).fold(self.engine.next_deadline().0, Duration::min);
+        let next = timers.chain(planned).fold(
+            if self.is_down { Duration::MAX } else { self.engine.next_deadline().0 },
+            Duration::min,
+        );
         self.agenda.now = self.agenda.now.max(next);
         self.checker.time_passes(self.agenda.now, &self.engine, &self.workers);
         (0..self.clusters.len()).for_each(|site| self.run_scheduler(site));
@@ -124,9 +136,14 @@ impl World<'_> {
             match happening {
                 Happening::Engine(event) => self.tell(event),
                 Happening::Store(step) => self.store_step(step),
-                Happening::Cluster(site, call) => self.cluster_step(site, call),
+                Happening::Cluster(site, call) => self.cluster_step(site, call, true),
                 Happening::Worker(index, step) => self.worker_step(index, step),
+                Happening::Upset(upset) => self.upset(upset),
+                Happening::Start => self.start_core(),
             }
+        }
+        if self.is_down {
+            return;
         }
         self.engine.advance(Time(self.agenda.now));
         while let Some(action) = self.engine.poll_action() {
@@ -146,6 +163,7 @@ impl World<'_> {
             Action::Load { shape, after, limit } => {
                 self.ask_store(StoreStep::Load { shape, after, limit })
             }
+            Action::Find(worker, tasks) => self.ask_store(StoreStep::Find(worker, tasks)),
             Action::Record(record) => self.store.record(record),
             Action::Commit { mark, .. } => self.ask_store(self.store.commit(mark)),
             Action::Submit(site, order) => self.call(site, Call::Submit(order)),

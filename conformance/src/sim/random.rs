@@ -12,6 +12,8 @@ use lrm_mocks::{Profile, profile};
 
 use super::{Batch, Faults, Place, Scenario};
 
+use super::Upset::{Crash, Partition, Reset};
+
 struct Dice(Rng);
 
 impl Dice {
@@ -90,6 +92,19 @@ impl Dice {
         }
     }
 
+    fn upsets(&mut self) -> Vec<(Duration, super::Upset)> {
+        let mut upsets = Vec::new();
+        for first in self.moments(2) {
+            // One often follows hard on another.
+            for time in [first, first + self.millis(&[30, 400, 5000])] {
+                let length = self.millis(&[10, 300, 5000, 30_000, 200_000]);
+                let kinds = [Crash(length), Crash(length), Partition(length), Reset];
+                upsets.push((time, self.one_of(&kinds)));
+            }
+        }
+        upsets
+    }
+
     fn batch(&mut self, sites: usize) -> Batch {
         let longest = self.millis(&[2, 40, 1000, 20_000, 120_000]);
         let count = if longest.as_secs() < 2 {
@@ -141,6 +156,7 @@ impl Scenario {
             batches,
             is_shuffled: dice.0.bool(),
             max_running: dice.rarely(10, &[1, 7]),
+            upsets: dice.upsets(),
             ..Scenario::default()
         }
     }

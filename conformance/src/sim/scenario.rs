@@ -18,12 +18,24 @@ pub struct Scenario {
     /// The batches' tasks come in random order, not one batch after another.
     pub is_shuffled: bool,
     pub max_running: Option<u32>,
+    /// Each with its time since the start.
+    pub upsets: Vec<(Duration, Upset)>,
     /// Only a run that never ends is an error.
     pub is_forecast: bool,
     /// Prints all that the engine is told and does.
     pub is_traced: bool,
     /// Changes what the engine does, to show that a checker notices.
     pub tamper: Option<fn(Action) -> Vec<Action>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Upset {
+    /// The core is killed, and resumed so much later.
+    Crash(Duration),
+    /// For so long, one worker's link carries nothing. Its messages come late, or never.
+    Partition(Duration),
+    /// One worker's link breaks, with what was on its way.
+    Reset,
 }
 
 /// Tasks that ask for the same.

@@ -4,9 +4,9 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_core::engine::{Event, History, Record, State, Task};
+use coaster_core::engine::{Event, History, Past, Record, State, Task};
 use coaster_core::task::{ShapeId, Wants};
-use coaster_worker::protocol::{Command, Context, Program, TaskId};
+use coaster_worker::protocol::{Command, Context, Program, TaskId, WorkerId};
 
 use super::{Happening, Scenario, World};
 
@@ -15,6 +15,7 @@ pub(super) const DELAY: Duration = Duration::from_millis(3);
 
 pub(super) enum StoreStep {
     Load { shape: ShapeId, after: TaskId, limit: usize },
+    Find(WorkerId, Vec<TaskId>),
     Commit { mark: u64, records: u64 },
 }
 
@@ -33,6 +34,7 @@ pub(super) struct Store {
     context: Arc<Context>,
     uncommitted: VecDeque<Record>,
     committed: u64,
+    past: Past,
 }
 
 impl Store {
@@ -69,6 +71,7 @@ impl Store {
             context: Arc::default(),
             uncommitted: VecDeque::new(),
             committed: 0,
+            past: Past::default(),
         }
     }
 
@@ -85,6 +88,14 @@ impl Store {
             .zip(counts)
             .map(|(&(shape, _), count)| Event::Added { shape, count })
             .collect()
+    }
+
+    pub(super) fn past(&self) -> Past {
+        self.past.clone()
+    }
+
+    pub(super) fn lose_uncommitted(&mut self) {
+        self.uncommitted.clear();
     }
 
     fn task(&self, id: TaskId) -> Task {
@@ -111,7 +122,16 @@ impl Store {
     fn apply(&mut self, record: Record) {
         match record {
             Record::Result(result) => {
+                *self.past.tally.of(result.state) += 1;
                 self.rows[result.task.0 as usize - 1].result = Some((result.state, result.error))
+            }
+            Record::Pilot(pilot) => match self.past.pilots.get_mut(pilot.id.0 as usize - 1) {
+                Some(old) => *old = pilot,
+                None => self.past.pilots.push(pilot),
+            },
+            Record::Worker(worker) => {
+                self.past.workers.retain(|old| old.id != worker.id);
+                self.past.workers.push(worker);
             }
             Record::Requeued(task, history) => self.rows[task.0 as usize - 1].history = history,
             _ => {}
@@ -133,6 +153,10 @@ impl World<'_> {
                 };
                 let ids = (after.0 + 1..=store.rows.len() as u32).map(TaskId).filter(is_wanted);
                 Event::Loaded { shape, tasks: ids.take(limit).map(|id| store.task(id)).collect() }
+            }
+            StoreStep::Find(worker, mut ids) => {
+                ids.retain(|&id| store.row(id).result.is_none());
+                Event::Found(worker, ids.into_iter().map(|id| store.task(id)).collect())
             }
             StoreStep::Commit { mark, records } => {
                 while store.committed < records

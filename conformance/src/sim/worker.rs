@@ -7,7 +7,7 @@ use std::time::Duration;
 use coaster_core::engine::Event;
 use coaster_worker::protocol::{
     Assignment, AttemptId, Exit, FromWorker, Grant, Hello, KILL_GRACE, LINGER, Outcome, PilotId,
-    Report, Size, TaskId, ToWorker, Trouble, WorkerId,
+    Report, SILENCE, Size, TaskId, ToWorker, Trouble, WorkerId,
 };
 use lrm_mocks::model::JobId;
 
@@ -45,7 +45,14 @@ pub(super) struct Worker {
     pub(super) incoming: u32,
     job: JobId,
     pilot: PilotId,
-    connection: u32,
+    /// The two ends may disagree on which connection there is.
+    connection: Option<u32>,
+    connection_at_core: Option<u32>,
+    dials: u32,
+    /// Until it is welcomed, what it has to say waits here.
+    unsaid: Option<Vec<FromWorker>>,
+    /// Its latest tasks that all failed at once.
+    pub(super) streak: u32,
     /// When the last message in each direction arrives, since none overtakes another.
     arrivals: [Duration; 2],
     waiting: VecDeque<Assignment>,
@@ -85,7 +92,11 @@ impl World<'_> {
             incoming: 0,
             job,
             pilot,
-            connection: 0,
+            connection: None,
+            connection_at_core: None,
+            dials: 0,
+            unsaid: Some(Vec::new()),
+            streak: 0,
             arrivals: [Duration::ZERO; 2],
             waiting: VecDeque::new(),
             low_water: 0,
@@ -101,29 +112,51 @@ impl World<'_> {
         index
     }
 
-    fn carry(&mut self, index: usize, direction: usize, step: impl FnOnce(u32) -> Step) {
+    fn carry(&mut self, index: usize, direction: usize, step: Step) {
         let latency = self.scenario.places[self.workers[index].site].latency;
         let arrival = self.agenda.now + latency - self.up_to(latency / 2);
         let worker = &mut self.workers[index];
         worker.arrivals[direction] = worker.arrivals[direction].max(arrival);
-        self.agenda.after(
-            worker.arrivals[direction] - self.agenda.now,
-            Happening::Worker(index, step(worker.connection)),
-        );
+        self.agenda
+            .after(worker.arrivals[direction] - self.agenda.now, Happening::Worker(index, step));
     }
 
     pub(super) fn send_to_worker(&mut self, worker: WorkerId, message: Option<ToWorker>) {
         let index = worker.0 as usize - 1;
-        self.workers[index].incoming += u32::from(matches!(message, Some(ToWorker::Run(_))));
-        self.carry(index, 0, |connection| Step::Receive(connection, message));
+        let worker = &mut self.workers[index];
+        let Some(connection) = worker.connection_at_core else { return };
+        worker.incoming += u32::from(matches!(message, Some(ToWorker::Run(_))));
+        worker.connection_at_core.take_if(|_| message.is_none());
+        self.carry(index, 0, Step::Receive(connection, message));
     }
 
     fn send_to_core(&mut self, index: usize, event: Event) {
-        self.carry(index, 1, |connection| Step::Arrive(connection, event));
+        if let Some(connection) = self.workers[index].connection {
+            self.carry(index, 1, Step::Arrive(connection, event));
+        }
+    }
+
+    pub(super) fn cut_off(&mut self, index: usize, length: Duration) {
+        let worker = &mut self.workers[index];
+        worker.arrivals = worker.arrivals.map(|arrival| arrival.max(self.agenda.now + length));
+        if let Some(connection) = worker.connection.filter(|_| length > SILENCE) {
+            self.agenda.after(SILENCE, Happening::Worker(index, Step::Receive(connection, None)));
+        }
+    }
+
+    pub(super) fn reset_link(&mut self, index: usize) {
+        if self.workers[index].connection_at_core.take().is_some() && !self.is_down {
+            self.tell(Event::Disconnected(id(index)));
+        }
+        if let Some(connection) = self.workers[index].connection {
+            self.agenda
+                .after(Duration::ZERO, Happening::Worker(index, Step::Receive(connection, None)));
+        }
     }
 
     fn flush(&mut self, index: usize) {
         while let worker = &mut self.workers[index]
+            && worker.unsaid.is_none()
             && let Some((attempt, outcome)) = worker.reports.get(worker.sent).cloned()
         {
             worker.sent += 1;
@@ -135,6 +168,9 @@ impl World<'_> {
     }
 
     fn say(&mut self, index: usize, message: FromWorker) {
+        if let Some(unsaid) = &mut self.workers[index].unsaid {
+            return unsaid.push(message);
+        }
         self.flush(index);
         self.send_to_core(index, Event::Received(id(index), message));
     }
@@ -142,7 +178,14 @@ impl World<'_> {
     pub(super) fn worker_step(&mut self, index: usize, step: Step) {
         let worker = &mut self.workers[index];
         match step {
-            Step::Arrive(connection, event) if connection == worker.connection => {
+            Step::Arrive(..) if self.is_down => return,
+            Step::Arrive(connection, event @ Event::Connected(_))
+                if Some(connection) == worker.connection =>
+            {
+                worker.connection_at_core = Some(connection);
+                return self.tell(event);
+            }
+            Step::Arrive(connection, event) if Some(connection) == worker.connection_at_core => {
                 return self.tell(event);
             }
             _ if worker.is_gone => return,
@@ -151,7 +194,7 @@ impl World<'_> {
             Step::Receive(connection, message) => {
                 worker.incoming -= u32::from(matches!(message, Some(ToWorker::Run(_))));
                 match message {
-                    _ if connection != worker.connection => {}
+                    _ if Some(connection) != worker.connection => {}
                     Some(message) => self.obey(index, message),
                     None if worker.is_leaving => self.worker_step(index, Step::Die),
                     None => self.dial(index),
@@ -180,7 +223,7 @@ impl World<'_> {
                     .for_each(|held| self.checker.task_is_out_of_reach(held.attempt.task));
                 std::mem::take(&mut worker.running)
                     .into_keys()
-                    .for_each(|task| self.checker.task_stops(site, task, false));
+                    .for_each(|task| self.checker.task_stops(index, site, task, false));
                 if matches!(step, Step::Die) {
                     self.send_to_core(index, Event::Disconnected(id(index)));
                 }
@@ -197,11 +240,16 @@ impl World<'_> {
 
     fn dial(&mut self, index: usize) {
         let worker = &mut self.workers[index];
-        (worker.connection, worker.sent) = (worker.connection + 1, 0);
+        (worker.dials, worker.sent, worker.unsaid) = (worker.dials + 1, 0, Some(Vec::new()));
+        worker.connection = (!self.is_down).then_some(worker.dials);
         worker
             .waiting
             .drain(..)
             .for_each(|held| self.checker.task_is_out_of_reach(held.attempt.task));
+        if self.is_down {
+            let pause = self.up_to(Duration::from_secs(2));
+            return self.agenda.after(pause, Happening::Worker(index, Step::Dial));
+        }
         let running = worker.running.values().map(|(running, _)| running.attempt);
         let Size { cores, memory, gpus, .. } = worker.grant;
         let hello = Hello {
@@ -222,13 +270,25 @@ impl World<'_> {
             acknowledged: worker.acknowledged,
         };
         self.send_to_core(index, Event::Connected(hello));
-        self.flush(index);
+        if self.workers[index].is_leaving {
+            self.say(index, FromWorker::Leaving);
+        }
     }
 
     fn obey(&mut self, index: usize, message: ToWorker) {
         let worker = &mut self.workers[index];
         match message {
-            ToWorker::Welcome { capacity, .. } => worker.capacity = capacity,
+            ToWorker::Welcome { capacity, .. } => {
+                worker.capacity = capacity;
+                worker
+                    .unsaid
+                    .take()
+                    .into_iter()
+                    .flatten()
+                    .for_each(|message| self.say(index, message));
+                self.flush(index);
+            }
+            ToWorker::Kill(task) => self.end_task(index, task, Some(Trouble::Killed)),
             ToWorker::Run(assignment) if !worker.is_leaving => {
                 self.checker.task_waits(assignment.attempt.task, true);
                 worker.waiting.push_back(assignment);
@@ -296,8 +356,9 @@ impl World<'_> {
             wall: self.agenda.now - started,
             ..Outcome::default()
         };
+        worker.streak = if fails && outcome.wall.as_secs() < 2 { worker.streak + 1 } else { 0 };
         let is_urgent = worker.waiting.len() <= worker.low_water || !outcome.succeeded();
-        self.checker.task_stops(worker.site, task, outcome.succeeded());
+        self.checker.task_stops(index, worker.site, task, outcome.succeeded());
         self.checker.worker_changed(index, worker);
         worker.reports.push_back((assignment.attempt, outcome));
         if is_urgent {

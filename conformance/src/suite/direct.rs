@@ -90,7 +90,9 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Direct> {
     }
     let (times, jobs) = (times?, ran.trim().parse().unwrap_or(0));
     if jobs == 0 {
-        return Err(Halt::CouldNotRun("no plain job ran, so there is nothing to compare with".to_owned()));
+        return Err(Halt::CouldNotRun(
+            "no plain job ran, so there is nothing to compare with".to_owned(),
+        ));
     }
     let mut spans = times.lines().map(|line| {
         line.split_once(' ')

@@ -204,7 +204,7 @@ mod starting_workers {
     fn all_addresses_are_tried_and_each_failure_is_named() {
         let worker = "coaster worker --access far; wait $core";
         assert_eq!(Sandbox::new().ok(&from_afar(r#"["::1","127.0.0.1"]"#, worker)), "ran\n");
-        let worker = "sed -i 's/\"port\":[0-9]*/\"port\":0/' far/owner.1; coaster worker --access far; code=$?; coaster cancel; exit $code";
+        let worker = "sed -i 's/\"port\":[0-9]*/\"port\":0/' far/owner.1; coaster worker --access far --orphan-timeout 0; code=$?; coaster cancel; exit $code";
         let ran = Sandbox::new().sh(&from_afar(r#"["127.0.0.2","127.0.0.3"]"#, worker));
         ran.exits(1).says("127.0.0.2 port 0: ").says("127.0.0.3 port 0: ");
     }

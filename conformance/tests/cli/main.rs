@@ -3,14 +3,18 @@
 
 mod allocation;
 mod control;
+mod faults;
 mod field_cases;
 mod input;
 mod output;
+mod recovery;
 mod remote;
 mod requests;
 mod schedulers;
+mod service;
 mod site_files;
 mod staging;
+mod store;
 mod suite;
 #[path = "../support/mod.rs"]
 mod support;

@@ -115,6 +115,30 @@ impl Cluster {
         checked(self.sh("cluster-queue")).lines().map(str::to_owned).collect()
     }
 
+    /// Runs a script that must succeed on `head`.
+    pub(crate) fn as_root(&self, script: &str) -> String {
+        let limit = SCRIPT_TIMEOUT.as_secs().to_string();
+        checked(docker(&[
+            "exec",
+            &self.container_name("head"),
+            "timeout",
+            &limit,
+            "bash",
+            "-c",
+            script,
+        ]))
+    }
+
+    /// Runs a `docker` command on a host's container.
+    pub(crate) fn docker(&self, words: &[&str], host: &str) {
+        checked(docker(&[words, &[&self.container_name(host)]].concat()));
+    }
+
+    /// Connects a host to the cluster's network, or cuts it off.
+    pub(crate) fn plug(&self, host: &str, is_in: bool) {
+        self.docker(&["network", if is_in { "connect" } else { "disconnect" }, &self.name], host);
+    }
+
     fn container_name(&self, host: &str) -> String {
         format!("{}-{host}", self.name)
     }

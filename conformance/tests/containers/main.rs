@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod cluster;
+mod faults;
 mod remote;
 mod scenarios;
 mod suite;

@@ -1,9 +1,8 @@
 //! `coaster relay attach`, which each login runs: it starts the relay unless that lives, and joins
 //! ssh to it. The relay is found as workers find it, so it may be on another login node.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -28,9 +27,7 @@ pub async fn attach(workdir: &Path) -> Result<()> {
     let setup: Setup = stdin.receive().await?;
     let workdir = std::path::absolute(workdir)?;
     let dir = RunDir::at(&workdir.join(".coaster").join(&setup.name))?;
-    for folder in [dir.access().0, dir.pilots()] {
-        DirBuilder::new().recursive(true).mode(0o700).create(&folder).at(folder.display())?;
-    }
+    dir.make_folders()?;
     fs::write(dir.path().join("site.json"), setup.site).at(&dir)?;
     dir.access()
         .write_key(&setup.key)

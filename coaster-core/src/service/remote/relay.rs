@@ -7,7 +7,6 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use coaster_worker::access::OwnerState;
 use coaster_worker::files::{Cache, Fetcher, Transfer};
 use coaster_worker::link::{self, Link};
 use coaster_worker::protocol::{FromWorker, ToWorker};
@@ -105,7 +104,7 @@ pub async fn serve(path: &Path) -> Result<()> {
             link = arrivals.recv() => link,
         };
     };
-    ownership.release(OwnerState::Ended);
+    ownership.end();
     if keeps_logs {
         // A new login starts afresh, and no secret stays behind.
         let _ = std::fs::remove_file(relay.dir.access().0.join("key"));

@@ -1,0 +1,117 @@
+//! `coaster cancel` and `coaster stop`, of a run that is alive or dead.
+
+use coaster_worker::protocol::TaskId;
+
+use super::inspect::Which;
+use super::reporter::Style;
+use super::resume::{Changes, take_over};
+use super::start::{CoreArgs, More};
+use super::{Exit, say};
+use crate::engine::{Ending, Record, State, TaskResult};
+use crate::problem::Result;
+use crate::service::Ownership;
+use crate::store::{RunDir, Store};
+use crate::text::{count, quote};
+
+#[derive(clap::Args)]
+pub(super) struct CancelArgs {
+    #[command(flatten)]
+    which: Which,
+    /// Cancel only these tasks, and let the run go on
+    #[arg(long, value_name = "ID", num_args = 1.., value_delimiter = ',')]
+    task: Vec<u32>,
+}
+
+pub(super) async fn cancel(CancelArgs { which, mut task }: CancelArgs) -> Result<Exit> {
+    let mut run = which.open_only_live().await?;
+    let dir = run.dir.clone();
+    task.sort_unstable();
+    task.dedup();
+    let ids: Vec<TaskId> = task.into_iter().map(TaskId).collect();
+    if !ids.is_empty() {
+        let cancelled = if run.is_live() {
+            run.cancel_tasks(ids).await?
+        } else {
+            cancel_stored_tasks(&dir, &ids)?
+        };
+        say(format_args!("cancelled {}", count(cancelled as u64, "task")));
+        return Ok(Exit::Success);
+    }
+    if run.is_live() {
+        run.cancel().await?;
+    } else {
+        drop(run);
+        let store = Store::read(&dir)?;
+        if !store.sites_in_use()?.is_empty() {
+            let (core, style) =
+                (CoreArgs::default(), Style { is_silent: true, ..Style::default() });
+            take_over(&dir, &core, Changes::default(), More::Cancellation)
+                .await?
+                .start(style, core.detach)
+                .await?;
+        } else if store.tally()?.queued > 0 {
+            edit(&dir, |store| store.record(Record::Ending(Ending::Cancelled)))?;
+        } else {
+            say(format_args!("{dir} has ended already"));
+            return Ok(Exit::Success);
+        }
+    }
+    say(format_args!("cancelled {dir}"));
+    Ok(Exit::Success)
+}
+
+/// Changes a run that has no core, and leaves its workers waiting for one.
+fn edit<T>(dir: &RunDir, change: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
+    Store::read(dir)?.verify()?;
+    dir.make_folders()?;
+    let _ownership = Ownership::claim(dir, &[])?;
+    let mut store = Store::open(dir)?;
+    let changed = change(&mut store)?;
+    store.close().map(|()| changed)
+}
+
+/// One that a worker still runs is killed when the run is resumed.
+fn cancel_stored_tasks(dir: &RunDir, ids: &[TaskId]) -> Result<usize> {
+    if Store::read(dir)?.unfinished(ids)?.is_empty() {
+        return Ok(0);
+    }
+    edit(dir, |store| {
+        let tasks = store.find(ids)?;
+        for task in &tasks {
+            let (task, attempts) = (task.id, task.history.attempts);
+            store.record(Record::Result(TaskResult {
+                task,
+                state: State::Cancelled,
+                error: None,
+                attempts,
+                last: None,
+            }))?;
+        }
+        Ok(tasks.len())
+    })
+}
+
+#[derive(clap::Args)]
+pub(super) struct StopArgs {
+    #[command(flatten)]
+    which: Which,
+    /// Finish only the running tasks, and keep the others for `coaster resume`
+    #[arg(long)]
+    drain: bool,
+}
+
+pub(super) async fn stop(StopArgs { which, drain }: StopArgs) -> Result<Exit> {
+    let mut run = which.open_only_live().await?;
+    let dir = quote(run.dir.to_string());
+    if run.is_live() {
+        run.stop(drain).await?;
+        say(format_args!("stopped {dir}"));
+    } else if Store::read(&run.dir)?.sites_in_use()?.is_empty() {
+        say(format_args!("{dir} is not running"));
+    } else {
+        say(format_args!(
+            "{dir} is not running; `coaster cancel {dir}` removes the pilots that it left"
+        ));
+    }
+    Ok(Exit::Success)
+}

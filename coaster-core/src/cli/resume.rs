@@ -1,0 +1,145 @@
+//! `coaster resume`: a new core for a run whose last one has gone.
+
+use std::num::{NonZeroU32, NonZeroU64};
+
+use super::inspect::Which;
+use super::reporter::Style;
+use super::start::{CoreArgs, Invocation, More, Prepared, Work, prepare, unless_interrupted};
+use super::task_args::WantsArgs;
+use super::{Exit, SiteArgs, say};
+use crate::engine::Ending;
+use crate::problem::{At, Problem, Result};
+use crate::service::Ownership;
+use crate::site::Settings;
+use crate::store::{RunDir, RunRecord, Store};
+use crate::task::{Samples, Wants};
+use crate::text::quote;
+
+#[derive(clap::Args)]
+pub(super) struct ResumeArgs {
+    #[command(flatten)]
+    which: Which,
+    /// Run the failed tasks again too
+    #[arg(long)]
+    failed: bool,
+    #[command(flatten)]
+    style: Style,
+    #[command(flatten)]
+    pub(super) core: CoreArgs,
+    #[command(flatten, next_help_heading = "For every unfinished task, whatever it says")]
+    wants: WantsArgs,
+}
+
+#[derive(Default)]
+pub(super) struct Changes {
+    repeats_failures: bool,
+    wants: Wants,
+}
+
+pub(super) async fn resume(
+    ResumeArgs { which, failed, style, core, wants }: ResumeArgs,
+) -> Result<Exit> {
+    let dir = which.dir()?;
+    Ownership::check_vacant(&dir)?;
+    let store = Store::read(&dir)?;
+    let tally = store.tally()?;
+    if store.ending()? == Some(Ending::Complete) && !(failed && tally.failed > 0) {
+        let hint = if tally.failed > 0 { "; --failed runs its failed tasks again" } else { "" };
+        say(format_args!("{dir} has finished{hint}"));
+        return store.verify().map(|()| Exit::of(tally));
+    }
+    drop(store);
+    let changes = Changes { repeats_failures: failed, wants: wants.wants() };
+    take_over(&dir, &core, changes, More::Nothing).await?.start(style, core.detach).await
+}
+
+/// Nothing is written before the run is known to be whole, and nothing is kept if it is refused.
+pub(super) async fn take_over(
+    dir: &RunDir,
+    core: &CoreArgs,
+    changes: Changes,
+    more: More,
+) -> Result<Prepared> {
+    Ownership::check_vacant(dir)?;
+    let old = Store::read(dir)?;
+    // A rival that has just won would make the files seem damaged.
+    old.verify().or_else(|damage| Ownership::check_vacant(dir).and(Err(damage)))?;
+    let earlier = old.run()?;
+    let mut invocation: Invocation =
+        old.meta("invocation")?.ok_or(Problem::new("the run was never started"))?;
+    let jobs = core.jobs.or(earlier.max_running.and_then(NonZeroU32::new));
+    let sites = if matches!(more, More::Cancellation) {
+        earlier.sites.clone()
+    } else {
+        invocation.sites = core.sites.after(&invocation.sites)?;
+        sites_now(&invocation.sites, &core.sites, &earlier.sites, jobs)?
+    };
+    check_pilots_stay_in_reach(&old, &earlier.sites, &sites)?;
+    drop(old);
+    let record = RunRecord {
+        sites,
+        max_running: jobs.map(NonZeroU32::get),
+        max_failures: core.max_failures.map(NonZeroU64::get).or(earlier.max_failures),
+        ..earlier
+    };
+    // `setup` and a custom scheduler's commands may name files there.
+    let _ = std::env::set_current_dir(&invocation.directory);
+
+    dir.make_folders()?;
+    let ownership = Ownership::claim(dir, &record.config()?.sites)?;
+    let mut store = Store::open(dir)?;
+    if store.meta("awaits_stdin")? == Some(true) && !matches!(more, More::Cancellation) {
+        let total = store.tally()?.total();
+        say(format_args!(
+            "warning: the run's stdin had not ended, so any task after the first {total} is missing"
+        ));
+    }
+    if changes.repeats_failures {
+        store.forget_failures()?;
+    }
+    let mut samples = Samples::default();
+    let is_checked = !matches!(more, More::Cancellation);
+    let added = store.reopen(&changes.wants, |wants, id| {
+        if is_checked {
+            samples.add(wants, id.0.into());
+        }
+    })?;
+    store.set_meta("invocation", &invocation)?;
+    let work = Work { added, demands: samples.finish("task "), more };
+    unless_interrupted(prepare(&record, ownership, store, work), || ()).await
+}
+
+fn sites_now(
+    all: &SiteArgs,
+    new: &SiteArgs,
+    stored: &[Settings],
+    jobs: Option<NonZeroU32>,
+) -> Result<Vec<Settings>> {
+    match all.file().filter(|file| !file.is_file() && new.sites.is_none()) {
+        None => all.runnable(jobs),
+        Some(file) => {
+            say(format_args!(
+                "warning: {} has gone, so the sites are as they were",
+                file.display()
+            ));
+            new.ready(new.choose(stored.to_vec())?, jobs)
+        }
+    }
+}
+
+/// Another scheduler would take our jobs' ids for those of its own.
+fn check_pilots_stay_in_reach(store: &Store, old: &[Settings], new: &[Settings]) -> Result<()> {
+    for name in store.sites_in_use()? {
+        let place = |sites: &[Settings]| {
+            let site = sites.iter().find(|site| site.name == name)?.site().ok()?;
+            Some((site.scheduler, site.ssh, site.workdir))
+        };
+        if place(old) != place(new) {
+            let dir = quote(store.dir().to_string());
+            return Err(Problem::new("it may still have pilots, so it cannot be dropped or moved")
+                .remedy(format!("remove them with `coaster cancel {dir}`, and then resume")))
+            .at(format_args!("site {name}"));
+        }
+    }
+    Ok(())
+}

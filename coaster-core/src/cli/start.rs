@@ -1,0 +1,245 @@
+//! What `run`, `resume` and `serve` share: from a store that is ready, to the run's end.
+
+use std::num::{NonZeroU32, NonZeroU64};
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{LocalBoxFuture, join_all};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout_at};
+
+use super::detach::DetachArgs;
+use super::reporter::{Reporter, Style};
+use super::{Exit, SiteArgs, intake, say};
+use crate::engine::{Config, Ending, Event, SiteId, misfit};
+use crate::problem::{Problem, Result};
+use crate::service::{Agent, Gateway, Inbox, Inputs, Ownership, Remote, Service, paths_for};
+use crate::site::{Offer, Site};
+use crate::store::{Added, RunDir, RunRecord, Store};
+use crate::task::{Demands, Origin, Tasks};
+
+/// Once one site has answered, the run waits this long for the others before it starts.
+const SURVEY_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args, Default)]
+pub(super) struct CoreArgs {
+    /// Run at most N tasks at once. On this machine, N is the number of slots
+    #[arg(short = 'j', long, value_name = "N")]
+    pub(super) jobs: Option<NonZeroU32>,
+    /// Start no more tasks once N have failed [default: stop if a run's first 100 all fail]
+    #[arg(long, value_name = "N")]
+    pub(super) max_failures: Option<NonZeroU64>,
+    #[command(flatten)]
+    pub(super) detach: DetachArgs,
+    #[command(flatten)]
+    pub(super) sites: SiteArgs,
+}
+
+/// Kept in the store, so that a later core reads the site file as this one did.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Invocation {
+    pub(super) directory: PathBuf,
+    pub(super) sites: SiteArgs,
+}
+
+/// What a core is to do with its store.
+#[derive(Default)]
+pub(super) struct Work {
+    pub(super) added: Added,
+    pub(super) demands: Demands,
+    pub(super) more: More,
+}
+
+#[derive(Default)]
+pub(super) enum More {
+    #[default]
+    Nothing,
+    Stdin(Tasks, Arc<Origin>),
+    Submissions,
+    /// It only clears the pilots away.
+    Cancellation,
+}
+
+type Surveys = FuturesUnordered<LocalBoxFuture<'static, (SiteId, Result<Offer>)>>;
+
+/// A run whose tasks and sites have been checked, and that has submitted nothing yet.
+pub(super) struct Prepared {
+    config: Config,
+    store: Store,
+    ownership: Ownership,
+    work: Work,
+    gateways: Vec<Gateway>,
+    inbox: (Inbox, Inputs),
+    offers: Vec<Option<Result<Offer>>>,
+    slow_surveys: Surveys,
+}
+
+pub(super) async fn prepare(
+    record: &RunRecord,
+    ownership: Ownership,
+    mut store: Store,
+    work: Work,
+) -> Result<Prepared> {
+    let config = Config { env: intake::context()?.env, ..record.config()? };
+    let (inbox, dir) = (Inbox::new()?, store.dir().clone());
+    let gateways = open_gateways(&dir, record, &dir.access().pem()?, &inbox.0).await?;
+    let in_use = store.sites_in_use()?;
+    let checked = async {
+        let (offers, slow_surveys) = survey(&config.sites, &gateways).await?;
+        let usable =
+            config.sites.iter().zip(&offers).filter(|(_, offer)| !matches!(offer, Some(Err(_))));
+        let usable = usable
+            .map(|(site, offer)| (site, offer.as_ref().and_then(|offer| offer.as_ref().ok())));
+        work.demands.check(|wants| misfit(wants, usable.clone()))?;
+        store.set_meta("run", record)?;
+        store.start_journal().map(|()| (offers, slow_surveys))
+    };
+    match checked.await {
+        Ok((offers, slow_surveys)) => {
+            Ok(Prepared { config, store, ownership, work, gateways, inbox, offers, slow_surveys })
+        }
+        Err(problem) => {
+            let unused =
+                config.sites.iter().zip(&gateways).filter(|(site, _)| !in_use.contains(&site.name));
+            join_all(unused.map(|(_, gateway)| gateway.dismiss(false))).await;
+            Err(problem)
+        }
+    }
+}
+
+/// An ssh ignores Ctrl-C, so one that is still logging in must be ended from here.
+pub(super) async fn unless_interrupted<T>(work: impl Future<Output = T>, undo: impl FnOnce()) -> T {
+    // The handler is installed only once the work has had to wait, since it would deafen a blocking read.
+    tokio::select! { biased; done = work => return done, _ = tokio::signal::ctrl_c() => {} }
+    undo();
+    std::process::exit(Exit::Interrupted as i32)
+}
+
+/// On a terminal, remote sites log in here and in turn, so that their prompts do not mix.
+pub(super) async fn open_gateways(
+    dir: &RunDir,
+    record: &RunRecord,
+    key: &str,
+    inbox: &Inbox,
+) -> Result<Vec<Gateway>> {
+    let mut gateways = Vec::new();
+    for (index, settings) in record.sites.iter().enumerate() {
+        let site = settings.site()?;
+        if site.ssh.is_none() {
+            gateways.push(Gateway::Near(Rc::new(Agent::new(site, paths_for(dir)?))));
+            continue;
+        }
+        let remote = Rc::new(Remote::new(
+            SiteId(index),
+            settings,
+            &record.job_prefix,
+            key.to_owned(),
+            inbox,
+        )?);
+        if std::fs::File::open("/dev/tty").is_ok() {
+            let _ = remote.log_in().await;
+        }
+        gateways.push(Gateway::Far(remote));
+    }
+    Ok(gateways)
+}
+
+/// Asks all sites at once what they offer. Fails only if none is of use.
+async fn survey(
+    sites: &[Site],
+    gateways: &[Gateway],
+) -> Result<(Vec<Option<Result<Offer>>>, Surveys)> {
+    let surveys = gateways.iter().cloned().enumerate();
+    let mut surveys: Surveys = surveys
+        .map(|(index, gateway)| {
+            async move { (SiteId(index), gateway.prepare().await) }.boxed_local()
+        })
+        .collect();
+    let mut offers = vec![None; sites.len()];
+    let mut deadline = None;
+    while let Some((site, offer)) = match deadline {
+        Some(deadline) => timeout_at(deadline, surveys.next()).await.ok().flatten(),
+        None => surveys.next().await,
+    } {
+        deadline = deadline.or(offer.is_ok().then(|| Instant::now() + SURVEY_PATIENCE));
+        offers[site.0] = Some(offer);
+    }
+    let problems = sites.iter().zip(&offers).filter(|_| deadline.is_none());
+    let problems = problems.filter_map(|(site, offer)| {
+        Some(offer.clone()?.err()?.at(format_args!("site {}", site.name)))
+    });
+    problems.reduce(Problem::and).map_or(Ok((offers, surveys)), Err)
+}
+
+impl Prepared {
+    pub(super) async fn start(self, mut style: Style, detach: DetachArgs) -> Result<Exit> {
+        let Prepared { config, store, ownership, work, gateways, inbox, offers, mut slow_surveys } =
+            self;
+        for gateway in &gateways {
+            if let Gateway::Near(agent) = gateway
+                && let Some(hint) = agent.manual_hint()
+            {
+                say(format_args!("site {}: {hint}", agent.site().name));
+            }
+        }
+        let ((news, told), handle) = (std::sync::mpsc::channel(), inbox.0.handle.clone());
+        handle.send(Event::Inherited(store.past()?));
+        work.added
+            .into_iter()
+            .for_each(|(shape, count)| handle.send(Event::Added { shape, count }));
+        for (index, offer) in offers.into_iter().enumerate() {
+            offer.into_iter().for_each(|offer| handle.send(Event::Surveyed(SiteId(index), offer)));
+        }
+        style.hides_output |= detach.is_detached;
+        store.keep_overflow(style.prints());
+        let (dir, since) = (store.dir().clone(), store.printouts());
+        let mut service = Service::new(config, gateways, inbox, store, ownership, news)?;
+        detach.let_go(&dir)?;
+        let reporter = Reporter::start(dir, style, since, told, service.storage(), handle.clone())?;
+        let mut feeder = None;
+        match work.more {
+            More::Nothing => {
+                handle.send(Event::InputClosed);
+                service.storage().close_input();
+            }
+            More::Stdin(tasks, origin) => {
+                feeder = Some(tokio::task::spawn_local(intake::stream(
+                    tasks,
+                    origin,
+                    service.storage(),
+                )));
+            }
+            More::Submissions => {}
+            More::Cancellation => handle.send(Event::End(Ending::Cancelled)),
+        }
+        tokio::task::spawn_local(async move {
+            while let Some((site, offer)) = slow_surveys.next().await {
+                handle.send(Event::Surveyed(site, offer));
+            }
+        });
+
+        let (ending, status) = service.run().await;
+        let was_printed = service.linger(reporter.finished()).await;
+        let closed = service.close().await;
+        let bad_line = feeder.and_then(FutureExt::now_or_never).and_then(|fed| fed.ok()?.err());
+        if let Some(problem) = &bad_line {
+            say(format_args!(
+                "error: {problem}\n  the tasks before that line were run, and none after it"
+            ));
+        }
+        if let Err(problem) = closed {
+            say(format_args!("warning: {problem}"));
+        }
+        Ok(match ending {
+            Ending::Interrupted | Ending::Cancelled => Exit::Interrupted,
+            Ending::Stopped(_) | Ending::Left(_) => Exit::Unfinished,
+            Ending::Complete if bad_line.is_some() => Exit::BadInput,
+            Ending::Complete if !was_printed => Exit::Unfinished,
+            Ending::Complete => Exit::of(status.tasks),
+        })
+    }
+}

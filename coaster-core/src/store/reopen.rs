@@ -1,0 +1,136 @@
+//! Opening a run again: making sure that it is whole, and readying its unfinished tasks.
+
+use std::fs::OpenOptions;
+
+use coaster_worker::protocol::TaskId;
+use rusqlite::{OpenFlags, params};
+
+use super::tasks::{Extra, SubmissionId};
+use super::{Added, RunDir, Store, connect, damaged, keep_other_programs_out};
+use crate::engine::{Past, Tally};
+use crate::problem::{At, Result};
+use crate::task::{ShapeId, Wants};
+
+const PAGE_ROWS: i64 = 4096;
+
+impl Store {
+    /// Reads the whole run, and fails if any of it is damaged.
+    pub fn verify(&self) -> Result<()> {
+        let check = || -> Result<_> {
+            let verdict: String =
+                self.db.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+            let (tasks, results, end): (i64, i64, i64) = self.db.query_one(
+                "SELECT (SELECT count(*) FROM tasks), (SELECT count(*) FROM results),
+                        (SELECT ifnull(max(offset + length), 0) FROM output)",
+                [],
+                |row| row.try_into(),
+            )?;
+            let counts = (self.tally.total() as i64, self.tally.finished() as i64);
+            Ok(match () {
+                () if verdict != "ok" => Some(verdict.replace('\n', " ")),
+                () if (tasks, results) != counts => Some("its counts of tasks disagree".to_owned()),
+                () if end > self.log.end => Some("output.log is shorter than it says".to_owned()),
+                () => None,
+            })
+        };
+        let flaw = check().unwrap_or_else(|problem| Some(problem.what));
+        flaw.map_or(Ok(()), |flaw| Err(damaged(flaw).at(self.dir.database().display())))
+    }
+
+    /// For the run's owner only. What it changes is undone unless it is committed.
+    pub fn open(dir: &RunDir) -> Result<Store> {
+        let open = || -> Result<_> {
+            let log = OpenOptions::new().read(true).append(true).open(dir.output_log())?;
+            let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+            let mut store = Store::new(db, dir, log)?;
+            store._lock = Some(keep_other_programs_out(&dir.database())?);
+            if store.db.pragma_query_value(None, "journal_mode", |row| row.get::<_, String>(0))?
+                != "wal"
+            {
+                store.db.execute_batch("PRAGMA journal_mode = OFF")?;
+            }
+            store.start_journal()?;
+            Ok(store)
+        };
+        open().at(dir.database().display())
+    }
+
+    pub fn past(&self) -> Result<Past> {
+        Ok(Past { tally: self.tally, pilots: self.pilots()?, workers: self.workers()? })
+    }
+
+    /// The sites where pilots or workers may still be alive.
+    pub fn sites_in_use(&self) -> Result<Vec<String>> {
+        let select = "SELECT site FROM pilots WHERE ended ISNULL UNION SELECT site FROM workers WHERE departed ISNULL";
+        self.all(select, |row| Ok(row.get(0)?))
+    }
+
+    /// Queues the failed tasks again, with all their retries.
+    pub fn forget_failures(&mut self) -> Result<()> {
+        self.begin()?;
+        self.db.execute_batch(
+            "REPLACE INTO histories SELECT task, attempts, 0, 0 FROM results WHERE state = 'failed';
+             DELETE FROM results WHERE state = 'failed'",
+        )?;
+        self.tally =
+            Tally { queued: self.tally.queued + self.tally.failed, failed: 0, ..self.tally };
+        Ok(())
+    }
+
+    /// Applies `changes` to every unfinished task, shows each to `visit`, and counts them.
+    pub fn reopen(
+        &mut self,
+        changes: &Wants,
+        mut visit: impl FnMut(&Wants, TaskId),
+    ) -> Result<Added> {
+        self.begin()?;
+        self.db.execute_batch("DELETE FROM meta WHERE key = 'ending'")?;
+        if *changes != Wants::default() {
+            let defaults = self.all("SELECT id, defaults FROM submissions", |row| {
+                Ok((
+                    row.get::<_, i64>(0)?,
+                    serde_json::from_str::<Wants>(row.get_ref(1)?.as_str()?)?,
+                ))
+            })?;
+            for (id, defaults) in defaults {
+                let defaults = serde_json::to_string(&changes.or(&defaults))?;
+                self.write(
+                    "UPDATE submissions SET defaults = ? WHERE id = ?",
+                    params![defaults, id],
+                )?;
+            }
+        }
+        let (mut added, mut after) = (Added::new(), 0);
+        loop {
+            let select = format!(
+                "SELECT id, submission, shape, extra FROM tasks WHERE id > {after}
+                 AND NOT EXISTS (SELECT 1 FROM results WHERE task = id) ORDER BY id LIMIT {PAGE_ROWS}"
+            );
+            let page = self.all(&select, |row| {
+                let extra = Extra::parse(row.get_ref(3)?.as_str_or_null()?)?;
+                Ok((row.get(0)?, SubmissionId(row.get(1)?), ShapeId(row.get(2)?), extra))
+            })?;
+            if page.is_empty() {
+                return Ok(added);
+            }
+            for (id, submission, old_shape, mut extra) in page {
+                after = id;
+                let own = changes.or(&extra.wants);
+                if extra.wants != Wants::default() && extra.wants != own {
+                    extra.wants = own.clone();
+                    self.write(
+                        "UPDATE tasks SET extra = ? WHERE id = ?",
+                        params![serde_json::to_string(&extra)?, id],
+                    )?;
+                }
+                let wants = own.or(&self.submission(submission)?.1);
+                let shape = self.shape_id(wants.shape())?;
+                if shape != old_shape {
+                    self.write("UPDATE tasks SET shape = ? WHERE id = ?", params![shape.0, id])?;
+                }
+                visit(&wants, TaskId(id));
+                *added.entry(shape).or_default() += 1;
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Bad nodes, bad tasks and strangers.
+
+use std::io::Write;
+use std::net::TcpStream;
+
+use crate::support::{Sandbox, json_lines};
+
+#[test]
+fn a_task_that_kills_workers_is_stopped_and_takes_no_other_with_it() {
+    let sandbox = Sandbox::new();
+    let task = "if [ {} = 1 ]; then kill -9 $PPID; sleep 300; elif [ $COASTER_ATTEMPT -le 2 ]; then sleep 300; fi";
+    sandbox
+        .sh(&format!("coaster run -j3 --range 1-3 -- '{task}'"))
+        .exits(1)
+        .says("4 workers died while running it");
+    assert_eq!(sandbox.column("state"), ["failed", "done", "done"]);
+    assert_eq!(sandbox.column("attempts"), [4, 3, 3]);
+}
+
+#[test]
+fn a_node_on_which_everything_fails_is_set_aside() {
+    let sandbox = Sandbox::new();
+    let task = "if [ $LRM_MOCK_NODE = node1 ]; then await \"[ -e good ]\"; exit 1; fi; : >good; sleep 0.05 # {}";
+    let script =
+        format!("coaster run --scheduler slurm --set max_pilots=2 --range 1-400 -- '{task}'");
+    sandbox.on("slurm", &script).exits(1).says("node1 is set aside");
+    let failed = sandbox.column("state").into_iter().filter(|state| state == "failed").count();
+    assert!(failed < 60 && sandbox.calls("sbatch").len() == 1, "{failed} failed");
+}
+
+#[test]
+fn tasks_that_fail_everywhere_set_no_node_aside_for_good() {
+    let sandbox = Sandbox::new();
+    let script =
+        "coaster run --scheduler slurm --max-failures 999 --range 1-400 -- test {} -gt 300";
+    sandbox.on("slurm", script).exits(1).says("100 of 400 tasks done, 300 failed");
+    assert_eq!(sandbox.column("attempts"), [1; 400]);
+}
+
+#[test]
+fn a_frozen_worker_is_replaced_and_its_late_result_is_not_recorded() {
+    let sandbox = Sandbox::new();
+    sandbox.write("task", r#"if [ $COASTER_ATTEMPT = 1 ]; then echo $PPID >worker; kill -STOP $PPID
+        else kill -CONT $(cat worker); await "gone $(cat worker)"; fi; echo attempt $COASTER_ATTEMPT"#);
+    let script =
+        "coaster run --scheduler manual --dir r -- bash task & core=$!; await 'coaster status r'
+        for n in 1 2; do coaster worker --access r/access --cores 1 & done; wait $core";
+    assert_eq!(sandbox.sh(script).exits(0).says("lost the worker").stdout, "attempt 2\n");
+    assert_eq!(json_lines(&sandbox.ok("coaster results r")).len(), 1);
+}
+
+#[test]
+fn workers_that_reach_their_walltime_spend_no_retry() {
+    let sandbox = Sandbox::new();
+    let script = "coaster run --scheduler slurm --set pilot_time=6s --set max_pilots=2 --range 1-48 -- 'sleep 2 # {}'";
+    sandbox.on("slurm", script).exits(0);
+    let last_pilot = sandbox.column("pilot").iter().filter_map(|pilot| pilot.as_u64()).max();
+    assert!(last_pilot > Some(2));
+}
+
+#[test]
+fn ctrl_c_cancels_hundreds_of_pilots_in_one_call_and_names_any_survivor() {
+    let sandbox = Sandbox::new();
+    let start = "set -m; coaster run --scheduler slurm --set arrays=false --set max_pilots=200 --range 1-9999 -- echo &
+        await '[ $(lrm-mock jobs | wc -l) = 200 ]'";
+    let cluster = "slurm --set delays.queue_wait=1h";
+    sandbox.on(cluster, &format!("{start}; await '[ $(ls coaster-runs/*/pilots | wc -l) -gt 200 ] && ! pgrep -P $!'; kill -INT $!; wait $!")).exits(130);
+    assert_eq!(sandbox.calls("scancel").len(), 1);
+    let ran = sandbox.on(cluster, &format!("{start}; lrm-mock outage on; kill -INT $!; wait $!"));
+    ran.exits(99).says("these jobs may still be in the queue; cancel them by hand: ");
+}
+
+#[test]
+fn strangers_get_nothing_and_keep_no_worker_out() {
+    let sandbox = Sandbox::new();
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: limit.maximum, ..limit },
+    )
+    .unwrap();
+    sandbox.ok("ulimit -n 512; coaster run --detach --scheduler manual --dir r -- echo secret");
+    let port = json_lines(&sandbox.read("r/access/owner.1"))[0]["port"].as_u64().unwrap() as u16;
+    let connect = || TcpStream::connect(("127.0.0.1", port)).unwrap();
+    let huge_record = [&[0x16, 3, 1, 0xff, 0xff][..], &[1; 1 << 20]].concat();
+    for garbage in [&b"GET / HTTP/1.0\r\n\r\n"[..], &[0xff; 1 << 20], &huge_record] {
+        let (mut stranger, mut answer) = (connect(), Vec::new());
+        let _ = stranger.write_all(garbage);
+        let _ = std::io::Read::read_to_end(&mut stranger, &mut answer);
+        assert!(answer.len() <= 7, "more than a TLS alert: {answer:?}");
+    }
+    let idle: Vec<TcpStream> = (0..1000).map(|_| connect()).collect();
+    sandbox.ok("coaster worker --access r/access; coaster stop r");
+    drop(idle);
+    assert_eq!(sandbox.ok("coaster output r --task 1"), "secret\n");
+}
+
+#[test]
+fn a_worker_and_a_core_with_different_keys_do_nothing_for_each_other() {
+    let sandbox = Sandbox::new();
+    let script = "coaster run -j1 --dir other -- true; coaster run --detach --scheduler manual --dir r -- touch ran
+        cp r/access/owner.1 other/access; coaster worker --access other/access --orphan-timeout 0; code=$?
+        coaster cancel r; [ ! -e ran ] && exit $code";
+    sandbox.sh(script).exits(1).says("certificate");
+}
+
+#[test]
+fn a_name_cannot_drive_the_terminal() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "t.jsonl",
+        r#"{"command": "false", "name": "\u001b[2J\u009b=", "cwd": "\u001b]0;x\u0007"}"#,
+    );
+    let ran =
+        sandbox.sh("coaster run -j1 t.jsonl; coaster status; coaster results").says(r"\u{1b}[2J");
+    assert!(!(ran.stdout + &ran.stderr).contains(['\u{1b}', '\u{7}']));
+}

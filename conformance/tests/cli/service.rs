@@ -1,0 +1,69 @@
+//! A standing service.
+
+use crate::support::{Sandbox, json_lines};
+
+#[test]
+fn pilots_come_with_demand_are_reused_and_go() {
+    let sandbox = Sandbox::new();
+    let script = "coaster serve --dir s --detach --scheduler slurm --set idle_timeout=5s >/dev/null; squeue -h
+        for n in 1 2 3; do coaster submit --dir s --wait -- echo $n; done
+        await '! squeue -h | grep .'; coaster submit --dir s --wait -- echo again; coaster stop s";
+    assert_eq!(sandbox.on("slurm", script).exits(0).stdout, "1\n2\n3\nagain\n");
+    assert_eq!(sandbox.calls("sbatch").len(), 2);
+}
+
+#[test]
+fn a_task_has_its_submitters_directory_and_environment() {
+    let script = "WHO=service ONLY=service coaster serve --dir s -j2 & await 'coaster status s'; mkdir a b
+        for who in a b; do (cd $who; WHO=$who coaster submit --dir ../s --wait -- 'echo $WHO ${PWD##*/} ${ONLY:-unset}'); done
+        coaster stop s; wait $!";
+    assert_eq!(Sandbox::new().ok(script), "a a unset\nb b unset\n");
+}
+
+#[test]
+fn setup_adds_to_each_submitters_path() {
+    let script = "coaster serve --dir s --detach --scheduler slurm --set 'setup=export PATH=/module:$PATH' >/dev/null
+        PATH=/mine:$PATH coaster submit --dir s --wait -- 'echo $PATH'; coaster stop s";
+    let path = Sandbox::new().on("slurm", script).exits(0).stdout;
+    assert!(path.starts_with("/module:/mine:"), "{path}");
+}
+
+#[test]
+fn waiting_prints_only_its_own_tasks_and_exits_as_run_would() {
+    let sandbox = Sandbox::new();
+    let script = "coaster serve --dir s -j3 --detach >/dev/null
+        coaster submit --dir s -- 'await \"[ -e go ]\"; echo other'
+        coaster submit --dir s --wait -k -- 'touch go; echo {}; [ {} = a ]' ::: a b; echo $?
+        set -m; coaster submit --dir s --wait -- 'touch started; sleep 300' & await '[ -e started ]'
+        kill -INT $!; wait $!; echo $?; coaster stop s";
+    assert_eq!(
+        sandbox.sh(script).exits(0).says("1 of 2 tasks done, 1 failed").stdout,
+        "1\na\nb\n1\n130\n"
+    );
+    assert_eq!(json_lines(&sandbox.ok("coaster results s --task 4"))[0]["state"], "cancelled");
+}
+
+#[test]
+fn bad_input_submits_nothing_and_a_stopped_service_says_so() {
+    let sandbox = Sandbox::new();
+    sandbox.sh("coaster submit --dir s -- true").exits(2).says("coaster serve --dir s");
+    sandbox.ok("coaster serve --dir s -j1 --detach");
+    let bad_line =
+        sandbox.sh("{ yes true | head -n 99999; echo 'a \\'; } | coaster submit --dir s -");
+    let too_large = sandbox.sh("coaster submit --dir s --cores 999 -- true");
+    assert_eq!(sandbox.ok("coaster stop s; coaster results s"), "");
+    bad_line.exits(2).says("stdin:100000");
+    too_large.exits(2).says("999 cores");
+    sandbox.sh("coaster submit --dir s -- true").exits(2).says("is not running");
+}
+
+#[test]
+fn a_restart_loses_nothing_that_was_acknowledged_and_reuses_no_id() {
+    let sandbox = Sandbox::new();
+    let script = "coaster serve --dir s -j2 & await 'coaster status s'
+        for n in 1 2 3; do coaster submit --dir s --range 1-200 -- 'await \"[ -e go ]\"; echo $COASTER_TASK_ID >>log # {}' >ids$n & pids+=($!); done
+        wait ${pids[@]}; kill -9 %1; wait; coaster serve --dir s --detach >/dev/null
+        coaster submit --dir s -- 'echo 601 >>log' >ids4; touch go; coaster stop s
+        sort -n ids? | cmp - <(seq 601) && sort -n log | cmp - <(seq 601)";
+    sandbox.ok(script);
+}

@@ -1,0 +1,102 @@
+//! The run's record: when the disk fills, when it is damaged, its size, and old formats.
+
+use crate::support::{Sandbox, json_lines, sorted};
+
+#[test]
+fn a_full_disk_stops_the_run_and_no_task_runs_twice() {
+    let sandbox = Sandbox::new();
+    let script = "coaster run -q -j2 --dir r --range 1-300 -- 'echo {} >>log; await \"[ -e go ]\"; seq 2000' &
+        await '[ -s log ]'; prlimit --pid $! --fsize=300000; touch go; wait $!";
+    let ran =
+        sandbox.sh(script).exits(3).says("/work/r").says("free space").says("coaster resume r");
+    assert!(!ran.stderr.contains("lost the worker"), "{}", ran.stderr);
+    sandbox.ok("coaster resume r -q && coaster output r --task 300 | cmp - <(seq 2000)");
+    assert_eq!(sandbox.ok("wc -l <log; sort -u log | wc -l"), "300\n300\n");
+}
+
+#[test]
+fn a_damaged_or_newer_run_is_refused_and_left_as_it_is() {
+    let poke = |bytes: &str, at: u32| {
+        format!("printf '{bytes}' | dd of=r/run.db bs=1 seek={at} conv=notrunc 2>/dev/null")
+    };
+    for (damage, words) in [
+        (poke("garbage", 0), "damaged"),
+        (poke(r"\0\0\0\2", 60), "has format 2"),
+        ("truncate -s 20480 r/run.db".to_owned(), "damaged"),
+        ("dd if=/dev/zero of=r/run.db bs=4096 seek=$(($(stat -c %s r/run.db) / 4096 - 1)) count=1 2>/dev/null".to_owned(), "damaged"),
+        (": >r/output.log".to_owned(), "output.log is shorter"),
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.sh("coaster run -j2 --dir r --range 1-300 -- 'echo {}; [ {} != 1 ]'").exits(1);
+        let look = "find r -type f | sort | xargs sha256sum";
+        let before = sandbox.ok(&format!("{damage}; {look}"));
+        sandbox.sh("coaster resume r --failed").exits(2).says(words);
+        assert_eq!(sandbox.ok(look), before, "{damage}");
+    }
+}
+
+#[test]
+fn the_record_grows_with_tasks_and_output_only() {
+    let script = "coaster run -q -j2 --dir r --range 1-3000 -- echo; find r -type f | wc -l; cat r/run.db r/output.log | wc -c";
+    let sizes: Vec<u32> =
+        Sandbox::new().ok(script).lines().map(|line| line.parse().unwrap()).collect();
+    assert!(sizes[0] < 10 && sizes[1] < 3000 * 200 + 100_000, "{sizes:?}");
+}
+
+#[test]
+fn output_past_the_limit_is_printed_whole_and_kept_cut() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("coaster run -k -j2 --max-output 100K -- 'seq {}; seq {} >&2' ::: 900000 5 >out 2>err
+        cmp out <(seq 900000; seq 5) && head -n 900005 err | cmp - out && coaster output --task 1 >kept");
+    let kept = sandbox.read("kept");
+    let (start, mark) = kept.split_at(100 << 10);
+    assert!(
+        sandbox.read("out").starts_with(start)
+            && mark.starts_with("\n[coaster: cut here")
+            && mark.len() < 99,
+        "{mark}"
+    );
+    assert_eq!(sandbox.ok("find coaster-runs -size +300k"), "");
+}
+
+#[test]
+#[ignore = "a soak: ci/soak runs it"]
+fn soak_ten_gigabytes_of_output_grow_neither_core_nor_worker() {
+    let task =
+        "head -c 10G /dev/zero; grep -h VmHWM /proc/$PPID/status /proc/$(cat core)/status >peaks";
+    let sandbox = Sandbox::new();
+    sandbox.ok(&format!("echo $$ >core; exec coaster run -q -j1 --max-output 100M -- '{task}'"));
+    let peaks = sandbox.read("peaks");
+    println!("{peaks}");
+    let kilobytes: Vec<u32> =
+        peaks.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+    assert!(kilobytes.len() == 2 && kilobytes.iter().all(|&peak| peak < 100_000), "{peaks}");
+}
+
+/// Each folder of `fixtures` was written by a release, and is never changed.
+#[test]
+fn a_run_of_format_1_opens_whole_and_goes_on() {
+    let sandbox = Sandbox::new();
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
+    sandbox.ok(&format!("cp -r '{fixture}' r"));
+    let (rows, expected) = (
+        json_lines(&sandbox.ok("coaster results r")),
+        json_lines(&sandbox.read("r/results.jsonl")),
+    );
+    assert_eq!(rows.len(), 5);
+    for (row, expected) in rows.iter().zip(expected) {
+        expected
+            .as_object()
+            .unwrap()
+            .iter()
+            .for_each(|(field, value)| assert_eq!(&row[field], value));
+    }
+    assert_eq!(
+        sandbox.ok("coaster output r --task 1; coaster output r --task 2 --stderr"),
+        "hello é\nbroken\n"
+    );
+    let status = &json_lines(&sandbox.ok("coaster status r --json"))[0];
+    assert_eq!((&status["state"], &status["tasks"]["queued"]), (&"dead".into(), &2.into()));
+    let printed = sandbox.on("slurm", "coaster resume r --failed").exits(1).stdout;
+    assert_eq!(sorted(&printed), ["a b", "attempt 1 in /usr with x"]);
+}

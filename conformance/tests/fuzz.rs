@@ -1,0 +1,249 @@
+//! Our own parsers on mutations of sound input, none of which may panic. FUZZ_ROUNDS sets the effort.
+#![allow(clippy::unwrap_used)]
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::time::Duration;
+
+use coaster_core::engine::Poll;
+use coaster_core::scheduler::{self, Asking, Pending, Replies, Reply};
+use coaster_core::site::{self, Facts, Settings};
+use coaster_core::task::Source;
+use coaster_worker::link::{self, Caller, Reader};
+use coaster_worker::protocol::*;
+use fastrand::Rng;
+
+const ODDITIES: &str = "0|-1|4294967295|4294967296|18446744073709551615|99999999999999999999999|1e308|nan|inf|\
+    é|\u{feff}|\u{1F600}|\0|\r|\n|\t| |\"|'|\\|{|}|[|]|<|>|&|=|:|-|,|.|%|_|*|/|$|#|{}|{9}|{0}|${|&#|1-4000000000";
+
+fn mutate(random: &mut Rng, seeds: &[Vec<u8>]) -> Vec<u8> {
+    let oddities: Vec<&str> = ODDITIES.split('|').collect();
+    let mut bytes = random.choice(seeds).unwrap().clone();
+    for _ in 0..random.u8(..5) {
+        let start = random.usize(..=bytes.len());
+        let mut span = start..bytes.len().min(start + random.usize(..8));
+        let other = random.choice(seeds).unwrap();
+        let new = match random.u8(..8) {
+            0 => Vec::new(),
+            1 => vec![random.u8(..)],
+            2 => other[random.usize(..=other.len())..]
+                .iter()
+                .copied()
+                .take(random.usize(..80))
+                .collect(),
+            3 => bytes[span.clone()].repeat(random.usize(..300)),
+            4 => {
+                span.end = bytes.len();
+                Vec::new()
+            }
+            5 | 6 => {
+                // A whole number, since arithmetic on one is the likeliest to go wrong.
+                let first =
+                    start + bytes[start..].iter().take_while(|byte| !byte.is_ascii_digit()).count();
+                span = first
+                    ..first
+                        + bytes[first..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+                oddities[random.usize(..9)].into()
+            }
+            _ => random.choice(&oddities).unwrap().as_bytes().to_vec(),
+        };
+        bytes.splice(span, new);
+    }
+    bytes
+}
+
+/// `parse` says whether it took the input. Some must be taken and some refused.
+fn fuzz(seeds: &[Vec<u8>], parse: impl Fn(&[u8], &mut Rng) -> bool) {
+    let rounds: u64 = std::env::var("FUZZ_ROUNDS").map_or(2000, |rounds| rounds.parse().unwrap());
+    let (mut taken, mut panics) = (0, 0);
+    for round in 0..rounds {
+        let mut random = Rng::with_seed(round);
+        let input = mutate(&mut random, seeds);
+        match catch_unwind(AssertUnwindSafe(|| parse(&input, &mut random))) {
+            Ok(is_taken) => taken += u64::from(is_taken),
+            Err(_) => {
+                println!("round {round}: {:?}", String::from_utf8_lossy(&input));
+                panics += 1;
+                assert!(panics < 20);
+            }
+        }
+    }
+    assert!(panics == 0 && 0 < taken && taken < rounds, "{panics} panics, {taken} taken");
+}
+
+fn repository(path: &str) -> std::path::PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+#[test]
+fn task_lines_and_templates() {
+    let seeds = [
+        "# note\necho a 'b c'\r\n\ngzip -9 x.dat",
+        r#"{"command": ["a", 1], "name": "n", "cwd": "d", "env": {"A": 1}, "cores": 2, "gpus": "1", "retries": 3}"#,
+        r#"{"command": "a", "memory": "1.5G", "time": "1-02:03:04", "timeout": "1h30m", "sites": ["s"], "inputs": "i", "outputs": ["o/p"]}"#,
+        "dock \"{/.}\" '{1}' $({//}) >{.}.log {#} {2/}\n:::\nd/a.b\nc\n:::\nx",
+        "cp\n{}\n{.}.{#}\n:::\na.b",
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("tasks");
+    fuzz(&seeds.map(Vec::from), |input, _| {
+        let source = if input.windows(3).any(|three| three == b":::") {
+            // `::::` would name a file.
+            let words = input.split(|&byte| byte == b'\n').filter(|word| *word != b"::::");
+            Source::Template {
+                words: words.map(Into::into).collect(),
+                range: Some(1..=1),
+                files: Files::default(),
+            }
+        } else {
+            std::fs::write(&path, input).unwrap();
+            Source::File { path: path.clone(), is_json: input.starts_with(b"{") }
+        };
+        source.open().is_ok_and(|tasks| {
+            tasks.stream.take(50).all(|task| task.map(|task| task.wants.shape()).is_ok())
+        })
+    });
+}
+
+#[test]
+fn site_files() {
+    let xml = r#"<config><set name="w" value="/w"/><pool handle="a"><execution provider="coaster" jobmanager="local:pbs" url="h:22"/>
+        <profile key="maxtime">3600</profile><profile key="maxWalltime">00:05:00</profile><profile key="jobsPerNode">8</profile>
+        <profile key="slots">4</profile><profile key="maxNodes">2</profile><profile key="nodeGranularity">2</profile>
+        <profile key="ppn">8:x</profile><profile key="pe">smp 4</profile><profile key="jobThrottle">0.31</profile>
+        <profile key="providerAttributes">pbs.aprun;pbs.mpp;depth=24</profile><workdirectory>{w}/x</workdirectory></pool></config>"#;
+    let conf = r#"sites: [a] // note
+        site.a { execution { type: "coaster", jobManager: "local:slurm", options { maxJobs: 2, maxJobTime: "01:00:00",
+        tasksPerNode = 4, maxNodesPerJob: 2, jobOptions.slurm { mem: "4G" } } }, maxParallelTasks: 9, workDirectory: "/w/"${env.USER} }"#;
+    let examples = std::fs::read_to_string(repository("examples/sites.toml")).unwrap();
+    let tables = examples.split("\n[site.").skip(1).map(|table| format!("[site.{table}").into());
+    let seeds: Vec<Vec<u8>> =
+        tables.chain([xml, conf].repeat(4).into_iter().map(Vec::from)).collect();
+    let folder = tempfile::tempdir().unwrap();
+    fuzz(&seeds, |input, _| {
+        let path = folder.path().join(if input.starts_with(b"[") { "s.toml" } else { "s.conf" });
+        std::fs::write(&path, input).unwrap();
+        let offers = |site: &Settings| {
+            site.check()
+                .and_then(|()| site.site()?.offer(&Facts { cores: Some(8), ..Facts::default() }))
+                .is_ok()
+        };
+        site::read(&path).is_ok_and(|sites| sites.iter().all(offers))
+    });
+}
+
+/// Answers each command with the input, or with a sound reply of the same scheduler.
+fn converse<T>(
+    input: &[u8],
+    sound: &[Vec<u8>],
+    random: &mut Rng,
+    mut question: impl FnMut(&Replies) -> Asking<T>,
+) -> Option<T> {
+    let mut replies = Replies::default();
+    for _ in 0..20 {
+        match question(&replies) {
+            Err(Pending::Needs(argv)) => {
+                let stdout = String::from_utf8_lossy(if random.bool() {
+                    input
+                } else {
+                    random.choice(sound).unwrap()
+                });
+                replies.0.insert(
+                    argv,
+                    Reply { code: Some(0), stdout: stdout.into(), stderr: String::new() },
+                );
+            }
+            answer => return answer.ok(),
+        }
+    }
+    None
+}
+
+#[test]
+fn scheduler_replies() {
+    for (name, folder) in [
+        ("slurm", "slurm-22.05"),
+        ("pbspro", "openpbs-23.06.06"),
+        ("torque", "torque-6.1.3"),
+        ("sge", "sge-8.1.9"),
+    ] {
+        let mut settings = Settings::named("s");
+        settings.set("scheduler", name).unwrap();
+        let site = settings.site().unwrap();
+        let parser = scheduler::named(site.scheduler).unwrap();
+        let files = std::fs::read_dir(repository("lrm-mocks/recordings").join(folder)).unwrap();
+        let mut seeds = Vec::new();
+        for text in files.map(|file| {
+            String::from_utf8_lossy(&std::fs::read(file.unwrap().path()).unwrap()).into_owned()
+        }) {
+            seeds.extend(
+                text.split("\n--- stdout\n")
+                    .skip(1)
+                    .filter_map(|rest| Some(rest.split_once("--- stderr")?.0.into())),
+            );
+        }
+        seeds.retain(|seed: &Vec<u8>| !seed.is_empty());
+        seeds.sort_unstable();
+        fuzz(&seeds, |input, random| {
+            let poll = Poll { jobs: vec!["1".to_owned()], wants_names: random.bool() };
+            converse(input, &seeds, random, |replies| parser.poll(&site, &poll, replies));
+            for mut queue in
+                converse(input, &seeds, random, |replies| parser.queues(&site, replies))
+                    .into_iter()
+                    .flatten()
+                    .take(2)
+            {
+                converse(input, &seeds, random, |replies| {
+                    parser.settle(&mut site.clone(), &mut queue, replies)
+                });
+                let _ = site.offer(&queue.facts);
+            }
+            let reply = Reply {
+                code: Some(0),
+                stdout: String::from_utf8_lossy(input).into(),
+                stderr: String::new(),
+            };
+            scheduler::parse_log(&reply.stdout);
+            scheduler::submitted(parser, &site, &reply).is_ok()
+        });
+    }
+}
+
+#[test]
+fn frames() {
+    let attempt = AttemptId { task: TaskId(300), number: 1 };
+    let program = Program {
+        command: Command::Argv(vec!["a".into()]),
+        cwd: Some("d".into()),
+        env: vec![("A".into(), "1".into())],
+        files: None,
+    };
+    let mut seeds = vec![Vec::new(); 3];
+    link::encode(
+        &ToWorker::Run(Assignment {
+            attempt,
+            size: Size::default(),
+            timeout: Some(Duration::MAX),
+            program: program.into(),
+        }),
+        &mut seeds[0],
+    );
+    link::encode(&FromWorker::Report(Report::Finished(attempt, Outcome::default())), &mut seeds[1]);
+    link::encode(
+        &FromWorker::Report(Report::Output(Chunk {
+            attempt,
+            stream: Stream::Stdout,
+            position: 9,
+            bytes: "hi".into(),
+        })),
+        &mut seeds[2],
+    );
+    fuzz(&seeds, |input, _| {
+        coaster_core::service::block_on(async {
+            let _ = Reader::new(input).receive::<Caller>().await;
+            let to_worker = Reader::new(input).receive_batch::<ToWorker>().await;
+            Ok(to_worker.is_ok() | Reader::new(input).receive_batch::<FromWorker>().await.is_ok())
+        })
+        .unwrap()
+    });
+}
