@@ -1,55 +1,71 @@
-//! Whole runs of `/bin/true` beside a bare `posix_spawn` loop, interleaved. See docs/performance.md.
+//! Whole runs of `/bin/true` as a share of a bare `posix_spawn` loop, interleaved. The argument
+//! `peers` adds other tools. See docs/performance.md.
 #![allow(clippy::unwrap_used)]
 
-use std::process::Command;
-use std::time::Instant;
+mod measure;
 
-use rustix::process::{WaitOptions, wait};
+use std::path::Path;
+use std::process::Command;
+
+use coaster_core::service::is_on_path;
+use measure::{coaster, seconds, spawn_rate, spread};
 
 const TASKS: u32 = 10_000;
+/// For the slow peers, whose start-up is left out or small.
+const FEWER: u32 = 1000;
 const ROUNDS: usize = 5;
 
-/// With a full path and no other settings, `spawn` is one call to `posix_spawn`.
-#[expect(clippy::zombie_processes, reason = "`wait` collects whichever ends first")]
-fn spawn_loop(slots: u32) {
-    let mut command = Command::new("/bin/true");
-    for started in 0..TASKS {
-        if started >= slots {
-            wait(WaitOptions::empty()).unwrap();
-        }
-        command.spawn().unwrap();
+/// A peer's tasks a second, at two slots.
+fn peer(name: &str, directory: &Path) -> f64 {
+    let shell = |count: u32, script: &str| {
+        let script = script.replace("COUNT", &count.to_string());
+        let mut command = Command::new("bash");
+        command
+            .args(["-ec", &script, concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/peers.py")])
+            .current_dir(directory);
+        let whole = seconds(&mut command);
+        let own = std::fs::read_to_string(directory.join("seconds"))
+            .ok()
+            .filter(|_| script.contains(">seconds"));
+        f64::from(count) / own.map_or(whole, |text| text.lines().last().unwrap().parse().unwrap())
+    };
+    match name {
+        "xargs -P" => shell(TASKS, "seq COUNT | xargs -n1 -P2 /bin/true"),
+        "GNU parallel" => shell(FEWER, "seq COUNT | parallel -j2 /bin/true"),
+        "Parsl" => shell(FEWER, "python $0 parsl COUNT 2 >seconds"),
+        "hq" => shell(TASKS, "export HQ_SERVER_DIR=$PWD/hq; hq server start --host 127.0.0.1 &
+            until hq server info; do sleep 0.05; done; hq worker start --cpus 2 & hq worker wait 1
+            TIMEFORMAT=%R; { time hq submit --wait --array 1-COUNT --stdout none --stderr none /bin/true; } 2>seconds
+            hq server stop; wait"),
+        _ => shell(FEWER, "python $0 hyperqueue COUNT 2 >seconds"),
     }
-    while wait(WaitOptions::empty()).is_ok() {}
-}
-
-fn coaster(slots: u32) -> impl FnOnce() {
-    let scratch = tempfile::tempdir().unwrap();
-    std::fs::write(scratch.path().join("tasks"), "/bin/true\n".repeat(TASKS as usize)).unwrap();
-    let program = scratch.path().join("coaster");
-    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_coaster-conformance"), &program).unwrap();
-    move || {
-        let mut command = Command::new(program);
-        command.args(["run", "-j", &slots.to_string(), "tasks"]).current_dir(&scratch);
-        assert!(command.output().unwrap().status.success());
-    }
-}
-
-fn seconds(work: impl FnOnce()) -> f64 {
-    let start = Instant::now();
-    work();
-    start.elapsed().as_secs_f64()
 }
 
 fn main() {
+    measure::leave_cargo();
+    let scratch = tempfile::tempdir().unwrap();
+    let directory = scratch.path();
+    std::fs::write(directory.join("tasks"), "/bin/true\n".repeat(TASKS as usize)).unwrap();
+    let hyperqueue =
+        if is_on_path("hq") { "hq" } else { "HyperQueue's wheel, which is slower than hq" };
+    let peers = ["xargs -P", "GNU parallel", "Parsl", hyperqueue];
+    let peers = if std::env::args().any(|word| word == "peers") { &peers[..] } else { &[] };
     for slots in [2, 64] {
-        let mut rounds = [(); ROUNDS].map(|()| {
-            let (bare, ours) = (seconds(|| spawn_loop(slots)), seconds(coaster(slots)));
-            (bare / ours, f64::from(TASKS) / bare)
+        let peers = if slots == 2 { peers } else { &[] };
+        let rounds = [(); ROUNDS].map(|()| {
+            let before = spawn_rate(TASKS / 2, slots);
+            let ours = f64::from(TASKS)
+                / seconds(&mut coaster(directory, &format!("run -j {slots} tasks")));
+            let bare = before.midpoint(spawn_rate(TASKS / 2, slots));
+            let rates = [ours].into_iter().chain(peers.iter().map(|name| peer(name, directory)));
+            (bare, rates.map(|rate| rate / bare).collect::<Vec<_>>())
         });
-        rounds.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let [(low, _), _, (median, rate), _, (high, _)] = rounds;
         println!(
-            "{slots:2} slots: {median:.2} of the spawn loop ({low:.2} to {high:.2}), which made {rate:.0}/s"
+            "{slots} slots: the loop makes {} a second",
+            spread(rounds.iter().map(|round| round.0), 0)
         );
+        for (index, name) in ["Coaster"].iter().chain(peers).enumerate() {
+            println!("  {name}: {}", spread(rounds.iter().map(|round| round.1[index]), 2));
+        }
     }
 }

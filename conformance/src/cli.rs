@@ -78,6 +78,10 @@ struct SuiteArgs {
     mock: MockArgs,
 }
 
+pub fn command() -> clap::Command {
+    <Cli as clap::CommandFactory>::command()
+}
+
 pub fn main() -> ExitCode {
     let Cli { command, suite } = Cli::parse();
     let outcome = match command {

@@ -6,8 +6,9 @@ mod checks;
 mod cli;
 mod forecast;
 mod mock;
+pub mod phantom;
 mod report;
 pub mod sim;
 mod suite;
 
-pub use cli::main;
+pub use cli::{command, main};

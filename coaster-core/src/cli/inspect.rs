@@ -1,4 +1,4 @@
-//! `coaster status`, `results` and `output`.
+//! `coaster status`, `results`, `output` and `report`.
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use coaster_worker::protocol::{Stream, TaskId};
 
 use super::{Exit, print, printed};
 use crate::engine::Status;
-use crate::problem::{Problem, Result};
+use crate::problem::{At, Problem, Result};
 use crate::service::{Answer, Query, Run, RunStatus, living_owner};
 use crate::store::{Cursor, Row, RunDir};
 use crate::text::{count, printable};
@@ -201,4 +201,22 @@ pub(super) async fn output(arguments: OutputArgs) -> Result<Exit> {
         }
         from = page.next;
     }
+}
+
+#[derive(clap::Args)]
+pub(super) struct ReportArgs {
+    #[command(flatten)]
+    which: Which,
+    /// The HTML file to write
+    #[arg(short, long, value_name = "FILE", default_value = "report.html")]
+    output: PathBuf,
+}
+
+pub(super) async fn report(ReportArgs { which, output }: ReportArgs) -> Result<Exit> {
+    let Answer::Report(page) = which.open().await?.ask(Query::Report(None)).await? else {
+        return Err(Answer::unexpected());
+    };
+    std::fs::write(&output, page).at(output.display())?;
+    super::say(format_args!("wrote {}", output.display()));
+    Ok(Exit::Success)
 }

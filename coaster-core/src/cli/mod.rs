@@ -53,6 +53,8 @@ enum Command {
     Results(inspect::ResultsArgs),
     /// Print one task's output
     Output(inspect::OutputArgs),
+    /// Write a page that shows where the allocation went
+    Report(inspect::ReportArgs),
     /// Cancel a run and its pilots, or some of its tasks
     Cancel(control::CancelArgs),
     /// Go on with a run that was stopped or whose core died, with its pilots and running tasks
@@ -97,6 +99,10 @@ impl Exit {
     }
 }
 
+pub fn command() -> clap::Command {
+    <Cli as clap::CommandFactory>::command()
+}
+
 /// The whole of `coaster`.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let words: Vec<OsString> = arguments.into_iter().collect();
@@ -121,6 +127,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Status(arguments) => block_on(inspect::status(arguments)),
         Command::Results(arguments) => block_on(inspect::results(arguments)),
         Command::Output(arguments) => block_on(inspect::output(arguments)),
+        Command::Report(arguments) => block_on(inspect::report(arguments)),
         Command::Login(arguments) => block_on(login::login(arguments)),
         Command::Relay(RelayCommand::Attach { workdir }) => {
             block_on(remote::attach(&workdir)).map(|()| Exit::Success)

@@ -70,6 +70,8 @@ pub struct SlotCounts {
 pub struct RunningTask {
     pub id: TaskId,
     pub attempts: u32,
+    pub worker: WorkerId,
+    pub cores: u32,
     pub site: String,
     pub pilot: Option<PilotId>,
     pub host: String,
@@ -140,6 +142,8 @@ impl Engine {
         self.workers.values().flat_map(|worker| {
             worker.running.values().map(|held| RunningTask {
                 id: held.waiting.task.id,
+                worker: worker.record.id,
+                cores: held.waiting.needs.size.cores,
                 attempts: held.waiting.task.history.attempts,
                 site: worker.record.site.clone(),
                 pilot: worker.record.pilot,

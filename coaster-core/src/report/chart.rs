@@ -89,3 +89,19 @@ pub fn timeline(caption: &str, curves: &[(&str, &Curve)], height: f64) -> Markup
         }
     }
 }
+
+/// One bar for each count, with its name before it.
+pub fn bars(caption: &str, counts: impl IntoIterator<Item = (String, u64)>) -> Markup {
+    let counts: Vec<(String, u64)> = counts.into_iter().collect();
+    let most = counts.iter().map(|(_, count)| *count).fold(1, u64::max) as f64;
+    html! {
+        svg viewBox={ "0 0 " (WIDTH) " " (22 * counts.len().max(1)) } role="img" aria-label=(caption) {
+            @for (row, (name, count)) in counts.iter().enumerate() {
+                @let length = (*count as f64 / most * (WIDTH - 230.0)).ceil();
+                text x="124" y=(22 * row + 15) text-anchor="end" { (name) }
+                rect x="130" y=(22 * row + 2) width=(length) height="17" fill=(COLOURS[1]) {}
+                text x=(136.0 + length) y=(22 * row + 15) { (count) }
+            }
+        }
+    }
+}

@@ -1,6 +1,10 @@
 //! Self-contained HTML pages. The template macro escapes all text, so users' words stay words.
 
 pub mod chart;
+mod run;
+mod usage;
+
+pub use run::run_page;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 

@@ -9,21 +9,31 @@ use tokio::sync::oneshot;
 
 use super::storage::Job;
 use super::{Gateway, Handle, Input, Service};
-use crate::engine::{Ending, Event, SiteStatus, State, Status, Tally};
+use crate::engine::{Ending, Event, RunningTask, SiteStatus, State, Status, Tally};
 use crate::problem::{Problem, Result, unknown};
-use crate::store::{Cursor, Page, Row, Selection, Store};
+use crate::store::{Cursor, Page, Row, Selection, Stint, Store};
 use crate::task::{Demands, NewTask, Origin, ShapeId};
 
 /// A question that the store answers, whether the run is alive or not.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Query {
     Status,
-    Rows { after: TaskId, only_failed: bool, most: usize },
-    Output { task: TaskId, stream: Stream, from: Cursor },
+    Rows {
+        after: TaskId,
+        only_failed: bool,
+        most: usize,
+    },
+    Output {
+        task: TaskId,
+        stream: Stream,
+        from: Cursor,
+    },
     Unfinished(Vec<TaskId>),
     Printable(Selection, Cursor),
     Finished(Selection, u32),
     Printouts,
+    /// A live run's owner fills in the running tasks.
+    Report(Option<Vec<Stint>>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,6 +59,7 @@ pub enum Answer {
     Login(Option<Vec<String>>, bool),
     Finished(u32, Tally),
     Printouts(i64),
+    Report(String),
     Submitted(TaskId),
     Done,
 }
@@ -89,6 +100,9 @@ impl Query {
             Query::Finished(ref selection, after) => {
                 let (last, tally) = store.finished(selection, after)?;
                 Answer::Finished(last, tally)
+            }
+            Query::Report(ref running) => {
+                Answer::Report(crate::report::run_page(store, running.clone())?)
             }
             Query::Printouts => Answer::Printouts(store.printouts()),
             Query::Output { task, stream, from } => {
@@ -180,6 +194,17 @@ impl Service {
                 };
                 tokio::task::spawn_local(async move { reply(answer, stored.await) });
                 return None;
+            }
+            Request::Query(Query::Report(_)) if self.ending.is_none() => {
+                let ended = self.now().seconds();
+                let stint = |RunningTask { worker, cores, started, .. }| Stint {
+                    worker,
+                    cores,
+                    started,
+                    ended,
+                    has_failed: false,
+                };
+                (Query::Report(Some(self.engine.running_tasks().map(stint).collect())), false)
             }
             Request::Query(query) => (query, false),
             Request::CancelTasks(ids) => (Query::Unfinished(ids), true),

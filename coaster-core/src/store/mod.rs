@@ -11,6 +11,7 @@ mod reopen;
 mod rows;
 mod run_dir;
 mod tasks;
+mod usage;
 
 use std::cell::RefCell;
 use std::fs::{File, OpenOptions};
@@ -24,6 +25,7 @@ use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use tasks::Added;
+pub use usage::Stint;
 
 use crate::engine::{Config, Ending, State, Tally};
 use crate::problem::{At, Problem, Result};

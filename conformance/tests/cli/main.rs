@@ -6,6 +6,7 @@ mod control;
 mod faults;
 mod field_cases;
 mod input;
+mod manual;
 mod output;
 mod recovery;
 mod remote;

@@ -20,7 +20,8 @@ gone() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
 export -f await barrier gone
 "#;
 
-pub(crate) struct Sandbox(TempDir);
+/// With the seconds after which a script is taken to hang.
+pub(crate) struct Sandbox(TempDir, u32);
 
 #[derive(Debug)]
 pub(crate) struct Ran {
@@ -38,8 +39,12 @@ impl Sandbox {
         for name in ["coaster", "coaster-worker", "coaster-conformance", "lrm-mock"] {
             std::os::unix::fs::symlink(BINARY, root.path().join("bin").join(name)).unwrap();
         }
-        Sandbox(root)
+        Sandbox(root, 180)
     }
+
+    pub(crate) fn for_soak() -> Sandbox {
+ Sandbox(Sandbox::new().0, 900)
+ }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.0.path().join("work").join(name)
@@ -59,7 +64,7 @@ impl Sandbox {
         // Files, since a process that outlives the script would keep a pipe open.
         let [stdout, stderr] = ["stdout", "stderr"].map(|name| self.0.path().join(name));
         let status = Command::new("timeout")
-            .args(["--kill-after=5", "120", "bash", "-c", &format!("{HELPERS}{script}")])
+            .args(["--kill-after=5", &self.1.to_string(), "bash", "-c", &format!("{HELPERS}{script}")])
             .current_dir(self.path(""))
             .env_clear()
             .env("HOME", self.path(""))

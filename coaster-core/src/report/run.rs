@@ -1,0 +1,135 @@
+//! The page of `coaster report`. Its size is bounded, whatever the run's.
+
+use std::time::Duration;
+
+use coaster_worker::protocol::{Stream, TaskId};
+use maud::{Markup, html};
+
+use super::chart::{bars, timeline};
+use super::usage::{CLASSES, Usage, Use};
+use crate::engine::Tally;
+use crate::problem::Result;
+use crate::store::{Cursor, Stint, Store};
+use crate::text::{brief, count, printable};
+use crate::units::Span;
+
+const PILOTS_SHOWN: usize = 300;
+const CAUSES_SHOWN: usize = 20;
+
+fn span(seconds: f64) -> Span {
+    Span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
+fn share(part: f64, whole: f64) -> String {
+    if whole > 0.0 {
+        format!("{:.0}%", (100.0 * part / whole).clamp(0.0, 100.0))
+    } else {
+        "–".to_owned()
+    }
+}
+
+/// `running` is present if the run is live.
+pub fn run_page(store: &Store, running: Option<Vec<Stint>>) -> Result<String> {
+    let (tally, now) = (store.tally()?, running.as_ref().map(|stints| stints.len() as u64));
+    let running_now = now.unwrap_or(0).min(tally.queued);
+    let Tally { done, failed, cancelled, queued, .. } = tally;
+    let states = [
+        ("done", done),
+        ("failed", failed),
+        ("cancelled", cancelled),
+        ("running", running_now),
+        ("queued", queued - running_now),
+    ];
+    let usage = Usage::of(store, running)?;
+    let Use { granted, used, .. } = usage.total;
+    let body = html! {
+        p {
+            (count(tally.total(), "task")) " in " (span(usage.end - usage.start)) @if now.is_some() { " so far" } ". "
+            "Workers held slots for " strong { (span(granted)) } " in all. Of that, "
+            strong { (share(used - usage.failed_seconds, granted)) } " ran tasks that did not fail, "
+            strong { (share(usage.failed_seconds, granted)) } " ran tasks that failed or were cancelled, and "
+            strong { (share(granted - used, granted)) } " was idle."
+        }
+        h2 { "Slots over time" }
+        (timeline("Since the run began", &[("granted", &usage.granted), ("in use", &usage.used), ("by tasks that failed", &usage.failed)], 200.0))
+        p.note { "Only a task's last attempt is on record, so earlier ones show as idle time." }
+        h2 { "Tasks by state" }
+        (bars("Tasks by state", states.map(|(name, count)| (name.to_owned(), count))))
+        h2 { "Task times" }
+        (bars("Task times", classes(&usage.times)))
+        p.note { "The longest took " (span(usage.longest)) "." }
+        (failures(store, failed)?)
+        (pilots(store, &usage)?)
+    };
+    Ok(super::page(&format!("Coaster run {}", store.dir()), &body))
+}
+
+/// From the first class that has a task to the last.
+fn classes(times: &[u64]) -> impl Iterator<Item = (String, u64)> {
+    let first = times.iter().position(|&count| count > 0).unwrap_or(times.len());
+    let last = times.iter().rposition(|&count| count > 0).unwrap_or(0);
+    (first..=last).map(|class| {
+        let name = match class {
+            0 => format!("under {}", span(CLASSES[0])),
+            _ if class == CLASSES.len() - 1 => format!("over {}", span(CLASSES[class - 1])),
+            _ => format!("{} to {}", span(CLASSES[class - 1]), span(CLASSES[class])),
+        };
+        (name, times[class])
+    })
+}
+
+fn failures(store: &Store, failed: u64) -> Result<Markup> {
+    let (mut rows, mut others) = (Vec::new(), failed);
+    for cause in store.causes(CAUSES_SHOWN)? {
+        let task = store.rows(TaskId(cause.first.0 - 1), false, 1)?.pop();
+        let what = task.map(|row| row.name.unwrap_or(row.command)).unwrap_or_default();
+        let stderr = store.output(cause.first, Stream::Stderr, Cursor::default())?.pieces.pop();
+        let stderr = stderr.map(|(_, bytes)| bytes.to_string()).unwrap_or_default();
+        let last_line = stderr.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default();
+        others -= u64::from(cause.count);
+        rows.push(html! { tr {
+            td { (cause.count) }
+            td { (printable(&brief(&cause.error, 200))) }
+            td { pre { "task " (cause.first) ": " (printable(&brief(&what, 200))) } pre.note { (printable(&brief(last_line, 200))) } }
+        } });
+    }
+    Ok(html! { @if failed > 0 {
+        h2 { "Failures by cause" }
+        table { tr { th { "Tasks" } th { "Cause" } th { "The first, and a line of its stderr" } } @for row in rows { (row) } }
+        @if others > 0 { p.note { (count(others, "more task")) " failed for rarer causes." } }
+    } })
+}
+
+fn pilots(store: &Store, usage: &Usage) -> Result<Markup> {
+    let mut pilots = store.pilots()?;
+    pilots.retain(|pilot| pilot.job.is_some() || pilot.started.is_some());
+    let use_of = |id| usage.pilots.get(&id).copied().unwrap_or_default();
+    let (all, unstarted) =
+        (pilots.len(), pilots.iter().filter(|pilot| pilot.started.is_none()).count());
+    if all > PILOTS_SHOWN {
+        let idle = |id| use_of(id).granted - use_of(id).used;
+        pilots.sort_by(|a, b| idle(b.id).total_cmp(&idle(a.id)));
+    }
+    pilots.retain(|pilot| pilot.started.is_some());
+    Ok(html! {
+        h2 { "Pilots" }
+        table {
+            tr { @for name in ["Pilot", "Site", "Job", "Nodes", "Queue wait", "Ran for", "Tasks", "In use"] { th { (name) } } }
+            @for pilot in pilots.iter().take(PILOTS_SHOWN) {
+                @let (own, started) = (use_of(pilot.id), pilot.started.unwrap_or(pilot.ordered));
+                tr {
+                    td { (pilot.id) }
+                    td { (pilot.site) }
+                    td { (pilot.job.as_deref().unwrap_or_default()) @if let Some(element) = pilot.element { "[" (element) "]" } }
+                    td { (pilot.nodes) }
+                    td { (Span(started.since(pilot.submitted.unwrap_or(pilot.ordered)))) }
+                    td { @if pilot.ended.is_some() { (Span(pilot.ran())) } @else { (span(usage.end - started.seconds())) " so far" } }
+                    td { (own.tasks) }
+                    td { (share(own.used, own.granted)) }
+                }
+            }
+        }
+        @if pilots.len() > PILOTS_SHOWN { p.note { "These are the " (PILOTS_SHOWN) " with the most idle time, of " (pilots.len()) "." } }
+        @if unstarted > 0 { p.note { (count(unstarted as u64, "more pilot")) " never started a worker." } }
+    })
+}

@@ -1,0 +1,120 @@
+//! Where a run's allocation went, summed in one pass and in memory that does not grow with tasks.
+
+use std::collections::BTreeMap;
+
+use coaster_worker::protocol::PilotId;
+use rustc_hash::FxHashMap;
+
+use super::chart::Curve;
+use crate::problem::Result;
+use crate::store::{Stint, Store};
+use crate::units::Time;
+
+/// The upper ends of the classes of task times, in seconds.
+pub(super) const CLASSES: [f64; 14] = [
+    0.01,
+    0.03,
+    0.1,
+    0.3,
+    1.0,
+    3.0,
+    10.0,
+    30.0,
+    120.0,
+    600.0,
+    1800.0,
+    7200.0,
+    28_800.0,
+    f64::INFINITY,
+];
+
+/// In slot-seconds. A wide task counts as the slots that it keeps others from.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Use {
+    pub(super) granted: f64,
+    pub(super) used: f64,
+    pub(super) tasks: u64,
+}
+
+pub(super) struct Usage {
+    pub(super) start: f64,
+    pub(super) end: f64,
+    pub(super) granted: Curve,
+    pub(super) used: Curve,
+    pub(super) failed: Curve,
+    pub(super) total: Use,
+    pub(super) failed_seconds: f64,
+    pub(super) pilots: BTreeMap<PilotId, Use>,
+    pub(super) times: [u64; CLASSES.len()],
+    pub(super) longest: f64,
+}
+
+impl Usage {
+    /// `running` is present if the run is live.
+    pub(super) fn of(store: &Store, running: Option<Vec<Stint>>) -> Result<Usage> {
+        let (start, workers) = (store.run()?.created, store.workers()?);
+        let known = workers.iter().map(|worker| worker.left.unwrap_or(worker.joined).seconds());
+        let end = known
+            .chain(store.last_end()?)
+            .chain(running.is_some().then(|| Time::now().seconds()))
+            .fold(start, f64::max);
+        let curve = || Curve::new(start, end);
+        let mut usage = Usage {
+            start,
+            end,
+            granted: curve(),
+            used: curve(),
+            failed: curve(),
+            total: Use::default(),
+            failed_seconds: 0.0,
+            pilots: BTreeMap::new(),
+            times: Default::default(),
+            longest: 0.0,
+        };
+        let mut uses: FxHashMap<_, _> =
+            workers.iter().map(|worker| (worker.id, (worker, Use::default()))).collect();
+        let mut add = |usage: &mut Usage, stint: &Stint| {
+            let Some((worker, own)) = uses.get_mut(&stint.worker) else { return };
+            let slots = (f64::from(stint.cores) * f64::from(worker.capacity.slots)
+                / f64::from(worker.capacity.cores.max(1)))
+            .max(1.0);
+            let seconds = slots * (stint.ended - stint.started);
+            usage.used.add(stint.started, stint.ended, slots);
+            (own.used, own.tasks) = (own.used + seconds, own.tasks + 1);
+            if stint.has_failed {
+                usage.failed.add(stint.started, stint.ended, slots);
+                usage.failed_seconds += seconds;
+            }
+        };
+        running.iter().flatten().for_each(|stint| add(&mut usage, stint));
+        store.each_stint(|stint| {
+            add(&mut usage, &stint);
+            let time = stint.ended - stint.started;
+            usage.times[CLASSES.partition_point(|&limit| limit <= time).min(CLASSES.len() - 1)] +=
+                1;
+            usage.longest = usage.longest.max(time);
+        })?;
+        for (worker, own) in uses.into_values() {
+            let (from, to, slots) = (
+                worker.joined.seconds(),
+                worker.left.map_or(end, Time::seconds),
+                f64::from(worker.capacity.slots),
+            );
+            usage.granted.add(from, to, slots);
+            for sum in [
+                Some(&mut usage.total),
+                worker.pilot.map(|pilot| usage.pilots.entry(pilot).or_default()),
+            ]
+            .into_iter()
+            .flatten()
+            {
+                *sum = Use {
+                    granted: sum.granted + slots * (to - from),
+                    used: sum.used + own.used,
+                    tasks: sum.tasks + own.tasks,
+                };
+            }
+        }
+        Ok(usage)
+    }
+}

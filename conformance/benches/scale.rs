@@ -1,0 +1,155 @@
+//! The core alone: how its speed and memory grow with tasks and workers, and how soon it starts.
+//! Arguments such as `1000000x10` or `1000000x10-mixed` pick tasks and workers. See docs/performance.md.
+#![allow(clippy::unwrap_used)]
+
+mod measure;
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, BufWriter, Write};
+use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use coaster_core::service::block_on;
+use coaster_worker::access::Access;
+use measure::{coaster, seconds, spawn_rate, spread};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+const CURVE: &str = "10000x10 100000x10 1000000x10 10000000x10 1000000x100 1000000x1000 1000000x10000 \
+    100000x10-mixed 1000000x10-mixed 1000000x1000-mixed";
+const ROUNDS: usize = 3;
+
+fn write_tasks(path: &Path, count: u64, is_mixed: bool) {
+    let mut file = BufWriter::new(File::create(path).unwrap());
+    for n in 0..count {
+        let command = format!("simulate --seed {n} --input data/{n}.dat");
+        // 24 shapes, in no order.
+        let (cores, memory, minutes) = (1 << (n * 7 % 3), 1 << (n * 5 % 4), 1 + n / 4 % 2 * 9);
+        match is_mixed {
+            true => writeln!(file, r#"{{"command":"{command}","cores":{cores},"memory":"{memory}G","time":"{minutes}m"}}"#),
+            false => writeln!(file, "{command}"),
+        }
+        .unwrap();
+    }
+    file.into_inner().unwrap().sync_all().unwrap();
+}
+
+fn megabytes(status: &str, field: &str) -> f64 {
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>().unwrap() / 1024.0
+}
+
+/// Tasks a second until the last is on disk, the core's peak megabytes, and the seconds of a `status` at full speed.
+fn dispatch(directory: &Path, file: &str, tasks: u64, workers: u32) -> [f64; 3] {
+    let mut run = coaster(
+        directory,
+        &format!("run -q --scheduler manual --set address=127.0.0.1 --dir run {file}"),
+    );
+    let mut core = run.stderr(Stdio::piped()).spawn().unwrap();
+    // It asks for workers once it has read the tasks.
+    let mut said = BufReader::new(core.stderr.take().unwrap());
+    said.read_line(&mut String::new()).unwrap();
+    let (pid, mut status) = (core.id(), coaster(directory, "status run"));
+    let (serving, ending, (peak, asking)) = block_on(async {
+        let watch = tokio::task::spawn_blocking(move || {
+            let (mut peak, mut asking, mut ticks) = (0.0, 0.0, 0);
+            while let Some(text) = fs::read_to_string(format!("/proc/{pid}/status"))
+                .ok()
+                .filter(|text| text.contains("VmHWM"))
+            {
+                (peak, ticks) = (megabytes(&text, "VmHWM"), ticks + 1);
+                if ticks % 400 == 0 {
+                    asking = seconds(&mut status).max(asking);
+                }
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            (peak, asking)
+        });
+        let serving =
+            conformance::phantom::serve(&Access(directory.join("run/access")), workers, tasks)
+                .await?;
+        let (served, watched) = (Instant::now(), watch.await?);
+        Ok((serving, served.elapsed(), watched))
+    })
+    .unwrap();
+    assert!(core.wait().unwrap().success());
+    fs::remove_dir_all(directory.join("run")).unwrap();
+    [tasks as f64 / (serving + ending).as_secs_f64(), peak, asking]
+}
+
+fn starts(directory: &Path) {
+    let in_spawns =
+        |seconds: &dyn Fn() -> f64| spread([(); 5].map(|()| seconds() * spawn_rate(1000, 2)), 0);
+    println!(
+        "`coaster run -- true`, in spawns: {}",
+        in_spawns(&|| seconds(&mut coaster(directory, "run -j2 -- true")))
+    );
+
+    write_tasks(&directory.join("rest"), 999_999, false);
+    let first = "echo >started; exec sleep 60\n";
+    fs::write(
+        directory.join("tasks"),
+        [first.as_bytes(), &fs::read(directory.join("rest")).unwrap()].concat(),
+    )
+    .unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, directory.join("started"), rustix::fs::Mode::RWXU)
+        .unwrap();
+    let first_task = || {
+        let start = Instant::now();
+        let mut core = coaster(directory, "run -j1 tasks").stderr(Stdio::null()).spawn().unwrap();
+        fs::read(directory.join("started")).unwrap();
+        let time = start.elapsed().as_secs_f64();
+        seconds(&mut coaster(directory, "cancel"));
+        core.wait().map(|_| time).unwrap()
+    };
+    println!("to the first of a million tasks, in spawns: {}", in_spawns(&first_task));
+
+    let task = r"cat /proc/$PPID/smaps_rollup /proc/$(ps -o ppid= $PPID | xargs)/smaps_rollup";
+    let both =
+        String::from_utf8(coaster(directory, "run -j1 --").arg(task).output().unwrap().stdout)
+            .unwrap();
+    let (worker, guardian) = both.split_at(both.rfind("Rss:").unwrap());
+    println!(
+        "an idle worker: {:.1} MB, and its guardian {:.1} MB of its own",
+        megabytes(worker, "Rss:"),
+        megabytes(guardian, "Private_Dirty:")
+    );
+}
+
+fn main() {
+    measure::leave_cargo();
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    let scratch = tempfile::tempdir().unwrap();
+    let mut cases: Vec<String> =
+        std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    if cases.is_empty() {
+        cases.extend(["starts"].into_iter().chain(CURVE.split(' ')).map(String::from));
+    }
+    for case in cases {
+        let Some((tasks, workers)) =
+            case.trim_end_matches("-mixed").split_once('x').filter(|_| case != "starts")
+        else {
+            starts(scratch.path());
+            continue;
+        };
+        let (tasks, workers, is_mixed) =
+            (tasks.parse().unwrap(), workers.parse().unwrap(), case.ends_with("mixed"));
+        let file = if is_mixed { "tasks.jsonl" } else { "tasks" };
+        write_tasks(&scratch.path().join(file), tasks, is_mixed);
+        let rounds = [(); ROUNDS]
+            .map(|()| (spawn_rate(1000, 2), dispatch(scratch.path(), file, tasks, workers)));
+        let most = |index: usize| rounds.iter().map(|round| round.1[index]).fold(0.0, f64::max);
+        println!(
+            "{case}: {} tasks a second, {} times the spawn loop; {:.0} MB{}",
+            spread(rounds.map(|round| round.1[0]), 0),
+            spread(rounds.map(|round| round.1[0] / round.0), 0),
+            most(1),
+            if most(2) > 0.0 {
+                format!("; status within {:.0} ms", 1000.0 * most(2))
+            } else {
+                String::new()
+            },
+        );
+    }
+}

@@ -1,0 +1,68 @@
+//! What the README and the examples show, and the report of a run.
+
+use crate::support::{Sandbox, assert_hellos};
+
+const README: &str = include_str!("../../../README.md");
+
+/// The README's `coaster` commands, in their order. Those of `cargo` are what runs this test.
+#[test]
+fn the_readmes_commands_work() {
+    let blocks = README.split("```sh\n").skip(1).filter_map(|rest| Some(rest.split_once("```")?.0));
+    let commands: Vec<&str> =
+        blocks.flat_map(str::lines).filter(|line| line.starts_with("coaster")).collect();
+    assert!(commands.len() > 10);
+    let sandbox = Sandbox::new();
+    assert_hellos(&sandbox.ok(commands[0]), 1000);
+    sandbox
+        .write("tasks.txt", "echo a\n".repeat(7))
+        .ok("seq 9 | split -l1 --additional-suffix .dat");
+    sandbox.on("slurm", &format!("set -ex\n{}", commands[1..].join("\n"))).exits(0);
+    assert_eq!(sandbox.ok("ls *.dat.gz report.html | wc -l"), "10\n");
+}
+
+#[test]
+fn every_link_of_the_manual_leads_to_a_file_and_a_heading() {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let pages = std::fs::read_dir(root.join("docs")).unwrap().map(|page| page.unwrap().path());
+    for page in pages.chain([root.join("README.md")]) {
+        let text = std::fs::read_to_string(&page).unwrap();
+        for link in text.split("](").skip(1).map(|rest| rest.split_once(')').unwrap().0) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let headings = std::fs::read_to_string(&target)
+                .unwrap_or_default()
+                .to_lowercase()
+                .replace(' ', "-");
+            let has_heading = anchor.is_empty() || headings.contains(&format!("#-{anchor}\n"));
+            assert!(target.exists() && has_heading, "{}: {link}", page.display());
+        }
+    }
+}
+
+#[test]
+fn a_report_tells_of_live_and_ended_runs_and_keeps_text_as_text() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "t.jsonl",
+        r#"{"command": "echo '<b>bad</b>' >&2; exit 4", "name": "<script>x</script>"}
+        {"command": "exit 4"}
+        {"command": "await '[ -e go ]'"}"#,
+    );
+    sandbox
+        .sh("coaster run -j3 t.jsonl & await 'coaster status | grep \"2 failed\"'
+        coaster report -o live.html; touch go; wait; coaster report -o ended.html")
+        .exits(0);
+    let (live, ended) = (sandbox.read("live.html"), sandbox.read("ended.html"));
+    assert!(live.contains(" so far. ") && !ended.contains("so far"));
+    for page in [live, ended] {
+        assert!(
+            page.contains("<td>2</td><td>exit code 4</td>") && page.contains("&lt;script&gt;x"),
+            "{page}"
+        );
+        assert!(
+            page.contains("&lt;b&gt;bad")
+                && !page.contains("<script")
+                && page.matches("<svg").count() == 3
+        );
+    }
+}
