@@ -15,7 +15,7 @@ use coaster_worker::access::Access;
 use measure::{coaster, seconds, spawn_rate, spread};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-const CURVE: &str = "10000x10 100000x10 1000000x10 10000000x10 1000000x100 1000000x1000 1000000x10000 \
+const CURVE: &str = "10000x10 100000x10 1000000x10 10000000x10 3000000x100 3000000x1000 3000000x10000 \
     100000x10-mixed 1000000x10-mixed 1000000x1000-mixed";
 const ROUNDS: usize = 3;
 
@@ -39,8 +39,8 @@ fn megabytes(status: &str, field: &str) -> f64 {
     line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>().unwrap() / 1024.0
 }
 
-/// Tasks a second until the last is on disk, the core's peak megabytes, and the seconds of a `status` at full speed.
-fn dispatch(directory: &Path, file: &str, tasks: u64, workers: u32) -> [f64; 3] {
+/// Tasks a second until the last is on disk, the core's peak megabytes, and the seconds of a `status` while all slots are held and at full speed.
+fn dispatch(directory: &Path, file: &str, tasks: u64, workers: u32) -> [f64; 4] {
     let mut run = coaster(
         directory,
         &format!("run -q --scheduler manual --set address=127.0.0.1 --dir run {file}"),
@@ -50,6 +50,9 @@ fn dispatch(directory: &Path, file: &str, tasks: u64, workers: u32) -> [f64; 3] 
     let mut said = BufReader::new(core.stderr.take().unwrap());
     said.read_line(&mut String::new()).unwrap();
     let (pid, mut status) = (core.id(), coaster(directory, "status run"));
+    let (at_rest, place) = (std::rc::Rc::new(std::cell::Cell::new(0.0)), directory.to_owned());
+    let noted = at_rest.clone();
+    let ask = move || noted.set(seconds(&mut coaster(&place, "status run")));
     let (serving, ending, (peak, asking)) = block_on(async {
         let watch = tokio::task::spawn_blocking(move || {
             let (mut peak, mut asking, mut ticks) = (0.0, 0.0, 0);
@@ -66,7 +69,7 @@ fn dispatch(directory: &Path, file: &str, tasks: u64, workers: u32) -> [f64; 3] 
             (peak, asking)
         });
         let serving =
-            conformance::phantom::serve(&Access(directory.join("run/access")), workers, tasks)
+            conformance::phantom::serve(&Access(directory.join("run/access")), workers, tasks, ask)
                 .await?;
         let (served, watched) = (Instant::now(), watch.await?);
         Ok((serving, served.elapsed(), watched))
@@ -74,7 +77,7 @@ fn dispatch(directory: &Path, file: &str, tasks: u64, workers: u32) -> [f64; 3] 
     .unwrap();
     assert!(core.wait().unwrap().success());
     fs::remove_dir_all(directory.join("run")).unwrap();
-    [tasks as f64 / (serving + ending).as_secs_f64(), peak, asking]
+    [tasks as f64 / (serving + ending).as_secs_f64(), peak, asking, at_rest.get()]
 }
 
 fn starts(directory: &Path) {
@@ -141,12 +144,13 @@ fn main() {
             .map(|()| (spawn_rate(1000, 2), dispatch(scratch.path(), file, tasks, workers)));
         let most = |index: usize| rounds.iter().map(|round| round.1[index]).fold(0.0, f64::max);
         println!(
-            "{case}: {} tasks a second, {} times the spawn loop; {:.0} MB{}",
+            "{case}: {} tasks a second, {} times the spawn loop; {:.0} MB; status in {:.0} ms{}",
             spread(rounds.map(|round| round.1[0]), 0),
             spread(rounds.map(|round| round.1[0] / round.0), 0),
             most(1),
+            1000.0 * most(3),
             if most(2) > 0.0 {
-                format!("; status within {:.0} ms", 1000.0 * most(2))
+                format!(", and {:.0} ms at full speed", 1000.0 * most(2))
             } else {
                 String::new()
             },

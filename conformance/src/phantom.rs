@@ -19,6 +19,7 @@ const DIALS_AT_ONCE: usize = 64;
 
 struct Crowd {
     size: u32,
+    on_arrival: Box<dyn Fn()>,
     welcomed: Cell<u32>,
     /// Tasks are held until all have come, so that the rate is that of the whole crowd.
     began: watch::Sender<Option<Instant>>,
@@ -27,11 +28,17 @@ struct Crowd {
 }
 
 /// Serves a manual site, and returns the time from the last worker's arrival to the last result.
-/// The workers go on until they are dismissed.
-pub async fn serve(access: &Access, workers: u32, tasks: u64) -> io::Result<Duration> {
+/// `on_arrival` is called before that time begins. The workers go on until they are dismissed.
+pub async fn serve(
+    access: &Access,
+    workers: u32,
+    tasks: u64,
+    on_arrival: impl Fn() + 'static,
+) -> io::Result<Duration> {
     let (owner, key) = (access.owner()?.1, access.key()?);
     let crowd = Rc::new(Crowd {
         size: workers,
+        on_arrival: Box::new(on_arrival),
         welcomed: Cell::new(0),
         began: watch::Sender::new(None),
         unanswered: Cell::new(tasks),
@@ -93,6 +100,7 @@ async fn obey(number: u32, Link { mut reader, mut writer }: Link, crowd: &Crowd)
                 ToWorker::Welcome { .. } => {
                     crowd.welcomed.set(crowd.welcomed.get() + 1);
                     if crowd.welcomed.get() == crowd.size {
+                        (crowd.on_arrival)();
                         crowd.began.send_replace(Some(Instant::now()));
                     }
                 }

@@ -39,6 +39,8 @@ impl Engine {
     pub(super) fn close(&mut self, ending: Ending) {
         if matches!(self.phase, Phase::Running | Phase::Draining(_)) {
             self.phase = Phase::Closing(Closing { ending, since: self.now, has_dismissed: false });
+            // Workers stay until their last results are acknowledged.
+            self.out.hurry();
             self.review_soon();
         }
     }

@@ -14,15 +14,17 @@ use super::workers::{Held, Worker};
 use super::{Action, Copying, Engine};
 use crate::site::Staging;
 
-const MAX_AHEAD_PER_WORKER: usize = 1024;
+/// Tasks ahead, shared among the workers. Each may still have enough to make a message worth its cost.
 const MAX_AHEAD: usize = 32_768;
+const MAX_AHEAD_PER_WORKER: usize = 1024;
+const SMALLEST_SHARE: usize = 40;
 
 /// No task starts this close to a deadline.
 const LAST_MOMENT: Duration = Duration::from_millis(500);
 
 impl Engine {
     pub(super) fn dispatch(&mut self) {
-        let stirred = std::mem::take(&mut self.stirred);
+        let mut stirred = std::mem::take(&mut self.stirred);
         for &id in &stirred {
             self.acknowledge(id);
             self.fill(id);
@@ -33,6 +35,9 @@ impl Engine {
                 && let Some(&id) = self.open.range((cursor, Unbounded)).next()
             {
                 self.fill(id);
+                if !self.open.contains(&id) {
+                    stirred.push(id);
+                }
                 cursor = Excluded(id);
             }
         }
@@ -195,7 +200,7 @@ impl Engine {
             return 0;
         }
         let turns = horizon.div_duration_f64(pace.max(Duration::from_micros(1)));
-        let share = (MAX_AHEAD / self.workers.len()).clamp(1, MAX_AHEAD_PER_WORKER);
+        let share = (MAX_AHEAD / self.workers.len()).clamp(SMALLEST_SHARE, MAX_AHEAD_PER_WORKER);
         if turns < 0.05 {
             0
         } else {

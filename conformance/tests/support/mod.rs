@@ -43,8 +43,8 @@ impl Sandbox {
     }
 
     pub(crate) fn for_soak() -> Sandbox {
- Sandbox(Sandbox::new().0, 900)
- }
+        Sandbox(Sandbox::new().0, 900)
+    }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.0.path().join("work").join(name)
@@ -64,7 +64,13 @@ impl Sandbox {
         // Files, since a process that outlives the script would keep a pipe open.
         let [stdout, stderr] = ["stdout", "stderr"].map(|name| self.0.path().join(name));
         let status = Command::new("timeout")
-            .args(["--kill-after=5", &self.1.to_string(), "bash", "-c", &format!("{HELPERS}{script}")])
+            .args([
+                "--kill-after=5",
+                &self.1.to_string(),
+                "bash",
+                "-c",
+                &format!("{HELPERS}{script}"),
+            ])
             .current_dir(self.path(""))
             .env_clear()
             .env("HOME", self.path(""))
