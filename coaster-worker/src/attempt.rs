@@ -12,7 +12,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::net::unix::pipe::Receiver;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::access::at;
 use crate::command;
@@ -29,13 +29,16 @@ const CHUNK_SIZE: usize = 64 << 10;
 /// How long a little output waits for more, so that a chatty task does not make a row per line.
 const OUTPUT_DELAY: Duration = Duration::from_secs(2);
 
+/// A task's pipes are watched only after this long. Most that end sooner fit their output into them,
+/// and cost several system calls and wake-ups less.
+const UNWATCHED: Duration = Duration::from_millis(8);
 /// A scheduler signals a whole job at once, and a task may die before the worker hears of it.
 const SIGNAL_DOUBT: Duration = Duration::from_millis(500);
 
 pub(crate) struct Process {
     pub(crate) pid: Pid,
     attempt: AttemptId,
-    pipes: [Receiver; 2],
+    pipes: [OwnedFd; 2],
     started: Duration,
     clock: Instant,
     timeout: Option<Duration>,
@@ -68,18 +71,13 @@ pub(crate) fn start(
     env.set(b"COASTER_ATTEMPT", attempt.number.to_string());
     env.set(b"COASTER_CORES", size.cores.to_string());
 
-    let ((stdout, stdout_end), (stderr, stderr_end)) = (pipe()?, pipe()?);
+    let ((stdout, stdout_end), (stderr, stderr_end)) =
+        (pipe_with(PipeFlags::CLOEXEC)?, pipe_with(PipeFlags::CLOEXEC)?);
     let (started, clock) = (unix_time(), Instant::now());
     let stdio = [null.as_fd(), stdout_end.as_fd(), stderr_end.as_fd()];
     let pid = command::start(&program.command, &mut env, stdio)?;
     let pipes = [stdout, stderr];
     Ok(Process { pid, attempt: *attempt, pipes, started, clock, timeout: *timeout })
-}
-
-fn pipe() -> io::Result<(Receiver, OwnedFd)> {
-    let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC)?;
-    rustix::fs::fcntl_setfl(&ours, OFlags::NONBLOCK)?;
-    Ok((Receiver::from_owned_fd_unchecked(ours)?, theirs))
 }
 
 impl Process {
@@ -154,7 +152,8 @@ pub(crate) async fn until(time: Option<Instant>) {
 struct Capture {
     attempt: AttemptId,
     stream: Stream,
-    pipe: Receiver,
+    unwatched: Option<OwnedFd>,
+    watched: Option<Receiver>,
     pending: Pending,
 }
 
@@ -165,17 +164,29 @@ struct Pending {
 }
 
 impl Capture {
-    fn new(attempt: AttemptId, stream: Stream, pipe: Receiver) -> Capture {
-        Capture { attempt, stream, pipe, pending: Pending::default() }
+    fn new(attempt: AttemptId, stream: Stream, pipe: OwnedFd) -> Capture {
+        Capture {
+            attempt,
+            stream,
+            unwatched: Some(pipe),
+            watched: None,
+            pending: Pending::default(),
+        }
     }
 
     async fn pump(&mut self, outbox: &Outbox) {
+        sleep(UNWATCHED).await;
+        // If this fails the pipe closes, and the task fails at its next write.
+        self.watched = self.unwatched.take().and_then(|pipe| {
+            rustix::fs::fcntl_setfl(&pipe, OFlags::NONBLOCK).ok()?;
+            Receiver::from_owned_fd_unchecked(pipe).ok()
+        });
+        let Some(pipe) = &self.watched else { return };
         let mut due = None;
         loop {
             outbox.room().await;
-
             let is_due = tokio::select! {
-                Ok(()) = self.pipe.readable() => match self.pipe.try_io(|| self.pending.read(&self.pipe)) {
+                Ok(()) = pipe.readable() => match pipe.try_io(|| self.pending.read(pipe)) {
                     Ok(1..) => self.pending.bytes.len() >= CHUNK_SIZE,
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
                     _ => return,
@@ -193,9 +204,12 @@ impl Capture {
 
     /// Takes what the pipe holds now, and nothing that a leftover child adds.
     fn drain(&mut self, outbox: &Outbox) {
-        let mut left = rustix::io::ioctl_fionread(&self.pipe).unwrap_or(0) as usize;
+        let pipe =
+            self.unwatched.as_ref().map(AsFd::as_fd).or(self.watched.as_ref().map(AsFd::as_fd));
+        let mut left =
+            pipe.and_then(|pipe| rustix::io::ioctl_fionread(pipe).ok()).unwrap_or(0) as usize;
         while left > 0
-            && let Ok(count @ 1..) = self.pending.read(&self.pipe)
+            && let Some(Ok(count @ 1..)) = pipe.map(|pipe| self.pending.read(pipe))
         {
             left = left.saturating_sub(count);
         }

@@ -11,6 +11,8 @@ from typing import Any
 
 PROPERTIES = "# properties = "
 RESTART_SECONDS = 120
+# What `submit` says while the service restarts, and has stored nothing.
+RESTARTING = [b"is not running", b"takes no more tasks", b"is owned by process"]
 
 
 def task_of(script: str) -> "dict[str, Any]":
@@ -48,7 +50,8 @@ def main() -> int:
             stderr=subprocess.PIPE,
             check=False,
         )
-        if b"is not running" not in submit.stderr or time.monotonic() > deadline:
+        is_restarting = any(words in submit.stderr for words in RESTARTING)
+        if not is_restarting or time.monotonic() > deadline:
             sys.stderr.buffer.write(submit.stderr)
             return submit.returncode
         time.sleep(1)

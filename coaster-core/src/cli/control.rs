@@ -37,12 +37,16 @@ pub(super) async fn cancel(CancelArgs { which, mut task }: CancelArgs) -> Result
         say(format_args!("cancelled {}", count(cancelled as u64, "task")));
         return Ok(Exit::Success);
     }
-    if run.is_live() {
+    let was_live = run.is_live();
+    if was_live {
         run.cancel().await?;
-    } else {
+    }
+    // A core that died or was leaving has not cleared up.
+    if !run.is_live() {
         drop(run);
         let store = Store::read(&dir)?;
-        if !store.sites_in_use()?.is_empty() {
+        let is_cancelled = store.ending()? == Some(Ending::Cancelled);
+        if !(store.sites_in_use()?.is_empty() || (was_live && is_cancelled)) {
             let (core, style) =
                 (CoreArgs::default(), Style { is_silent: true, ..Style::default() });
             take_over(&dir, &core, Changes::default(), More::Cancellation)
@@ -51,7 +55,7 @@ pub(super) async fn cancel(CancelArgs { which, mut task }: CancelArgs) -> Result
                 .await?;
         } else if store.tally()?.queued > 0 {
             edit(&dir, |store| store.record(Record::Ending(Ending::Cancelled)))?;
-        } else {
+        } else if !was_live {
             say(format_args!("{dir} has ended already"));
             return Ok(Exit::Success);
         }

@@ -99,11 +99,11 @@ pub(super) struct ServeArgs {
 }
 
 pub(super) async fn serve(ServeArgs { dir, keeping, mut core }: ServeArgs) -> Result<Exit> {
-    // One submitter's mistake must not end it for the next.
-    core.max_failures = core.max_failures.or(Some(NonZeroU64::MAX));
     let prepared = match RunDir::find(Some(&dir)) {
         Ok(dir) => take_over(&dir, &core, Changes::default(), More::Submissions).await?,
         Err(_) => {
+            // One submitter's mistake must not end it for the next.
+            core.max_failures = core.max_failures.or(Some(NonZeroU64::MAX));
             let work = Work { more: More::Submissions, ..Work::default() };
             create(Some(&dir), &new_record(&core, &keeping)?, &core, |_| Ok(work)).await?
         }

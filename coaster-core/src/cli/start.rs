@@ -10,7 +10,7 @@ use futures_util::future::{LocalBoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::detach::DetachArgs;
 use super::reporter::{Reporter, Style};
@@ -24,6 +24,8 @@ use crate::task::{Demands, Origin, Tasks};
 
 /// Once one site has answered, the run waits this long for the others before it starts.
 const SURVEY_PATIENCE: Duration = Duration::from_secs(2);
+
+const PRINTING_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args, Default)]
 pub(super) struct CoreArgs {
@@ -86,6 +88,11 @@ pub(super) async fn prepare(
 ) -> Result<Prepared> {
     let config = Config { env: intake::context()?.env, ..record.config()? };
     let (inbox, dir) = (Inbox::new()?, store.dir().clone());
+    // Before any login, since a relay's workers call at once.
+    inbox.0.handle.send(Event::Inherited(store.past()?));
+    work.added
+        .iter()
+        .for_each(|(&shape, &count)| inbox.0.handle.send(Event::Added { shape, count }));
     let gateways = open_gateways(&dir, record, &dir.access().pem()?, &inbox.0).await?;
     let in_use = store.sites_in_use()?;
     let checked = async {
@@ -95,6 +102,7 @@ pub(super) async fn prepare(
         let usable = usable
             .map(|(site, offer)| (site, offer.as_ref().and_then(|offer| offer.as_ref().ok())));
         work.demands.check(|wants| misfit(wants, usable.clone()))?;
+        ownership.check_not_superseded();
         store.set_meta("run", record)?;
         store.start_journal().map(|()| (offers, slow_surveys))
     };
@@ -187,10 +195,6 @@ impl Prepared {
             }
         }
         let ((news, told), handle) = (std::sync::mpsc::channel(), inbox.0.handle.clone());
-        handle.send(Event::Inherited(store.past()?));
-        work.added
-            .into_iter()
-            .for_each(|(shape, count)| handle.send(Event::Added { shape, count }));
         for (index, offer) in offers.into_iter().enumerate() {
             offer.into_iter().for_each(|offer| handle.send(Event::Surveyed(SiteId(index), offer)));
         }
@@ -223,7 +227,11 @@ impl Prepared {
         });
 
         let (ending, status) = service.run().await;
-        let was_printed = service.linger(reporter.finished()).await;
+        // The pilots that were left can get no new core until this one has gone.
+        let patience =
+            if matches!(ending, Ending::Left(_)) { PRINTING_PATIENCE } else { Duration::MAX };
+        let was_printed =
+            service.linger(timeout(patience, reporter.finished())).await.unwrap_or(false);
         let closed = service.close().await;
         let bad_line = feeder.and_then(FutureExt::now_or_never).and_then(|fed| fed.ok()?.err());
         if let Some(problem) = &bad_line {

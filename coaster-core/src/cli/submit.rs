@@ -15,7 +15,7 @@ use super::task_args::{TaskArgs, WantsArgs};
 use super::{Exit, intake, printed, say};
 use crate::engine::Tally;
 use crate::problem::{At, Problem, Result};
-use crate::service::{Answer, Query, Run, RunState};
+use crate::service::{Answer, Query, Run, RunState, UNANSWERED};
 use crate::store::{Cursor, PrintOrder, RunDir, Selection};
 use crate::task::{Demands, NewTask, Origin, Samples, Tasks, Wants};
 use crate::text::{count, quote};
@@ -66,11 +66,16 @@ pub(super) async fn submit(
             "error: {problem}\n  the first {} of {total} were accepted",
             count(accepted, "task")
         ));
-        return Ok(if accepted == 0 { Exit::BadInput } else { Exit::Unfinished });
+        // A service that is still there has refused them, and so stored none.
+        let is_refusal = accepted == 0 && !problem.what.starts_with(UNANSWERED);
+        return Ok(if is_refusal { Exit::BadInput } else { Exit::Unfinished });
     }
     let Some(interrupt) = &mut interrupt else { return Ok(Exit::Success) };
     let exit = tokio::select! {
-        exit = follow(&mut run, ours.clone(), total, style) => exit?,
+        exit = follow(&mut run, ours.clone(), total, style) => exit.unwrap_or_else(|problem| {
+            say(format_args!("error: {problem}\n  the tasks were submitted; see `coaster results`"));
+            Exit::Unfinished
+        }),
         _ = interrupt.recv() => Exit::Interrupted,
     };
     if exit == Exit::Interrupted {

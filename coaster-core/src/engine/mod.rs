@@ -28,7 +28,7 @@ use std::time::Duration;
 
 use backlog::{Backlog, Waiting};
 use closing::Closing;
-use coaster_worker::protocol::{PilotId, ToWorker, WorkerId};
+use coaster_worker::protocol::{PilotId, WorkerId};
 pub use events::*;
 pub use fit::misfit;
 use outbox::{AfterCommit, Outbox};
@@ -244,9 +244,7 @@ impl Engine {
     fn committed(&mut self, mark: u64) {
         while let Some(step) = self.out.next_released(mark) {
             match step {
-                AfterCommit::Acknowledge(worker, count) => {
-                    self.out.send(worker, ToWorker::Ack(count))
-                }
+                AfterCommit::Acknowledge(worker, count) => self.reports_are_stored(worker, count),
                 AfterCommit::Admit(worker) => self.admit(worker),
                 AfterCommit::Submit(first) => self.order_stored(first),
                 AfterCommit::Exit(ending) => self.out.push(Action::Exit(ending)),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coaster_worker::protocol::{
-    AttemptId, Command, Exit, FromWorker, Grant, Hello, Outcome, Program, Report, TaskId,
+    AttemptId, Command, Exit, FromWorker, Grant, Hello, Outcome, Program, Report, TaskId, ToWorker,
 };
 
 use super::*;

@@ -36,6 +36,10 @@ pub(super) struct Worker {
     /// Reports received, and how many of them the worker has been or will be told of.
     pub(super) reports: u64,
     acknowledged: u64,
+    /// An acknowledgement that waits to share a write with the next tasks.
+    owed: Option<u64>,
+    /// It has sent output or files, and needs their room back soon.
+    is_laden: bool,
     /// It has reported since the last dispatch.
     has_news: bool,
 
@@ -102,6 +106,8 @@ impl Worker {
             round_trip: None,
             reports: 0,
             acknowledged: 0,
+            owed: None,
+            is_laden: false,
             has_news: false,
             deliveries: BTreeMap::new(),
             running: FxHashMap::default(),
@@ -167,7 +173,7 @@ impl Engine {
         let Some(worker) = self.workers.get_mut(&id) else { return };
         (worker.disconnected, worker.heard, worker.pinged) = (None, self.now, Some(self.now));
         (worker.reports, worker.acknowledged) = (hello.acknowledged, hello.acknowledged);
-        (worker.recalls, worker.context) = (0, None);
+        (worker.recalls, worker.context, worker.owed) = (0, None, None);
         let SiteState { site, env, .. } = &self.sites[worker.site.0];
         let cache_size = (site.staging() == Staging::Copy).then_some(site.cache_size.0);
         self.out.send(
@@ -196,7 +202,9 @@ impl Engine {
     fn enrol(&mut self, hello: &Hello) -> bool {
         let is_open = matches!(self.phase, Phase::Running | Phase::Draining(_));
         // One that holds tasks was given up for lost, and they have gone elsewhere.
-        if !is_open || !hello.holding.is_empty() {
+        let pilot = hello.pilot.and_then(|pilot| self.pilots.get(&pilot));
+        let is_unsurveyed = pilot.is_some_and(|pilot| self.sites[pilot.site.0].offer.is_none());
+        if !is_open || is_unsurveyed || !hello.holding.is_empty() {
             return false;
         }
         let Some((site, walltime)) = self.join_pilot(hello) else { return false };
@@ -273,6 +281,8 @@ impl Engine {
                 if !std::mem::replace(&mut worker.has_news, true) {
                     self.stirred.push(id);
                 }
+                worker.is_laden |=
+                    !matches!(&report, Report::Finished(_, outcome) if outcome.outputs.is_empty());
                 // A report that is not for a held attempt is a repeat.
                 match report {
                     Report::Output(chunk) if worker.holds(chunk.attempt) => {
@@ -306,6 +316,7 @@ impl Engine {
     pub(super) fn acknowledge(&mut self, id: WorkerId) {
         let Some(worker) = self.workers.get_mut(&id) else { return };
         worker.has_news = false;
+        worker.owed.take().into_iter().for_each(|count| self.out.send(id, ToWorker::Ack(count)));
         let settled = worker
             .deliveries
             .values()
@@ -317,6 +328,17 @@ impl Engine {
             if worker.is_leaving {
                 self.out.hurry();
             }
+        }
+    }
+
+    pub(super) fn reports_are_stored(&mut self, id: WorkerId, count: u64) {
+        match self.workers.get_mut(&id) {
+            Some(worker)
+                if worker.takes_tasks() && !worker.is_laden && !worker.ahead.is_empty() =>
+            {
+                worker.owed = Some(count)
+            }
+            _ => self.out.send(id, ToWorker::Ack(count)),
         }
     }
 

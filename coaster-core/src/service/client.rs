@@ -19,6 +19,8 @@ const PAUSE: Duration = Duration::from_millis(50);
 /// A core that has ended still owns its run while a slow reader takes its output.
 const PRINTING_PATIENCE: Duration = Duration::from_secs(3);
 
+pub const UNANSWERED: &str = "the service ended before it answered, and may have stored more";
+
 pub struct Run {
     pub dir: RunDir,
     way: Way,
@@ -125,10 +127,8 @@ impl Run {
                     {
                         return answer;
                     } else if matches!(request, Request::Submit(..)) {
-                        return Err(Problem::new(
-                            "the service ended before it answered, and may have stored more",
-                        )
-                        .remedy("look at `coaster results` before you submit the rest again"));
+                        return Err(Problem::new(UNANSWERED)
+                            .remedy("look at `coaster results` before you submit the rest again"));
                     }
                 }
                 (Way::Ended(store), Request::Query(query)) => return query.answer(store),

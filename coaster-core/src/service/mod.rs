@@ -20,7 +20,7 @@ mod survey;
 use std::time::Duration;
 
 pub use agent::{Agent, paths_for};
-pub use client::{Run, living_owner};
+pub use client::{Run, UNANSWERED, living_owner};
 use coaster_worker::files::Shelf;
 use coaster_worker::protocol::{ToWorker, WorkerId};
 use connections::{Budget, Connections, Reception, Traffic};
@@ -227,6 +227,8 @@ impl Service {
         while let Some(action) = self.engine.poll_action() {
             self.act(action);
         }
+        // A load may commit, and a commit must not fall within one turn's records.
+        self.jobs.sort_by_key(|job| matches!(job, Job::Load { .. }));
         self.jobs.extend(permits);
         self.connections.flush();
         self.storage.send(std::mem::take(&mut self.jobs));

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use coaster_worker::access::{Access, Owner, OwnerState, host_name};
 use coaster_worker::link::Key;
 use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::oneshot;
 
 use super::connections::Reception;
 use super::living_owner;
@@ -27,6 +28,7 @@ pub struct Ownership {
     owner: Owner,
     key: Key,
     listener: Option<TcpListener>,
+    superseded: Option<oneshot::Receiver<()>>,
 }
 
 impl Ownership {
@@ -69,37 +71,50 @@ impl Ownership {
             }
             _ => Problem::new(error).at(access.0.display()),
         })?;
-        Ok(Ownership { access, number, owner, key, listener: Some(listener) })
+        // On its own thread, since a long input or a password prompt may hold this one up.
+        let ((notice, superseded), beating) = (oneshot::channel(), access.clone());
+        std::thread::Builder::new()
+            .name("heartbeat".to_owned())
+            .spawn(move || beat(&beating, number, notice))?;
+        Ok(Ownership {
+            access,
+            number,
+            owner,
+            key,
+            listener: Some(listener),
+            superseded: Some(superseded),
+        })
     }
 
     /// `superseded` is called if a successor appears, as it may while this process is frozen.
     pub(super) fn listen(&mut self, reception: Reception, superseded: impl FnOnce() + 'static) {
-        let (access, number) = (self.access.clone(), self.number);
         if let Some(listener) = self.listener.take() {
             tokio::task::spawn_local(super::door::accept(listener, self.key.clone(), reception));
         }
-        tokio::task::spawn_local(async move {
-            loop {
-                tokio::time::sleep(BEAT).await;
-                let access = access.clone();
-                let beat = move || {
-                    let _ = File::options()
-                        .write(true)
-                        .open(access.owner_path(number))
-                        .and_then(|file| file.set_modified(SystemTime::now()));
-                    access.owner_path(number + 1).exists()
-                };
-                if tokio::task::spawn_blocking(beat).await.unwrap_or(false) {
-                    return superseded();
-                }
-            }
-        });
+        if let Some(notice) = self.superseded.take() {
+            tokio::task::spawn_local(async { notice.await.map(|()| superseded()) });
+        }
+    }
+
+    pub fn check_not_superseded(&self) {
+        if self.fence().successor.exists() {
+            abdicate();
+        }
     }
 
     /// Tells workers that no core will come for them.
     pub(super) fn end(mut self) {
         self.owner.state = OwnerState::Ended;
     }
+}
+
+fn beat(access: &Access, number: u32, superseded: oneshot::Sender<()>) {
+    while !superseded.is_closed() && !access.owner_path(number + 1).exists() {
+        let file = File::options().write(true).open(access.owner_path(number));
+        let _ = file.and_then(|file| file.set_modified(SystemTime::now()));
+        std::thread::sleep(BEAT);
+    }
+    let _ = superseded.send(());
 }
 
 impl Drop for Ownership {

@@ -53,6 +53,7 @@ impl Storage {
             handle,
             fence,
             is_input_closed: false,
+            has_unsaved_tasks: false,
             due: None,
             mark: None,
             bytes: 0,
@@ -114,6 +115,7 @@ struct Keeper {
     handle: Handle,
     fence: Fence,
     is_input_closed: bool,
+    has_unsaved_tasks: bool,
     due: Option<Instant>,
     mark: Option<u64>,
     bytes: usize,
@@ -160,6 +162,10 @@ impl Keeper {
                 self.commit_within(if is_urgent { Duration::ZERO } else { GROUP_COMMIT });
             }
             Job::Load { shape, after, limit } => {
+                // A task that a crash could lose must not run, since its id would go to another.
+                if self.has_unsaved_tasks {
+                    self.commit();
+                }
                 if let Some(tasks) = self.attempt(|store| store.load(shape, after, limit)) {
                     self.handle.send(Event::Loaded { shape, tasks });
                 }
@@ -172,6 +178,7 @@ impl Keeper {
             Job::Add(_, _, done) if self.is_input_closed => drop(done.send(Err(takes_no_more()))),
             Job::Add(origin, tasks, done) => {
                 let mut added = Added::new();
+                self.has_unsaved_tasks = true;
                 let first = self.healthy().and_then(|store| store.admit(&origin, &tasks)).and_then(
                     |shapes| {
                         let first =
@@ -207,7 +214,7 @@ impl Keeper {
 
     fn commit(&mut self) {
         self.fence.pass();
-        (self.due, self.bytes) = (None, 0);
+        (self.due, self.bytes, self.has_unsaved_tasks) = (None, 0, false);
         if let (Some(()), Some(mark)) = (self.attempt(Store::commit), self.mark.take()) {
             self.handle.send(Event::Committed(mark));
         }
@@ -230,6 +237,7 @@ impl Keeper {
             .remedy("check the free space and your quota there");
         self.handle.send(Event::StoreFailed(problem.clone()));
         self.failure = Some(problem);
+        self.store.keep_overflow(false);
         None
     }
 }

@@ -166,6 +166,7 @@ impl Store {
 
     /// Leaves one plain file that any SQLite tool opens.
     pub fn close(mut self) -> Result<()> {
+        self.keep_overflow(false);
         self.commit()?;
         // Any other mode would write a journal that a kill could leave for readers to trip on.
         Ok(self.db.execute_batch("PRAGMA journal_mode = OFF")?)

@@ -1,11 +1,12 @@
 //! Tasks' output: appended to one log as it arrives, and read back in bounded pages.
 //!
-//! The log keeps only so much of each stream. The rest waits in a nameless file until it is printed.
+//! The log keeps only so much of each stream. The rest waits in a file of its own until it is printed.
 
-use std::collections::BTreeMap;
-use std::fs::File;
+use std::collections::BTreeSet;
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use bstr::BString;
 use coaster_worker::protocol::{Chunk, Stream, TaskId, WorkerId};
@@ -43,7 +44,7 @@ impl Log {
 /// Names the output of one attempt: its task, its number and its worker.
 type Source = (u32, u32, i64);
 
-pub(super) type Overflows = BTreeMap<(Source, u8), File>;
+pub(super) type Overflows = BTreeSet<(Source, u8)>;
 
 /// How far a reader has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -94,14 +95,28 @@ fn number(stream: Stream) -> u8 {
 }
 
 impl Store {
-    /// Whether someone will print what the log does not keep.
+    /// Whether someone will print what the log does not keep. What waits for that now is dropped.
     pub fn keep_overflow(&self, is_wanted: bool) {
+        let _ = fs::remove_dir_all(self.dir.overflow());
         self.overflows.replace(is_wanted.then(Overflows::new));
     }
 
+    fn overflow_path(&self, ((task, attempt, worker), stream): (Source, u8)) -> PathBuf {
+        self.dir.overflow().join(format!("{task}.{attempt}.{worker}.{stream}"))
+    }
+
+    fn has_overflow(&self, key: (Source, u8)) -> bool {
+        self.overflows.borrow().as_ref().is_some_and(|keys| keys.contains(&key))
+    }
+
     pub(super) fn forget_overflow(&self, task: u32) {
-        let mut overflows = self.overflows.borrow_mut();
-        overflows.iter_mut().for_each(|files| files.retain(|(source, _), _| source.0 != task));
+        if let Some(keys) = self.overflows.borrow_mut().as_mut() {
+            for key in
+                keys.extract_if(((task, 0, i64::MIN), 0)..((task + 1, 0, i64::MIN), 0), |_| true)
+            {
+                let _ = fs::remove_file(self.overflow_path(key));
+            }
+        }
     }
 
     pub(super) fn add_output(&mut self, worker: WorkerId, chunk: &Chunk) -> Result<()> {
@@ -114,16 +129,20 @@ impl Store {
         if !rest.is_empty() && *position <= limit {
             let mark = format!("\n[coaster: cut here, at the {} of --max-output]\n", Bytes(limit));
             self.append(key, limit, mark.as_bytes())?;
-            if let Some(files) =
-                self.overflows.get_mut().as_mut().filter(|files| !files.contains_key(&key))
-            {
-                files.insert(key, tempfile::tempfile_in(self.dir.path())?);
+            if self.overflows.get_mut().as_mut().is_some_and(|keys| keys.insert(key)) {
+                fs::create_dir_all(self.dir.overflow())?;
             }
         }
-        match self.overflows.get_mut().as_ref().and_then(|files| files.get(&key)) {
-            Some(file) => Ok(file.write_all_at(rest, position.saturating_sub(limit))?),
-            None => Ok(()),
+        if !rest.is_empty() && self.has_overflow(key) {
+            // Opened each time, since very many may wait for a slow reader.
+            let file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(self.overflow_path(key))?;
+            file.write_all_at(rest, position.saturating_sub(limit))?;
         }
+        Ok(())
     }
 
     fn append(
@@ -177,11 +196,9 @@ impl Store {
             return Ok(());
         }
         let (start, limit) = (if cursor.0 == ours { cursor.1 } else { 0 }, self.max_output as i64);
-        let overflows = self.overflows.borrow();
-        let overflow = overflows
-            .as_ref()
-            .filter(|_| with_overflow)
-            .and_then(|files| files.get(&(source, ours)));
+        let overflow = with_overflow && self.has_overflow((source, ours));
+        let overflow =
+            overflow.then(|| File::open(self.overflow_path((source, ours)))).transpose()?;
         let mut select = self.db.prepare_cached(
             "SELECT position, offset, length FROM output
              WHERE task = ? AND attempt = ? AND worker = ? AND stream = ? AND position BETWEEN ? AND ?
@@ -202,7 +219,7 @@ impl Store {
             let size = file.metadata()?.len();
             for offset in ((start - limit).max(0) as u64..size).step_by(PAGE_BYTES) {
                 let length = PAGE_BYTES.min((size - offset) as usize);
-                if !page.add(stream, limit + offset as i64, file, offset, length)? {
+                if !page.add(stream, limit + offset as i64, &file, offset, length)? {
                     break;
                 }
             }

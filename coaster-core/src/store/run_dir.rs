@@ -115,6 +115,11 @@ impl RunDir {
         self.path.join("output.log")
     }
 
+    /// Output beyond the kept limit, until it is printed.
+    pub(super) fn overflow(&self) -> PathBuf {
+        self.path.join("overflow")
+    }
+
     pub fn access(&self) -> Access {
         Access(self.path.join("access"))
     }

@@ -9,8 +9,8 @@ const README: &str = include_str!("../../../README.md");
 fn the_readmes_commands_work() {
     let blocks = README.split("```sh\n").skip(1).filter_map(|rest| Some(rest.split_once("```")?.0));
     let commands: Vec<&str> =
-        blocks.flat_map(str::lines).filter(|line| line.starts_with("coaster")).collect();
-    assert!(commands.len() > 10);
+        blocks.flat_map(str::lines).filter(|line| line.starts_with("coaster ")).collect();
+    assert!(commands.len() >= 10);
     let sandbox = Sandbox::new();
     assert_hellos(&sandbox.ok(commands[0]), 1000);
     sandbox
@@ -18,6 +18,16 @@ fn the_readmes_commands_work() {
         .ok("seq 9 | split -l1 --additional-suffix .dat");
     sandbox.on("slurm", &format!("set -ex\n{}", commands[1..].join("\n"))).exits(0);
     assert_eq!(sandbox.ok("ls *.dat.gz report.html | wc -l"), "10\n");
+}
+
+#[test]
+fn the_readme_shows_what_the_conformance_suite_prints() {
+    let command = README.lines().find(|line| line.starts_with("coaster-conformance ")).unwrap();
+    let table = Sandbox::new().sh(command).exits(1).stdout;
+    assert!(
+        table.lines().filter(|line| !line.contains("job ")).all(|line| README.contains(line)),
+        "{table}"
+    );
 }
 
 #[test]

@@ -271,3 +271,33 @@ fn a_few_kills_at_random_moments_lose_and_repeat_nothing() {
 fn soak_a_hundred_kills_lose_and_repeat_nothing() {
     kill_often(20_000, 100);
 }
+
+#[test]
+fn a_relays_workers_are_kept_although_they_call_before_the_survey_ends() {
+    let sandbox = Sandbox::new();
+    sandbox.write(".bash_profile", "PATH=$HOME/slow:$PATH").ok("mkdir slow");
+    let script = format!(
+        r#"printf '#!/bin/sh\nsleep 1; exec %s "$@"' $(which sinfo) >slow/sinfo; chmod +x slow/sinfo
+        {}; kill -9 $core; wait; coaster resume r -q & await 'coaster status r | grep "4 running"'; touch go; wait $!"#,
+        started("--set ssh=head --set workdir=. --set remote_command=$(which coaster)")
+    );
+    sandbox.on("slurm", &script).exits(0);
+    assert_each_ran_once(&sandbox);
+}
+
+#[test]
+fn sigterm_ends_a_core_whose_reader_has_stalled() {
+    let script = "mkfifo stalled; exec 9<>stalled; coaster run -j2 -- 'seq 999999; sleep {}' ::: 0 300 >stalled &
+        await 'coaster status | grep \"1 done\"'; kill $!; wait $!; echo $?; coaster cancel";
+    assert_eq!(Sandbox::new().ok(script), "3\n");
+}
+
+#[test]
+fn a_site_that_cannot_be_surveyed_any_more_harms_no_other() {
+    let sandbox = Sandbox::new();
+    sandbox.write("sites.toml", "[site.a]\nscheduler = 'slurm'\nmax_pilots = 1\nsetup = 'until [ -e late ]; do sleep 0.02; done'\n[site.b]\nscheduler = 'local'");
+    let script = "coaster run --range 1-99 -- 'await \"[ -e go ]\" # {}' & await 'squeue -h | grep -w R'; kill $!; wait
+        sed -i \"2a queue = 'none'\" sites.toml; coaster resume & await 'coaster status | grep stopped:.*none'
+        touch late; await '! squeue -h | grep .'; touch go; wait $!";
+    sandbox.on("slurm", script).exits(0);
+}

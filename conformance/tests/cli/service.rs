@@ -67,3 +67,11 @@ fn a_restart_loses_nothing_that_was_acknowledged_and_reuses_no_id() {
         sort -n ids? | cmp - <(seq 601) && sort -n log | cmp - <(seq 601)";
     sandbox.ok(script);
 }
+
+#[test]
+fn a_restart_from_another_shell_keeps_the_submitters_environment() {
+    let script = "WHO=first coaster serve --dir s -j1 & await 'coaster status s'; coaster submit --dir s --wait -- true
+        kill $!; wait; WHO=second coaster serve --dir s --detach >/dev/null
+        WHO=me coaster submit --dir s --wait -- 'echo $WHO'; coaster stop s";
+    assert_eq!(Sandbox::new().ok(script), "me\n");
+}

@@ -100,3 +100,11 @@ fn a_run_of_format_1_opens_whole_and_goes_on() {
     let printed = sandbox.on("slurm", "coaster resume r --failed").exits(1).stdout;
     assert_eq!(sorted(&printed), ["a b", "attempt 1 in /usr with x"]);
 }
+
+#[test]
+fn many_cut_outputs_can_wait_for_their_turn() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("ulimit -n 100; coaster run -k -j2 --dir r --max-output 1K --range 1-200 -- \
+        'seq 999; : >{}; [ {} != 1 ] || await \"[ -e 200 ]\"' >out; [ ! -e r/overflow ]");
+    assert_eq!(sandbox.read("out").lines().count(), 200 * 999);
+}
