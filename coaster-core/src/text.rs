@@ -6,7 +6,7 @@ use bstr::{BString, ByteSlice};
 use coaster_worker::protocol::Command;
 
 /// Reads UTF-16 as UTF-8 and drops a byte order mark. Other bytes pass as they are.
-pub fn decoded(source: impl Read) -> impl Read {
+pub(crate) fn decoded(source: impl Read) -> impl Read {
     encoding_rs_io::DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
         .strip_bom(true)
@@ -14,7 +14,7 @@ pub fn decoded(source: impl Read) -> impl Read {
 }
 
 /// One shell word. Callers have refused NUL, which no word can hold.
-pub fn quote_bytes(word: &[u8]) -> BString {
+pub(crate) fn quote_bytes(word: &[u8]) -> BString {
     let quoter = shlex::bytes::Quoter::new().allow_nul(true);
     quoter.quote(word).expect("only NUL is ever refused").into_owned().into()
 }
@@ -28,7 +28,7 @@ pub fn quote_all(words: &[impl AsRef<str>]) -> String {
 }
 
 /// A command as one could type it.
-pub fn command_line(command: &Command) -> String {
+pub(crate) fn command_line(command: &Command) -> String {
     match command {
         Command::Shell(line) => line.to_string(),
         Command::Argv(argv) => {

@@ -70,7 +70,7 @@ impl FromStr for Span {
 }
 
 /// `H:M:S` or `D-H:M:S`.
-pub fn clock_time(text: &str) -> Option<Duration> {
+pub(crate) fn clock_time(text: &str) -> Option<Duration> {
     let (days, clock) = text.split_once('-').unwrap_or(("0", text));
     let fields = [days].into_iter().chain(clock.split(':'));
     let fields: Vec<u32> = fields.map(|field| field.parse().ok()).collect::<Option<_>>()?;
@@ -130,7 +130,7 @@ impl FromStr for Bytes {
 }
 
 impl Bytes {
-    pub fn mebibytes(self) -> u64 {
+    pub(crate) fn mebibytes(self) -> u64 {
         self.0.div_ceil(1 << 20)
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use bstr::{BString, ByteSlice};
 
 use crate::files::as_path;
-use crate::protocol::{Context, SiteEnv, Variables};
+use crate::protocol::{Context, SiteEnv};
 
 /// The submitter's variables, then the job's own, then the site's.
 pub(crate) struct Base {
@@ -43,15 +43,16 @@ impl Base {
     }
 }
 
-/// What the job inherited from the core gives way to the submitter's, also within a search path.
+/// What the job inherited from a core gives way to the submitter's, also within a search path.
 fn jobs_own(name: &BString, value: BString, context: &Context, site: &SiteEnv) -> Option<BString> {
-    let within =
-        |variables: &Variables| Some(variables.iter().find(|(other, _)| other == name)?.1.clone());
-    match (within(&site.core), within(&context.env)) {
+    let is_it = |(other, _): &&(BString, BString)| other == name;
+    let cores = site.core.iter().filter(is_it).map(|(_, core)| core);
+    let inherited = cores.filter(|core| value.contains_str(core)).max_by_key(|core| core.len());
+    match (inherited, context.env.iter().find(is_it)) {
         // `setup` may have given it the same value.
-        (Some(core), None) if core == value && site.has_setup => Some(value),
-        (Some(core), _) if core == value => None,
-        (Some(core), Some(theirs)) if name.ends_with(b"PATH") && !core.is_empty() => {
+        (Some(core), None) if *core == value && site.has_setup => Some(value),
+        (Some(core), _) if *core == value => None,
+        (Some(core), Some((_, theirs))) if name.ends_with(b"PATH") && !core.is_empty() => {
             Some(value.replacen(core, theirs, 1).into())
         }
         _ => Some(value),

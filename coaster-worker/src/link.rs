@@ -22,7 +22,7 @@ use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 use crate::protocol::{Hello, VERSION};
 
 /// Above the largest task or environment that Linux would start.
-pub const MAX_FRAME: usize = 8 << 20;
+pub(crate) const MAX_FRAME: usize = 8 << 20;
 
 const CERTIFICATE_NAME: &str = "coaster";
 
@@ -59,7 +59,7 @@ impl Key {
         make().map_err(io::Error::other)
     }
 
-    pub fn from_pem(pem: &[u8]) -> io::Result<Key> {
+    pub(crate) fn from_pem(pem: &[u8]) -> io::Result<Key> {
         Self::configure(pem).map_err(|error| invalid(format!("not a Coaster key: {error}")))
     }
 
@@ -110,7 +110,7 @@ impl Link {
 }
 
 /// Fails with `Unsupported` if the other end speaks another version.
-pub async fn agree_on_version(
+pub(crate) async fn agree_on_version(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
 ) -> io::Result<()> {
     write(stream, &VERSION.to_be_bytes()).await?;

@@ -119,7 +119,7 @@ pub type Variables = Vec<(BString, BString)>;
 pub struct SiteEnv {
     /// The site's `env`.
     pub site: Variables,
-    /// The core's, which a pilot may have inherited and a service's submitters need not share.
+    /// Those of all the run's cores, which a pilot may have inherited and submitters need not share.
     pub core: Variables,
     pub has_setup: bool,
 }

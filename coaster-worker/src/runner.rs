@@ -122,11 +122,7 @@ impl Runner {
         let is_free = |gpu: &String| !slots.running.values().any(|task| task.gpus.contains(gpu));
         slots.free_gpus =
             granted.into_iter().take(capacity.gpus as usize).filter(is_free).collect();
-        // What this pilot inherited was the environment of its first core.
-        let is_first = slots.capacity == Size::default();
-        let core = if is_first { &*site_env } else { &slots.site_env }.core.clone();
-        (slots.capacity, slots.site_env) =
-            (capacity, SiteEnv { core, ..Arc::unwrap_or_clone(site_env) });
+        (slots.capacity, slots.site_env) = (capacity, Arc::unwrap_or_clone(site_env));
         allow_open_files(2 * u64::from(capacity.slots) + 512);
         Ok(())
     }

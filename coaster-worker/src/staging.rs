@@ -14,6 +14,9 @@ use crate::access::at;
 use crate::files::{Cache, Entry, Fetcher, Result, Shelf, about, as_path, blocking, stays_inside};
 use crate::protocol::Files;
 
+/// A smaller file is always copied, since programs such as gzip refuse one that has other links.
+const WORTH_A_LINK: u64 = 64 << 20;
+
 pub(crate) struct Staging {
     folder: PathBuf,
     cache: Cache,
@@ -60,7 +63,7 @@ impl Staging {
             }
             for (entry, source) in inputs.iter().zip(sources) {
                 let to = directory.path().join(as_path(&entry.path));
-                place(source, &to, entry.mode).map_err(about(&to))?;
+                place(source, &to, entry).map_err(about(&to))?;
             }
             Ok(directory)
         })
@@ -68,14 +71,16 @@ impl Staging {
     }
 }
 
-/// A task gets its own copy of a file that it could change, and a link to one that it cannot.
-fn place(source: Option<PathBuf>, to: &Path, mut mode: u32) -> io::Result<()> {
+/// A task gets its own copy of a file that it could change, and a link to a large one that it cannot.
+fn place(source: Option<PathBuf>, to: &Path, entry: &Entry) -> io::Result<()> {
+    let is_large = entry.content.as_ref().is_some_and(|blob| blob.size >= WORTH_A_LINK);
+    let mut mode = entry.mode;
     match source {
         None => {
             mode |= 0o700;
             fs::create_dir_all(to)?;
         }
-        Some(source) if mode & 0o222 == 0 && fs::hard_link(&source, to).is_ok() => {}
+        Some(source) if is_large && mode & 0o222 == 0 && fs::hard_link(&source, to).is_ok() => {}
         Some(source) => drop(fs::copy(source, to)?),
     }
     fs::set_permissions(to, Permissions::from_mode(mode))

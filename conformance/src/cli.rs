@@ -140,7 +140,14 @@ fn run(arguments: &SuiteArgs) -> Result<u8> {
         return Err(Problem::new("nothing was submitted"));
     }
     suite.begin(most)?;
-    let Some(rows) = checks::run(&suite, &chosen) else {
+    let rows = checks::run(&suite, &chosen);
+    for subject in suite.subjects.iter().filter(|subject| !subject.prefixes.borrow().is_empty()) {
+        let (site, left) = (&subject.site.name, subject.sweep().join(" "));
+        if !left.is_empty() {
+            eprintln!("site {site}: these jobs may still be in the queue: {}", printable(&left));
+        }
+    }
+    let Some(rows) = rows else {
         eprintln!("coaster-conformance: interrupted");
         return Ok(130);
     };

@@ -13,6 +13,8 @@ PROPERTIES = "# properties = "
 RESTART_SECONDS = 120
 # What `submit` says while the service restarts, and has stored nothing.
 RESTARTING = [b"is not running", b"takes no more tasks", b"is owned by process"]
+# What it says if the service died in between, and may have stored the task.
+UNANSWERED = b"before it answered"
 
 
 def task_of(script: str) -> "dict[str, Any]":
@@ -39,18 +41,28 @@ def task_of(script: str) -> "dict[str, Any]":
     return task
 
 
+def stored_id(service: str, command: str) -> "int | None":
+    """A job's command names its attempt and its Snakemake run, so no other task has it."""
+    listing = subprocess.run(["coaster", "results", service], stdout=subprocess.PIPE, check=True)
+    rows = map(json.loads, listing.stdout.splitlines())
+    return next((row["id"] for row in rows if row["command"] == command), None)
+
+
 def main() -> int:
     service = os.environ.get("COASTER_SERVICE", "coaster-service")
-    task = json.dumps(task_of(Path(sys.argv[-1]).read_text(encoding="utf-8")))
+    task = task_of(Path(sys.argv[-1]).read_text(encoding="utf-8"))
     deadline = time.monotonic() + RESTART_SECONDS
     while True:
         submit = subprocess.run(
             ["coaster", "submit", "--dir", service, "--jsonl", "-"],
-            input=task.encode(),
+            input=json.dumps(task).encode(),
             stderr=subprocess.PIPE,
             check=False,
         )
-        is_restarting = any(words in submit.stderr for words in RESTARTING)
+        if UNANSWERED in submit.stderr and (found := stored_id(service, task["command"])):
+            print(found)
+            return 0
+        is_restarting = any(words in submit.stderr for words in [*RESTARTING, UNANSWERED])
         if not is_restarting or time.monotonic() > deadline:
             sys.stderr.buffer.write(submit.stderr)
             return submit.returncode

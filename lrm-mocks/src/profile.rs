@@ -200,7 +200,7 @@ impl Profile {
     }
 
     /// The `[extra]` table as the dialect's own type.
-    pub fn extra<T: DeserializeOwned>(&self) -> Result<T, String> {
+    pub(crate) fn extra<T: DeserializeOwned>(&self) -> Result<T, String> {
         self.extra.clone().try_into().map_err(|error| format!("[extra]: {error}"))
     }
 

@@ -9,7 +9,7 @@ use super::start::{CoreArgs, More};
 use super::{Exit, say};
 use crate::engine::{Ending, Record, State, TaskResult};
 use crate::problem::Result;
-use crate::service::Ownership;
+use crate::service::{Ownership, RunState};
 use crate::store::{RunDir, Store};
 use crate::text::{count, quote};
 
@@ -108,7 +108,13 @@ pub(super) async fn stop(StopArgs { which, drain }: StopArgs) -> Result<Exit> {
     let mut run = which.open_only_live().await?;
     let dir = quote(run.dir.to_string());
     if run.is_live() {
-        run.stop(drain).await?;
+        let state = run.stop(drain).await?;
+        if state != RunState::Finished && !(drain && state == RunState::Stopped) {
+            say(format_args!(
+                "error: {dir} ended before its tasks did; see `coaster status {dir}`"
+            ));
+            return Ok(Exit::Unfinished);
+        }
         say(format_args!("stopped {dir}"));
     } else if Store::read(&run.dir)?.sites_in_use()?.is_empty() {
         say(format_args!("{dir} is not running"));

@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use coaster_worker::protocol::Context;
 use tokio::sync::mpsc;
@@ -13,7 +14,7 @@ use crate::problem::{At, Result};
 use crate::scheduler::{current_job, is_job_variable};
 use crate::service::Storage;
 use crate::store::{Added, Store};
-use crate::task::{NewTask, Origin, Samples, Tasks, Wants};
+use crate::task::{NewTask, Origin, Samples, Tasks, Wants, beware_of_signals};
 
 const BATCH: usize = 512;
 
@@ -62,6 +63,7 @@ pub(super) fn read(mut tasks: Tasks, defaults: Wants, store: &mut Store) -> Resu
 pub(super) async fn stream(tasks: Tasks, origin: Arc<Origin>, storage: Storage) -> Result<()> {
     let (sender, mut receiver) = mpsc::channel(BATCH);
     let feed = async {
+        let was_signalled = beware_of_signals()?;
         let read = move || {
             tasks.stream.into_iter().try_for_each(|task| sender.blocking_send(task).map_err(drop))
         };
@@ -74,6 +76,9 @@ pub(super) async fn stream(tasks: Tasks, origin: Arc<Origin>, storage: Storage) 
                 .try_for_each(|task: Result<NewTask>| task.map(|task| batch.push(task)));
             storage.add(origin.clone(), batch).await?;
             read?;
+        }
+        if !was_signalled.load(Ordering::SeqCst) {
+            storage.note_end_of_stdin();
         }
         Ok(())
     };

@@ -48,6 +48,12 @@ pub(super) async fn resume(
         say(format_args!("{dir} has finished{hint}"));
         return store.verify().map(|()| Exit::of(tally));
     }
+    if store.meta("is_service")? == Some(true) {
+        let dir = quote(dir.to_string());
+        say(format_args!(
+            "this finishes the service's tasks and takes no more; `coaster serve --dir {dir}` keeps it open"
+        ));
+    }
     drop(store);
     let changes = Changes { repeats_failures: failed, wants: wants.wants() };
     take_over(&dir, &core, changes, More::Nothing).await?.start(style, core.detach).await
@@ -93,6 +99,10 @@ pub(super) async fn take_over(
         say(format_args!(
             "warning: the run's stdin had not ended, so any task after the first {total} is missing"
         ));
+    }
+    // Their submitters were told so, and may have submitted them again.
+    if matches!(more, More::Submissions) && store.ending()? == Some(Ending::Cancelled) {
+        store.cancel_unfinished()?;
     }
     if changes.repeats_failures {
         store.forget_failures()?;

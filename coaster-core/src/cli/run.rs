@@ -105,7 +105,8 @@ pub(super) async fn serve(ServeArgs { dir, keeping, mut core }: ServeArgs) -> Re
             // One submitter's mistake must not end it for the next.
             core.max_failures = core.max_failures.or(Some(NonZeroU64::MAX));
             let work = Work { more: More::Submissions, ..Work::default() };
-            create(Some(&dir), &new_record(&core, &keeping)?, &core, |_| Ok(work)).await?
+            let fill = |store: &mut Store| store.set_meta("is_service", &true).map(|()| work);
+            create(Some(&dir), &new_record(&core, &keeping)?, &core, fill).await?
         }
     };
     say(format_args!("{} takes tasks from `coaster submit`, until `coaster stop`", dir.display()));

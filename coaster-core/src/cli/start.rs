@@ -1,5 +1,6 @@
 //! What `run`, `resume` and `serve` share: from a store that is ready, to the run's end.
 
+use std::collections::BTreeSet;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -86,7 +87,10 @@ pub(super) async fn prepare(
     mut store: Store,
     work: Work,
 ) -> Result<Prepared> {
-    let config = Config { env: intake::context()?.env, ..record.config()? };
+    let mut env: BTreeSet<_> = store.meta("core_env")?.unwrap_or_default();
+    env.extend(intake::context()?.env);
+    store.set_meta("core_env", &env)?;
+    let config = Config { env: env.into_iter().collect(), ..record.config()? };
     let (inbox, dir) = (Inbox::new()?, store.dir().clone());
     // Before any login, since a relay's workers call at once.
     inbox.0.handle.send(Event::Inherited(store.past()?));
@@ -236,7 +240,7 @@ impl Prepared {
         let bad_line = feeder.and_then(FutureExt::now_or_never).and_then(|fed| fed.ok()?.err());
         if let Some(problem) = &bad_line {
             say(format_args!(
-                "error: {problem}\n  the tasks before that line were run, and none after it"
+                "error: {problem}\n  the tasks before that line were taken, and no others"
             ));
         }
         if let Err(problem) = closed {

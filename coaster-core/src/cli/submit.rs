@@ -1,7 +1,7 @@
 //! `coaster submit`: tasks for a standing service.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Seek, Write};
+use std::io::{BufWriter, Seek, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::reporter::{Style, summary, write_page};
 use super::task_args::{TaskArgs, WantsArgs};
-use super::{Exit, intake, printed, say};
+use super::{Exit, intake, print, printed, say};
 use crate::engine::Tally;
 use crate::problem::{At, Problem, Result};
 use crate::service::{Answer, Query, Run, RunState, UNANSWERED};
@@ -54,12 +54,8 @@ pub(super) async fn submit(
     let mut interrupt = wait.then(|| signal(SignalKind::interrupt())).transpose()?;
     let mut ours =
         Selection { ids: Vec::new(), since: run.offer(demands).await?, order: style.order() };
-    let sent = send(&mut run, &origin, spool, total, &mut ours).await;
+    let sent = send(&mut run, &origin, spool, total, &mut ours, !wait).await;
     let ids = || ours.ids.iter().cloned().flatten();
-    if !wait {
-        let mut stdout = BufWriter::new(io::stdout());
-        printed(ids().try_for_each(|id| writeln!(stdout, "{id}")).and_then(|()| stdout.flush()))?;
-    }
     if let Err(problem) = sent {
         let accepted = ids().count() as u64;
         say(format_args!(
@@ -112,6 +108,7 @@ async fn send(
     spool: File,
     mut left: u64,
     ours: &mut Selection,
+    prints_ids: bool,
 ) -> Result<()> {
     let mut spool = Reader::with_capacity(tokio::fs::File::from_std(spool), BATCH_BYTES);
     while left > 0 {
@@ -119,11 +116,14 @@ async fn send(
         let size = batch.len() as u32;
         let TaskId(mut first) = run.submit(origin.clone(), batch).await?;
         let last = first + size - 1;
+        let ids: String =
+            (first..=last).filter(|_| prints_ids).map(|id| format!("{id}\n")).collect();
         if let Some(before) = ours.ids.pop_if(|before| before.end() + 1 == first) {
             first = *before.start();
         }
         ours.ids.push(first..=last);
         left -= u64::from(size);
+        print(ids)?;
     }
     Ok(())
 }

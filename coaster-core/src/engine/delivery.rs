@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use coaster_worker::files::as_path;
 use coaster_worker::protocol::{Outcome, TaskId, Trouble, WorkerId};
 
+use super::results::MAX_LOSSES;
 use super::workers::Held;
-use super::{Action, Copying, Engine, Record, Task};
+use super::{Action, Copying, Engine, Record, State, Task};
 
 pub(super) struct Delivery {
     held: Held,
@@ -43,14 +44,29 @@ impl Engine {
         self.conclude(id, held, Outcome { trouble, ..outcome });
     }
 
-    /// The worker has gone with the outputs, through no fault of the tasks.
+    /// The worker has gone with the outputs. No retry is spent, but they may never fit into a pilot.
     pub(super) fn abandon_deliveries(&mut self, id: WorkerId) {
-        while let Some((task, Delivery { held, .. })) =
+        while let Some((task, Delivery { mut held, outcome, .. })) =
             self.workers.get_mut(&id).and_then(|worker| worker.deliveries.pop_first())
         {
             self.count_delivery(id, -1);
-            self.out.record(Record::Requeued(task, held.waiting.task.history));
-            self.requeue(held);
+            let history = &mut held.waiting.task.history;
+            history.losses += u32::from(self.is_running());
+            if history.losses >= MAX_LOSSES {
+                let error = format!(
+                    "{MAX_LOSSES} workers ended under it, the last before its outputs were back; raise pilot_time"
+                );
+                self.settle(
+                    task,
+                    State::Failed,
+                    Some(error),
+                    history.attempts,
+                    Some((id, outcome)),
+                );
+            } else {
+                self.out.record(Record::Requeued(task, *history));
+                self.requeue(held);
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use coaster_worker::protocol::Size;
 
 use super::backlog::Needs;
-use super::pilots::SiteState;
+use super::sites::SiteState;
 use super::{Engine, SiteId, State};
 use crate::problem::Problem;
 use crate::site::{Offer, Site};

@@ -9,6 +9,8 @@ use crate::problem::Problem;
 /// The relay may notice the loss later than we did, and then has pilots to cancel.
 const RELAY_SLACK: Duration = Duration::from_mins(1);
 
+const OUT_OF_REACH: &str = "out of reach for longer than orphan_timeout";
+
 impl Engine {
     pub(super) fn link_down(&mut self, site: SiteId, why: Problem) {
         let state = &mut self.sites[site.0];
@@ -22,8 +24,8 @@ impl Engine {
 
     pub(super) fn link_up(&mut self, site: SiteId) {
         let state = &mut self.sites[site.0];
-        if let Some((_, why)) = state.link_down.take() {
-            state.stopped.take_if(|reason| reason.what.ends_with(&why.what));
+        if state.link_down.take().is_some() {
+            state.stopped.take_if(|reason| reason.what.starts_with(OUT_OF_REACH));
             state.poll_early(self.now);
             self.workers
                 .values_mut()
@@ -50,7 +52,7 @@ impl Engine {
             workers.into_iter().for_each(|id| self.remove_worker(id));
             self.pilot_ids(site, |_| true).into_iter().for_each(|id| self.forget_pilot(id));
             if self.sites[site.0].stopped.is_none() {
-                self.stop_site(site, why.at("out of reach for longer than orphan_timeout"));
+                self.stop_site(site, why.at(OUT_OF_REACH));
             }
         }
         false

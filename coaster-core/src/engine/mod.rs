@@ -16,11 +16,13 @@ mod pilots;
 mod plan;
 mod recovery;
 mod results;
+mod sites;
 mod status;
 mod submit;
 mod suspects;
 #[cfg(test)]
 mod tests;
+mod watch;
 mod workers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,9 +34,11 @@ use coaster_worker::protocol::{PilotId, WorkerId};
 pub use events::*;
 pub use fit::misfit;
 use outbox::{AfterCommit, Outbox};
-use pilots::{Pilot, SiteState};
+use pilots::Pilot;
 use rustc_hash::FxHashMap;
-pub use status::{PilotCounts, RunningTask, SiteStatus, SlotCounts, Status, Tally};
+use sites::SiteState;
+pub(crate) use status::RunningTask;
+pub use status::{SiteStatus, Status, Tally};
 use workers::Worker;
 
 use crate::problem::Problem;
@@ -42,7 +46,7 @@ use crate::site::Site;
 use crate::units::Time;
 
 /// One bit each in a task's set of sites.
-pub const MAX_SITES: usize = 64;
+pub(crate) const MAX_SITES: usize = 64;
 
 /// Sites are reviewed this often, and sooner when something happens to them.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
@@ -55,7 +59,7 @@ pub struct Config {
     /// Tasks at once, over all sites.
     pub max_running: Option<u32>,
     pub max_failures: Option<u64>,
-    /// The core's own, which pilots may inherit.
+    /// This core's and the earlier ones', which pilots may inherit.
     pub env: coaster_worker::protocol::Variables,
 }
 
@@ -197,7 +201,7 @@ impl Engine {
     }
 
     /// Whether new tasks would be run.
-    pub fn is_running(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         matches!(self.phase, Phase::Running)
     }
 

@@ -1,116 +1,17 @@
-//! A pilot's life after its submission, as told by its workers, its log and the scheduler, which
-//! are believed in that order.
+//! A pilot's stages, from its order to its cancellation.
 
-use std::collections::{BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use coaster_worker::protocol::{Hello, PilotId, SiteEnv, Variables, WorkerId};
-use rustc_hash::FxHashMap;
+use coaster_worker::protocol::{Hello, PilotId, WorkerId};
 
-use super::submit::Submitter;
-use super::{
-    Action, Engine, JobRef, JobState, Listing, PilotRecord, Poll, Record, SiteId, Trace,
-    WorkerRecord,
-};
+use super::{Action, Engine, JobRef, PilotRecord, Record, SiteId, WorkerRecord};
 use crate::problem::Problem;
-use crate::site::{Offer, SchedulerKind, Site};
+use crate::site::{SchedulerKind, Site};
 use crate::units::{Span, Time};
-
-/// Polls soon after a burst of submissions find a bad request without waiting a whole interval.
-const EARLY_POLLS: [u64; 3] = [2, 10, 30];
-
-/// A cancelled job may be listed as running for this long before it is cancelled again.
-const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
-
-const INSPECTION_INTERVAL: Duration = Duration::from_millis(900);
 
 /// How long a pilot may run without a worker, be it booting or in a slow `setup`.
 const START_LIMIT: Duration = Duration::from_mins(15);
-
-pub(super) struct SiteState {
-    pub(super) site: Site,
-    pub(super) env: Arc<SiteEnv>,
-    pub(super) offer: Option<Offer>,
-    /// Why it orders no more.
-    pub(super) stopped: Option<Problem>,
-    /// Since when, and why.
-    pub(super) link_down: Option<(Time, Problem)>,
-    /// Why the last planning pass ordered less than the demand.
-    pub(super) held_back: Option<String>,
-    pub(super) submitter: Submitter,
-    pub(super) slots: u32,
-    pub(super) running: u32,
-    /// By pilots that have ended.
-    pub(super) node_seconds: f64,
-    pub(super) pilots_ended: u32,
-    /// From order to first worker, for the latest pilot.
-    pub(super) queue_wait: Duration,
-    pub(super) surplus_since: Option<Time>,
-    pub(super) has_warned_of_grant: bool,
-    /// The scheduler's reason for a waiting pilot, or the last poll's error.
-    pub(super) word: Option<String>,
-
-    pub(super) last_poll: Time,
-    pub(super) extra_polls: VecDeque<Time>,
-    pub(super) is_polling: bool,
-    is_inspecting: bool,
-    next_inspection: Time,
-    pub(super) is_cancelling: bool,
-    /// Jobs with our name that no pilot answers for.
-    pub(super) strays: BTreeSet<JobRef>,
-}
-
-impl SiteState {
-    pub(super) fn new(site: Site, core_env: &Variables) -> SiteState {
-        let env = SiteEnv {
-            site: site
-                .env
-                .iter()
-                .map(|(name, value)| (name.as_str().into(), value.as_str().into()))
-                .collect(),
-            core: if site.ssh.is_some() { Vec::new() } else { core_env.clone() },
-            has_setup: !site.setup.is_empty(),
-        };
-        SiteState {
-            env: env.into(),
-            submitter: Submitter::new(&site),
-            site,
-            offer: None,
-            stopped: None,
-            link_down: None,
-            held_back: None,
-            slots: 0,
-            running: 0,
-            node_seconds: 0.0,
-            pilots_ended: 0,
-            queue_wait: Duration::ZERO,
-            surplus_since: None,
-            has_warned_of_grant: false,
-            word: None,
-            last_poll: Time::default(),
-            extra_polls: VecDeque::new(),
-            is_polling: false,
-            is_inspecting: false,
-            next_inspection: Time::default(),
-            is_cancelling: false,
-            strays: BTreeSet::new(),
-        }
-    }
-
-    pub(super) fn awaits_survey(&self) -> bool {
-        self.offer.is_none() && self.stopped.is_none()
-    }
-
-    pub(super) fn note_end(&mut self, pilot: &PilotRecord) {
-        self.pilots_ended += u32::from(pilot.job.is_some());
-        self.node_seconds += pilot.ran().as_secs_f64() * f64::from(pilot.nodes);
-    }
-
-    pub(super) fn poll_early(&mut self, now: Time) {
-        self.extra_polls = EARLY_POLLS.map(|seconds| now + Duration::from_secs(seconds)).into();
-    }
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Stage {
@@ -212,26 +113,6 @@ impl Engine {
         format!("{}{first}", self.config.job_prefix)
     }
 
-    pub(super) fn surveyed(&mut self, site: SiteId, offer: Result<Offer, Problem>) {
-        match offer {
-            Ok(offer) => {
-                let state = &mut self.sites[site.0];
-                let remarks = offer
-                    .remarks
-                    .iter()
-                    .map(|remark| format!("site {}: {remark}", state.site.name));
-                self.out.actions.extend(remarks.map(Action::Tell));
-                if std::mem::replace(&mut state.site.scheduler, offer.scheduler) != offer.scheduler
-                {
-                    state.submitter = Submitter::new(&state.site);
-                }
-                (state.offer, state.stopped) = (Some(offer), None);
-            }
-            Err(problem) => self.stop_site(site, problem),
-        }
-        self.review_soon();
-    }
-
     /// Returns the worker's site and its pilot's length, if it is wanted.
     pub(super) fn join_pilot(&mut self, hello: &Hello) -> Option<(SiteId, Option<Duration>)> {
         let Some(pilot) = hello.pilot else {
@@ -319,168 +200,6 @@ impl Engine {
             self.pilot_failed(id, Problem::new(what).remedy(remedy));
             self.release_pilot(id);
         }
-    }
-
-    /// Asks for news of the site's pilots, where it is due.
-    pub(super) fn watch(&mut self, site: SiteId) {
-        let worth_a_look = self.pilot_ids(site, |pilot| match pilot.stage {
-            Stage::Queued | Stage::Starting | Stage::Vanished => true,
-            Stage::Working => pilot.is_suspect,
-            _ => false,
-        });
-        let has_jobs =
-            self.pilots_of(site).any(|p| !matches!(p.stage, Stage::Ordered | Stage::Submitting));
-        let state = &mut self.sites[site.0];
-        if !worth_a_look.is_empty() && !state.is_inspecting && self.now >= state.next_inspection {
-            (state.is_inspecting, state.next_inspection) = (true, self.now + INSPECTION_INTERVAL);
-            self.out.push(Action::Inspect(site, worth_a_look));
-        }
-        if !has_jobs || state.is_polling {
-            return;
-        }
-        let regular = state.last_poll + state.site.poll_interval.0;
-        let due = state.extra_polls.front().map_or(regular, |&extra| extra.min(regular));
-        if self.now < due {
-            return self.review_by(due);
-        }
-        state.extra_polls.retain(|&time| time > self.now);
-        (state.last_poll, state.is_polling) = (self.now, true);
-        let mut jobs: Vec<_> = self.pilots_of(site).filter_map(|p| p.record.job.clone()).collect();
-        jobs.dedup();
-        let is_unclear = |p: &Pilot| {
-            p.record.job.is_none() && !matches!(p.stage, Stage::Ordered | Stage::Submitting)
-        };
-        let wants_names = self.pilots_of(site).any(is_unclear);
-        self.out.push(Action::Poll(site, Poll { jobs, wants_names }));
-    }
-
-    pub(super) fn inspected(&mut self, site: SiteId, traces: Vec<Trace>) {
-        self.sites[site.0].is_inspecting = false;
-        for Trace { pilot: id, exit_code, log } in traces {
-            let Some(pilot) = self.pilots.get(&id) else { continue };
-            if exit_code.is_none() && pilot.stage != Stage::Vanished {
-                continue;
-            }
-            if pilot.is_on_order() {
-                let how = exit_code
-                    .map_or("left the queue".to_owned(), |code| format!("exited with code {code}"));
-                let what = format!("pilot {id} {how} before a worker connected");
-                let problem = match log.trim_end() {
-                    "" => Problem::new(format!("{what}, and wrote nothing")).remedy(
-                        "check that the queue takes such jobs, and that its nodes see the run directory",
-                    ),
-                    log => Problem::new(format!("{what}. It wrote:\n    {}", log.replace('\n', "\n    "))),
-                };
-                self.pilot_failed(id, problem);
-            }
-            self.pilot_ended(id);
-        }
-    }
-
-    /// The pilot is said to be over. A connected worker outranks that.
-    fn pilot_ended(&mut self, id: PilotId) {
-        let workers = self.pilots[&id].workers.clone();
-        if workers.iter().all(|worker| self.workers[worker].disconnected.is_some()) {
-            workers.into_iter().for_each(|worker| self.remove_worker(worker));
-            self.end_pilot(id);
-        }
-    }
-
-    pub(super) fn polled(&mut self, site: SiteId, answer: Result<Vec<Listing>, String>) {
-        let state = &mut self.sites[site.0];
-        state.is_polling = false;
-        let asked = state.last_poll;
-        let rows = match answer {
-            Ok(rows) => rows,
-            Err(error) => {
-                let word = format!("the scheduler does not answer: {error}");
-                if state.link_down.is_none()
-                    && state.word.replace(word.clone()).as_ref() != Some(&word)
-                {
-                    self.warn(site, word);
-                }
-                return self.look_up_again(site);
-            }
-        };
-        state.word = None;
-        let mut by_name: FxHashMap<&str, &str> = FxHashMap::default();
-        let mut by_id = FxHashMap::default();
-        for row in &rows {
-            by_name.insert(&row.name, &row.id.job);
-            by_id.insert((row.id.job.as_str(), row.id.element), &row.state);
-        }
-        for id in self.pilot_ids(site, |pilot| pilot.stage != Stage::Ordered) {
-            let Some(pilot) = self.pilots.get(&id) else { continue };
-            if pilot.record.job.is_none()
-                && pilot.stage != Stage::Submitting
-                && let Some(job) = by_name.get(&*self.job_name(pilot.record.first))
-            {
-                self.accepted(pilot.record.first, job);
-            }
-            let record = &self.pilots[&id].record;
-            let listed =
-                |job| by_id.get(&(job, record.element)).or_else(|| by_id.get(&(job, None)));
-            let state =
-                record.job.as_deref().and_then(listed).map_or(&JobState::Ended, |state| state);
-            self.pilot_listed(id, state.clone(), asked);
-        }
-        self.find_strays(site, &rows);
-        self.look_up_again(site);
-        self.review_soon();
-    }
-
-    fn pilot_listed(&mut self, id: PilotId, state: JobState, asked: Time) {
-        let pilot = &self.pilots[&id];
-        let site = pilot.site;
-        match (&pilot.stage, state) {
-            // The poll began too early to know of this.
-            _ if asked < pilot.since && pilot.stage != Stage::Working => {}
-            (Stage::Submitting, _) => {}
-            (Stage::Unclear(..), _) => self.not_found(id),
-            (Stage::Queued | Stage::Starting, JobState::Ended) => {
-                self.set_stage(id, Stage::Vanished)
-            }
-            (Stage::Queued | Stage::Starting, JobState::Stuck(problem)) => {
-                self.stop_site(site, problem);
-                self.release_pilot(id);
-            }
-            (Stage::Queued, JobState::Running) => self.set_stage(id, Stage::Starting),
-            (Stage::Starting, JobState::Waiting(_)) => self.set_stage(id, Stage::Queued),
-            (Stage::Queued, JobState::Waiting(reason)) if !reason.is_empty() => {
-                self.sites[site.0].word = Some(format!("the scheduler says: {reason}"));
-            }
-            (Stage::Working, JobState::Ended) if pilot.record.submitted <= Some(asked) => {
-                self.pilot_ended(id)
-            }
-            (
-                Stage::Unwanted | Stage::Cancelling | Stage::Doubtful | Stage::Gone,
-                JobState::Ended,
-            ) if pilot.workers.is_empty() => {
-                self.forget_pilot(id);
-            }
-            (Stage::Doubtful, JobState::Ending) => self.end_pilot(id),
-            (Stage::Doubtful, _) => self.set_stage(id, Stage::Unwanted),
-            (Stage::Gone, JobState::Waiting(_) | JobState::Stuck(_) | JobState::Running)
-                if asked >= pilot.since + CANCEL_PATIENCE =>
-            {
-                self.sites[site.0].strays.extend(pilot.job_ref());
-            }
-            _ => {}
-        }
-    }
-
-    /// A submission that we gave up on may turn up after all.
-    fn find_strays(&mut self, site: SiteId, rows: &[Listing]) {
-        let known: BTreeSet<PilotId> =
-            self.pilots.values().map(|pilot| pilot.record.first).collect();
-        let is_stray = |row: &&Listing| {
-            let first = row.name.strip_prefix(&self.config.job_prefix).and_then(|n| n.parse().ok());
-            !matches!(row.state, JobState::Ending | JobState::Ended)
-                && first.is_some_and(|first| !known.contains(&PilotId(first)))
-        };
-        let strays =
-            rows.iter().filter(is_stray).map(|row| JobRef { element: None, ..row.id.clone() });
-        self.sites[site.0].strays.extend(strays);
     }
 
     /// One call for all unwanted jobs, naming a whole array where none of it is still wanted.

@@ -17,7 +17,7 @@ use crate::units::Span;
 const HOPELESS: u64 = 100;
 
 /// A task fails when this many workers have died under it.
-const MAX_LOSSES: u32 = 4;
+pub(super) const MAX_LOSSES: u32 = 4;
 
 /// A worker that leaves this near its deadline has reached it.
 const DEADLINE_SLACK: Duration = Duration::from_secs(2);

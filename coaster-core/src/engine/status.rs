@@ -67,7 +67,7 @@ pub struct SlotCounts {
 }
 
 #[derive(Clone, Debug)]
-pub struct RunningTask {
+pub(crate) struct RunningTask {
     pub id: TaskId,
     pub attempts: u32,
     pub worker: WorkerId,
@@ -138,7 +138,7 @@ impl Engine {
         }
     }
 
-    pub fn running_tasks(&self) -> impl Iterator<Item = RunningTask> {
+    pub(crate) fn running_tasks(&self) -> impl Iterator<Item = RunningTask> {
         self.workers.values().flat_map(|worker| {
             worker.running.values().map(|held| RunningTask {
                 id: held.waiting.task.id,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use coaster_worker::files::Entry;
 use coaster_worker::protocol::{
     AttemptId, Command, Exit, FromWorker, Grant, Hello, Outcome, Program, Report, TaskId, ToWorker,
 };
@@ -184,4 +185,38 @@ fn short_tasks_are_held_ahead_and_recalled_for_an_idle_slot() {
     assert_eq!(recalled, [[TaskId(5), TaskId(6)]]);
     story.tell(Event::Received(WorkerId(1), FromWorker::Returned(recalled.concat())));
     assert_eq!(story.dispatched(), [5, 6]);
+}
+
+#[test]
+fn a_task_whose_outputs_never_come_back_fails_in_the_end() {
+    let mut story = Story::new(1);
+    for round in 1..=4 {
+        story.commit();
+        story.tell(Event::Submitted(PilotId(round), Ok(round.to_string())));
+        story.connect(round.into(), 2, Vec::new());
+        story.commit();
+        assert_eq!(story.dispatched(), [1]);
+        let outputs = vec![Entry { path: "out".into(), mode: 0o755, content: None }];
+        let outcome = Outcome { exit: Some(Exit::Code(0)), outputs, ..Outcome::default() };
+        let (worker, attempt) =
+            (WorkerId(round.into()), AttemptId { task: TaskId(1), number: round });
+        story.tell(Event::Received(worker, FromWorker::Report(Report::Finished(attempt, outcome))));
+        story.tell(Event::Received(worker, FromWorker::Leaving));
+        story.tell(Event::Disconnected(worker));
+        story.now = story.now + Duration::from_secs(1);
+        story.tell(Event::CancelReturned(SiteId(0), true));
+    }
+    assert_eq!(story.engine.status().tasks, Tally { failed: 1, ..Tally::default() });
+}
+
+#[test]
+fn a_site_that_was_out_of_reach_orders_again_whatever_its_last_error() {
+    let mut story = Story::new(1);
+    story.tell(Event::LinkDown(SiteId(0), Problem::new("unreachable")));
+    story.engine.now = story.now + Duration::from_hours(1);
+    story.engine.check_link(SiteId(0));
+    assert!(story.engine.sites[0].stopped.is_some());
+    story.engine.link_down(SiteId(0), Problem::new("permission denied"));
+    story.engine.link_up(SiteId(0));
+    assert!(story.engine.sites[0].stopped.is_none());
 }

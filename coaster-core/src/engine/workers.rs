@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::backlog::{LineId, Waiting};
 use super::delivery::Delivery;
 use super::outbox::AfterCommit;
-use super::pilots::SiteState;
+use super::sites::SiteState;
 use super::{Action, Engine, Phase, Record, SiteId, WorkerRecord};
 use crate::site::Staging;
 use crate::text::count;

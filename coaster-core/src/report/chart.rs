@@ -91,7 +91,7 @@ pub fn timeline(caption: &str, curves: &[(&str, &Curve)], height: f64) -> Markup
 }
 
 /// One bar for each count, with its name before it.
-pub fn bars(caption: &str, counts: impl IntoIterator<Item = (String, u64)>) -> Markup {
+pub(crate) fn bars(caption: &str, counts: impl IntoIterator<Item = (String, u64)>) -> Markup {
     let counts: Vec<(String, u64)> = counts.into_iter().collect();
     let most = counts.iter().map(|(_, count)| *count).fold(1, u64::max) as f64;
     html! {

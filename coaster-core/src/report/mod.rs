@@ -4,7 +4,7 @@ pub mod chart;
 mod run;
 mod usage;
 
-pub use run::run_page;
+pub(crate) use run::run_page;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 

@@ -29,7 +29,7 @@ fn share(part: f64, whole: f64) -> String {
 }
 
 /// `running` is present if the run is live.
-pub fn run_page(store: &Store, running: Option<Vec<Stint>>) -> Result<String> {
+pub(crate) fn run_page(store: &Store, running: Option<Vec<Stint>>) -> Result<String> {
     let (tally, now) = (store.tally()?, running.as_ref().map(|stints| stints.len() as u64));
     let running_now = now.unwrap_or(0).min(tally.queued);
     let Tally { done, failed, cancelled, queued, .. } = tally;

@@ -52,7 +52,16 @@ pub(super) struct Usage {
 impl Usage {
     /// `running` is present if the run is live.
     pub(super) fn of(store: &Store, running: Option<Vec<Stint>>) -> Result<Usage> {
-        let (start, workers) = (store.run()?.created, store.workers()?);
+        let (start, mut workers) = (store.run()?.created, store.workers()?);
+        // A worker that ended while there was no core was missed only by the next one.
+        let pilots = store.pilots()?.into_iter();
+        let last_moments: FxHashMap<_, _> =
+            pilots.filter_map(|pilot| Some((pilot.id, pilot.started? + pilot.walltime?))).collect();
+        for worker in &mut workers {
+            if let Some(&last) = worker.pilot.and_then(|pilot| last_moments.get(&pilot)) {
+                worker.left = worker.left.map(|left| left.min(last).max(worker.joined));
+            }
+        }
         let known = workers.iter().map(|worker| worker.left.unwrap_or(worker.joined).seconds());
         let end = known
             .chain(store.last_end()?)

@@ -15,7 +15,7 @@ const DIALECT: Dialect = Dialect { marker: "", index_variable: "", refusals: &[]
 /// A line that is one word beginning with a digit.
 const DEFAULT_JOB_ID: &str = r"(?m)^\s*(\d\S*)\s*$";
 
-pub const SUBMIT_PLACEHOLDERS: [&str; 10] = [
+pub(crate) const SUBMIT_PLACEHOLDERS: [&str; 10] = [
     "script",
     "name",
     "nodes",

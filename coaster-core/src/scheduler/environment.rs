@@ -17,7 +17,7 @@ const CLUSTER_NAMES: &str = "SLURM_CONF SLURM_CONF_SERVER SLURM_JWT PBS_CONF_FIL
     SGE_CLUSTER_NAME";
 
 /// The scheduler of the job that this process runs in.
-pub fn current_job() -> Option<SchedulerKind> {
+pub(crate) fn current_job() -> Option<SchedulerKind> {
     let signs = [
         ("SLURM_JOB_ID", SchedulerKind::Slurm),
         ("PBS_NP", SchedulerKind::Torque),
@@ -29,7 +29,7 @@ pub fn current_job() -> Option<SchedulerKind> {
     signs.into_iter().find(|(name, _)| std::env::var_os(name).is_some()).map(|(_, kind)| kind)
 }
 
-pub fn is_job_variable(name: &str, is_inside_job: bool) -> bool {
+pub(crate) fn is_job_variable(name: &str, is_inside_job: bool) -> bool {
     let is_in = |names: &str| names.split(' ').any(|other| other == name);
     // Outside a job, a name as plain as QUEUE is the user's own.
     (is_inside_job && is_in(JOB_NAMES))

@@ -10,7 +10,7 @@ const NODE: &str = r#"/bin/bash "$node_script" "$pilot" "$deadline""#;
 const THIS_NODE: &str = r#". "$node_script" "$pilot" "$deadline""#;
 
 /// Shell text that reads the current job's nodes into `hosts`, and their cores into `cores`.
-pub fn read_grant(kind: SchedulerKind) -> String {
+pub(crate) fn read_grant(kind: SchedulerKind) -> String {
     let read = match kind {
         // The counts are written like `8(x2),3`.
         SchedulerKind::Slurm => {

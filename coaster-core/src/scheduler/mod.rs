@@ -15,10 +15,11 @@ mod tests;
 use std::collections::HashMap;
 use std::time::Duration;
 
-pub use custom::SUBMIT_PLACEHOLDERS;
-pub use environment::{current_job, is_job_variable};
-pub use launcher::read_grant;
-pub use script::{Paths, here_script, job_script, node_script, parse_log};
+pub(crate) use custom::SUBMIT_PLACEHOLDERS;
+pub(crate) use environment::{current_job, is_job_variable};
+pub(crate) use launcher::read_grant;
+pub use script::{Paths, job_script, parse_log};
+pub(crate) use script::{here_script, node_script};
 
 use crate::engine::{JobRef, Listing, Order, Poll, Refusal, RefusalKind};
 use crate::problem::Problem;
@@ -95,7 +96,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn is_used_by(&self, site: &Site) -> bool {
+    pub(crate) fn is_used_by(&self, site: &Site) -> bool {
         match &site.queue {
             Some(names) => names.split([',', '@']).next() == Some(&self.name),
             None => self.is_default,

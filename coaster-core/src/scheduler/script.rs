@@ -26,12 +26,12 @@ pub struct Paths {
 }
 
 impl Paths {
-    pub fn worker_command(&self, site: &Site) -> String {
+    pub(crate) fn worker_command(&self, site: &Site) -> String {
         let (worker, access) = (quote_all(&self.worker), quote(&self.access));
         format!("{worker} --access {access} --orphan-timeout {}", site.orphan_timeout.0.as_secs())
     }
 
-    pub fn node_script(&self, site: &Site) -> String {
+    pub(crate) fn node_script(&self, site: &Site) -> String {
         format!("{}/{}.node.sh", self.pilots, site.name)
     }
 }
@@ -55,7 +55,7 @@ pub fn job_script(scheduler: &dyn Scheduler, request: &Request, paths: &Paths) -
 }
 
 /// Starts workers in the job, of scheduler `kind`, that Coaster runs in. Takes the pilot's id.
-pub fn here_script(site: &Site, kind: SchedulerKind, paths: &Paths) -> String {
+pub(crate) fn here_script(site: &Site, kind: SchedulerKind, paths: &Paths) -> String {
     let deadline = "$((${SLURM_JOB_END_TIME:-0} - 30)); ((deadline > 0)) || deadline=0";
     "#!/bin/bash\n".to_owned() + &body(site, paths, "$1", deadline, &launch(site, kind, None))
 }
@@ -97,7 +97,7 @@ fn option_name(directive: &str) -> &str {
 
 /// Takes the pilot's id and deadline, the node's name and cores, and all nodes' cores. Some
 /// launchers drop an empty argument, so 0 stands for one that is unknown.
-pub fn node_script(site: &Site, paths: &Paths) -> String {
+pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
     let mut script = "#!/bin/bash\n".to_owned();
     script += "coaster_options=(--pilot \"$1\")\n";
     script += "coaster_pass() { [ \"${2:-0}\" = 0 ] || coaster_options+=(\"$1\" \"$2\"); }\n";

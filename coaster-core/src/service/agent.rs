@@ -38,7 +38,7 @@ struct Job {
 }
 
 /// Where a run's pilots find things when they share its file system.
-pub fn paths_for(dir: &RunDir) -> Result<Paths> {
+pub(crate) fn paths_for(dir: &RunDir) -> Result<Paths> {
     let text = |path: &Path| {
         let problem = || Problem::new("pilot scripts need a path in UTF-8").at(path.display());
         path.to_str().map(str::to_owned).ok_or_else(problem)
@@ -94,7 +94,7 @@ impl Agent {
         Ok(offer)
     }
 
-    pub fn adopt(&self, Survey { site, queue, .. }: Survey) -> Result<Offer> {
+    pub(crate) fn adopt(&self, Survey { site, queue, .. }: Survey) -> Result<Offer> {
         let offer = site.offer(&queue.facts)?;
         self.site.replace(Rc::new(site));
         self.cores.set(offer.cores.or(Some(1)));
@@ -111,7 +111,7 @@ impl Agent {
     }
 
     /// What the user runs on each node of a manual site.
-    pub fn manual_hint(&self) -> Option<String> {
+    pub(crate) fn manual_hint(&self) -> Option<String> {
         let site = Some(self.site()).filter(|site| site.scheduler == SchedulerKind::Manual)?;
         let worker = format!("{} --site {}", self.paths.worker_command(&site), quote(&site.name));
         let command = [&site.setup[..], &[worker]].concat().join(" && ");

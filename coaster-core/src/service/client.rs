@@ -10,7 +10,7 @@ use coaster_worker::protocol::TaskId;
 use rustix::process::{Pid, test_kill_process};
 
 use super::ownership::STALE;
-use super::requests::{Answer, Query, Request};
+use super::requests::{Answer, Query, Request, RunState};
 use crate::problem::{Problem, Result};
 use crate::store::{Row, RunDir, Store};
 use crate::task::{Demands, NewTask, Origin};
@@ -19,7 +19,8 @@ const PAUSE: Duration = Duration::from_millis(50);
 /// A core that has ended still owns its run while a slow reader takes its output.
 const PRINTING_PATIENCE: Duration = Duration::from_secs(3);
 
-pub const UNANSWERED: &str = "the service ended before it answered, and may have stored more";
+pub(crate) const UNANSWERED: &str =
+    "the service ended before it answered, and may have stored more";
 
 pub struct Run {
     pub dir: RunDir,
@@ -37,7 +38,7 @@ impl Run {
         Ok(Run { dir, way })
     }
 
-    pub fn is_live(&self) -> bool {
+    pub(crate) fn is_live(&self) -> bool {
         matches!(self.way, Way::Live(_))
     }
 
@@ -46,7 +47,7 @@ impl Run {
     }
 
     /// Returns how many of them were unfinished.
-    pub async fn cancel_tasks(&mut self, ids: Vec<TaskId>) -> Result<usize> {
+    pub(crate) async fn cancel_tasks(&mut self, ids: Vec<TaskId>) -> Result<usize> {
         match self.request(Request::CancelTasks(ids)).await? {
             Answer::Unfinished(tasks) => Ok(tasks.len()),
             _ => Err(Answer::unexpected()),
@@ -59,10 +60,14 @@ impl Run {
         self.await_end().await
     }
 
-    /// Returns when the run has ended.
-    pub async fn stop(&mut self, drains: bool) -> Result<()> {
+    /// Returns when the run has ended, and says how.
+    pub async fn stop(&mut self, drains: bool) -> Result<RunState> {
         self.request(Request::Stop { drains }).await?;
-        self.await_end().await
+        self.await_end().await?;
+        match self.ask(Query::Status).await? {
+            Answer::Status(status) => Ok(status.state),
+            _ => Err(Answer::unexpected()),
+        }
     }
 
     /// Until the owner has let go, so that the run can be resumed at once.
@@ -73,7 +78,7 @@ impl Run {
             && ended.is_none_or(|ended: Instant| ended.elapsed() < PRINTING_PATIENCE)
         {
             tokio::time::sleep((began.elapsed() / 10).clamp(PAUSE / 5, 10 * PAUSE)).await;
-            if !matches!(self.ask(Query::Status).await?, Answer::Status(status) if status.state == super::RunState::Running)
+            if !matches!(self.ask(Query::Status).await?, Answer::Status(status) if status.state == RunState::Running)
             {
                 ended.get_or_insert_with(Instant::now);
             }
@@ -151,7 +156,7 @@ impl Run {
 }
 
 impl Answer {
-    pub fn unexpected() -> Problem {
+    pub(crate) fn unexpected() -> Problem {
         Problem::new("the run's core answered another question")
     }
 }
@@ -185,7 +190,7 @@ impl Way {
     }
 }
 
-pub fn living_owner(dir: &RunDir) -> Result<Option<Owner>> {
+pub(crate) fn living_owner(dir: &RunDir) -> Result<Option<Owner>> {
     let access = dir.access();
     // A run that was copied without its private folder can still be read.
     if !access.0.exists() || access.newest()?.is_none() {

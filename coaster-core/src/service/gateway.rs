@@ -95,7 +95,7 @@ impl Gateway {
     }
 
     /// The scripts and commands of these orders.
-    pub async fn describe(&self, orders: Vec<Order>) -> String {
+    pub(crate) async fn describe(&self, orders: Vec<Order>) -> String {
         match self.call(Call::Describe(orders)).await {
             Response::Described(text) => text,
             _ => String::new(),
@@ -103,7 +103,7 @@ impl Gateway {
     }
 
     /// Lets a remote site's relay clear up and go.
-    pub async fn dismiss(&self, keeps_logs: bool) {
+    pub(crate) async fn dismiss(&self, keeps_logs: bool) {
         if let Gateway::Far(remote) = self {
             remote.dismiss(keeps_logs).await;
         }

@@ -19,23 +19,25 @@ mod survey;
 
 use std::time::Duration;
 
-pub use agent::{Agent, paths_for};
-pub use client::{Run, UNANSWERED, living_owner};
+pub(crate) use agent::{Agent, paths_for};
+pub use client::Run;
+pub(crate) use client::{UNANSWERED, living_owner};
 use coaster_worker::files::Shelf;
 use coaster_worker::protocol::{ToWorker, WorkerId};
 use connections::{Budget, Connections, Reception, Traffic};
 use gateway::Call;
-pub use gateway::Gateway;
+pub(crate) use gateway::Gateway;
 pub use offer::offer_of;
-pub use ownership::Ownership;
+pub(crate) use ownership::Ownership;
 pub use process::is_on_path;
 pub use remote::Remote;
-pub use requests::{Answer, Query, RunState, RunStatus};
+pub(crate) use requests::{Answer, Query, RunState, RunStatus};
 use requests::{Reply, Request};
 use staging::Stager;
 use storage::Job;
-pub use storage::Storage;
-pub use survey::{Survey, installed_scheduler, is_missing, survey};
+pub(crate) use storage::Storage;
+pub use survey::is_missing;
+pub(crate) use survey::{Survey, installed_scheduler, survey};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -165,7 +167,7 @@ impl Service {
         })
     }
 
-    pub fn storage(&self) -> Storage {
+    pub(crate) fn storage(&self) -> Storage {
         self.storage.clone()
     }
 
@@ -197,7 +199,7 @@ impl Service {
         }
     }
 
-    pub async fn close(self) -> Result<()> {
+    pub(crate) async fn close(self) -> Result<()> {
         let closed = self.storage.close().await;
         if !matches!(self.ending, Some(Ending::Left(_))) {
             let keeps_logs = matches!(self.ending, Some(Ending::Stopped(_)));

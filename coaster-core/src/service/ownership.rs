@@ -32,7 +32,7 @@ pub struct Ownership {
 }
 
 impl Ownership {
-    pub fn check_vacant(dir: &RunDir) -> Result<()> {
+    pub(crate) fn check_vacant(dir: &RunDir) -> Result<()> {
         let Some(Owner { pid, host, .. }) = living_owner(dir)? else { return Ok(()) };
         let remedy = match host == host_name() {
             true => "end that first, with `coaster stop --drain` or SIGTERM",
@@ -46,7 +46,7 @@ impl Ownership {
     }
 
     /// Takes the next number, unless the last owner lives. Of two that try at once, one fails.
-    pub fn claim(dir: &RunDir, sites: &[Site]) -> Result<Ownership> {
+    pub(crate) fn claim(dir: &RunDir, sites: &[Site]) -> Result<Ownership> {
         let access = dir.access();
         let number = access.newest()?.unwrap_or(0) + 1;
         Ownership::check_vacant(dir)?;
@@ -96,7 +96,7 @@ impl Ownership {
         }
     }
 
-    pub fn check_not_superseded(&self) {
+    pub(crate) fn check_not_superseded(&self) {
         if self.fence().successor.exists() {
             abdicate();
         }

@@ -34,6 +34,7 @@ pub(super) enum Job {
     },
     Find(WorkerId, Vec<TaskId>),
     Add(Arc<Origin>, Vec<NewTask>, oneshot::Sender<Result<TaskId>>),
+    EndOfStdin,
     CloseInput,
     /// Sees only what is on disk.
     Visit(Visit),
@@ -43,7 +44,7 @@ pub(super) enum Job {
 }
 
 #[derive(Clone)]
-pub struct Storage(mpsc::Sender<Vec<Job>>);
+pub(crate) struct Storage(mpsc::Sender<Vec<Job>>);
 
 impl Storage {
     pub(super) fn start(store: Store, handle: Handle, fence: Fence) -> Result<Storage> {
@@ -70,7 +71,7 @@ impl Storage {
     }
 
     /// Adds tasks and tells the engine. Returns the first one's id.
-    pub async fn add(&self, origin: Arc<Origin>, tasks: Vec<NewTask>) -> Result<TaskId> {
+    pub(crate) async fn add(&self, origin: Arc<Origin>, tasks: Vec<NewTask>) -> Result<TaskId> {
         let (sender, receiver) = oneshot::channel();
         self.send(vec![Job::Add(origin, tasks, sender)]);
         receiver.await?
@@ -83,13 +84,17 @@ impl Storage {
         receiver.await?
     }
 
+    pub(crate) fn note_end_of_stdin(&self) {
+        self.send(vec![Job::EndOfStdin]);
+    }
+
     /// Refuses all later tasks, and tells the engine.
-    pub fn close_input(&self) {
+    pub(crate) fn close_input(&self) {
         self.send(vec![Job::CloseInput]);
     }
 
     /// Blocks, so it is for other threads than the service's.
-    pub fn read<T: Send + 'static>(
+    pub(crate) fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Store) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -192,10 +197,12 @@ impl Keeper {
                 self.commit_within(GROUP_COMMIT);
                 let _ = done.send(first);
             }
-            Job::CloseInput => {
-                self.is_input_closed = true;
+            Job::EndOfStdin => {
                 self.attempt(|store| store.set_meta("awaits_stdin", &false));
                 self.commit_within(GROUP_COMMIT);
+            }
+            Job::CloseInput => {
+                self.is_input_closed = true;
                 self.handle.send(Event::InputClosed);
             }
             Job::Visit(visit) => {

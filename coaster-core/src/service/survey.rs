@@ -9,7 +9,7 @@ use crate::scheduler::{self, Queue, Scheduler, current_job, read_grant};
 use crate::site::{Facts, SchedulerKind, Site};
 
 #[derive(Default)]
-pub struct Survey {
+pub(crate) struct Survey {
     /// With what the user left to us filled in.
     pub site: Site,
     /// The one that the site's jobs will go to, as far as it is known.
@@ -17,7 +17,7 @@ pub struct Survey {
     pub queues: Vec<Queue>,
 }
 
-pub fn installed_scheduler() -> Option<SchedulerKind> {
+pub(crate) fn installed_scheduler() -> Option<SchedulerKind> {
     // Slurm often comes with a `qsub` of its own, so it is first.
     let signs = [
         ("sbatch", SchedulerKind::Slurm),
@@ -32,18 +32,19 @@ pub fn is_missing(site: &Site) -> bool {
     scheduler::named(site.scheduler).is_some_and(|scheduler| !is_on_path(&scheduler.program(site)))
 }
 
-pub async fn survey(site: &Site) -> Result<Survey> {
+pub(crate) async fn survey(site: &Site) -> Result<Survey> {
     let facts = match (scheduler::named(site.scheduler), site.scheduler) {
         (Some(scheduler), _) => return ask_scheduler(scheduler, site).await,
         (None, SchedulerKind::Local) => this_machine(),
         (None, SchedulerKind::Here) => this_job().await?,
         (None, _) => Facts::default(),
     };
-    Ok(Survey {
-        site: site.clone(),
-        queue: Queue { facts, ..Queue::default() },
-        queues: Vec::new(),
-    })
+    checked(site.clone(), Queue { facts, ..Queue::default() }, Vec::new())
+}
+
+/// Only now is the scheduler known for sure, on which the other keys depend.
+fn checked(site: Site, queue: Queue, queues: Vec<Queue>) -> Result<Survey> {
+    site.problems().into_iter().reduce(Problem::and).map_or(Ok(Survey { site, queue, queues }), Err)
 }
 
 async fn ask_scheduler(scheduler: &dyn Scheduler, site: &Site) -> Result<Survey> {
@@ -79,7 +80,7 @@ async fn ask_scheduler(scheduler: &dyn Scheduler, site: &Site) -> Result<Survey>
         scheduler.settle(&mut site, &mut queue, replies).map(|()| (site, queue))
     });
     let (site, queue) = settled.await.map_err(Problem::new)?;
-    site.problems().into_iter().reduce(Problem::and).map_or(Ok(Survey { site, queue, queues }), Err)
+    checked(site, queue, queues)
 }
 
 fn this_machine() -> Facts {

@@ -14,8 +14,9 @@ use std::time::Duration;
 pub use file::read;
 pub use node::{Facts, Offer};
 use serde::{Deserialize, Serialize};
-pub use settings::{Import, Settings};
-pub use words::{Allocation, Launcher, Ports, RequestStyle, SchedulerKind, Staging};
+pub use settings::Settings;
+pub use words::{Allocation, SchedulerKind, Staging};
+pub(crate) use words::{Launcher, Ports, RequestStyle};
 
 use crate::units::{Bytes, Span};
 

@@ -90,7 +90,7 @@ impl Settings {
     }
 
     /// A remote site that names no scheduler uses the one that is found there.
-    pub fn leaves_scheduler_open(&self) -> bool {
+    pub(crate) fn leaves_scheduler_open(&self) -> bool {
         self.keys.contains_key("ssh") && !self.keys.contains_key("scheduler")
     }
 

@@ -17,15 +17,16 @@ use std::cell::RefCell;
 use std::fs::{File, OpenOptions};
 use std::path::Path;
 
-pub use output::{Cursor, Page};
-pub use printing::{PrintOrder, Selection};
+pub use output::Cursor;
+pub(crate) use output::Page;
+pub(crate) use printing::{PrintOrder, Selection};
 pub use rows::Row;
 pub use run_dir::RunDir;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use tasks::Added;
-pub use usage::Stint;
+pub(crate) use usage::Stint;
 
 use crate::engine::{Config, Ending, State, Tally};
 use crate::problem::{At, Problem, Result};
@@ -150,7 +151,7 @@ impl Store {
         })
     }
 
-    pub fn has_uncommitted(&self) -> bool {
+    pub(crate) fn has_uncommitted(&self) -> bool {
         !self.db.is_autocommit()
     }
 
@@ -165,7 +166,7 @@ impl Store {
     }
 
     /// Leaves one plain file that any SQLite tool opens.
-    pub fn close(mut self) -> Result<()> {
+    pub(crate) fn close(mut self) -> Result<()> {
         self.keep_overflow(false);
         self.commit()?;
         // Any other mode would write a journal that a kill could leave for readers to trip on.
@@ -179,13 +180,13 @@ impl Store {
         Ok(())
     }
 
-    pub fn meta<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+    pub(crate) fn meta<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let mut select = self.db.prepare_cached("SELECT value FROM meta WHERE key = ?")?;
         let json: Option<String> = select.query_one([key], |row| row.get(0)).optional()?;
         Ok(json.map(|json| serde_json::from_str(&json)).transpose()?)
     }
 
-    pub fn set_meta(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
+    pub(crate) fn set_meta(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
         self.begin()?;
         let mut replace = self.db.prepare_cached("REPLACE INTO meta VALUES (?, ?)")?;
         replace.execute([key, &serde_json::to_string(value)?])?;

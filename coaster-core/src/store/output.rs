@@ -96,7 +96,7 @@ fn number(stream: Stream) -> u8 {
 
 impl Store {
     /// Whether someone will print what the log does not keep. What waits for that now is dropped.
-    pub fn keep_overflow(&self, is_wanted: bool) {
+    pub(crate) fn keep_overflow(&self, is_wanted: bool) {
         let _ = fs::remove_dir_all(self.dir.overflow());
         self.overflows.replace(is_wanted.then(Overflows::new));
     }

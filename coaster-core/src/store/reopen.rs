@@ -15,7 +15,7 @@ const PAGE_ROWS: i64 = 4096;
 
 impl Store {
     /// Reads the whole run, and fails if any of it is damaged.
-    pub fn verify(&self) -> Result<()> {
+    pub(crate) fn verify(&self) -> Result<()> {
         let check = || -> Result<_> {
             let verdict: String =
                 self.db.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
@@ -60,13 +60,13 @@ impl Store {
     }
 
     /// The sites where pilots or workers may still be alive.
-    pub fn sites_in_use(&self) -> Result<Vec<String>> {
+    pub(crate) fn sites_in_use(&self) -> Result<Vec<String>> {
         let select = "SELECT site FROM pilots WHERE ended ISNULL UNION SELECT site FROM workers WHERE departed ISNULL";
         self.all(select, |row| Ok(row.get(0)?))
     }
 
     /// Queues the failed tasks again, with all their retries.
-    pub fn forget_failures(&mut self) -> Result<()> {
+    pub(crate) fn forget_failures(&mut self) -> Result<()> {
         self.begin()?;
         self.db.execute_batch(
             "REPLACE INTO histories SELECT task, attempts, 0, 0 FROM results WHERE state = 'failed';
@@ -77,8 +77,19 @@ impl Store {
         Ok(())
     }
 
+    pub(crate) fn cancel_unfinished(&mut self) -> Result<()> {
+        self.begin()?;
+        self.db.execute_batch(
+            "INSERT OR IGNORE INTO results (task, state, attempts)
+             SELECT id, 'cancelled', ifnull(attempts, 0) FROM tasks LEFT JOIN histories ON task = id",
+        )?;
+        self.tally =
+            Tally { queued: 0, cancelled: self.tally.cancelled + self.tally.queued, ..self.tally };
+        Ok(())
+    }
+
     /// Applies `changes` to every unfinished task, shows each to `visit`, and counts them.
-    pub fn reopen(
+    pub(crate) fn reopen(
         &mut self,
         changes: &Wants,
         mut visit: impl FnMut(&Wants, TaskId),

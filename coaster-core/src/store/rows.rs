@@ -33,7 +33,7 @@ pub struct Row {
 
 impl Row {
     /// Adds what only the engine knows.
-    pub fn mark_running(&mut self, task: RunningTask) {
+    pub(crate) fn mark_running(&mut self, task: RunningTask) {
         (self.state, self.attempts, self.started) =
             (State::Running, task.attempts, Some(task.started));
         (self.site, self.host) = (Some(task.site), Some(task.host));

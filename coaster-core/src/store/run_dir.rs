@@ -87,7 +87,7 @@ impl RunDir {
     }
 
     /// A run may have been copied without its private folders.
-    pub fn make_folders(&self) -> Result<()> {
+    pub(crate) fn make_folders(&self) -> Result<()> {
         let make = |path: &PathBuf| {
             DirBuilder::new().recursive(true).mode(0o700).create(path).at(path.display())
         };
@@ -95,7 +95,7 @@ impl RunDir {
     }
 
     /// Takes back a run that never started.
-    pub fn discard(&self) {
+    pub(crate) fn discard(&self) {
         let _ = [self.database(), self.output_log()].map(fs::remove_file);
         let _ = [self.access().0, self.pilots()].map(fs::remove_dir_all);
         if self.shown.starts_with(RUNS) {
@@ -107,11 +107,11 @@ impl RunDir {
         &self.path
     }
 
-    pub fn database(&self) -> PathBuf {
+    pub(crate) fn database(&self) -> PathBuf {
         self.path.join("run.db")
     }
 
-    pub fn output_log(&self) -> PathBuf {
+    pub(crate) fn output_log(&self) -> PathBuf {
         self.path.join("output.log")
     }
 

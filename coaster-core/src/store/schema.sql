@@ -1,6 +1,7 @@
 -- Format 1. Every later release must open it: add to it, or migrate it with a test.
 
--- JSON values: `run`, `invocation`, `tally`, `awaits_stdin`, and `ending` once there is one.
+-- JSON values: `run`, `invocation`, `tally`, and perhaps `core_env`, `awaits_stdin`, `is_service`
+-- and `ending`.
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
 -- `env` is NAME=value, each ended by NUL. `defaults` is JSON, for what tasks leave unsaid.

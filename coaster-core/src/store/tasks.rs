@@ -117,7 +117,7 @@ impl Store {
     }
 
     /// The tasks' shapes, unless they are past a limit. Such a refusal does the store no harm.
-    pub fn admit(&mut self, origin: &Origin, tasks: &[NewTask]) -> Result<Vec<ShapeId>> {
+    pub(crate) fn admit(&mut self, origin: &Origin, tasks: &[NewTask]) -> Result<Vec<ShapeId>> {
         self.begin()?;
         if self.tally.total() + tasks.len() as u64 > MAX_TASKS.into() {
             return Err(task::too_many());

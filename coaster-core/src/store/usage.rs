@@ -15,14 +15,14 @@ pub struct Stint {
     pub has_failed: bool,
 }
 
-pub struct Cause {
+pub(crate) struct Cause {
     pub error: String,
     pub count: u32,
     pub first: TaskId,
 }
 
 impl Store {
-    pub fn each_stint(&self, mut visit: impl FnMut(Stint)) -> Result<()> {
+    pub(crate) fn each_stint(&self, mut visit: impl FnMut(Stint)) -> Result<()> {
         let cores =
             self.all("SELECT shape ->> 'cores' FROM shapes ORDER BY id", |row| Ok(row.get(0)?))?;
         let mut select = self.db.prepare(
@@ -39,7 +39,7 @@ impl Store {
     }
 
     /// The commonest first.
-    pub fn causes(&self, most: usize) -> Result<Vec<Cause>> {
+    pub(crate) fn causes(&self, most: usize) -> Result<Vec<Cause>> {
         let select = format!(
             "SELECT ifnull(error, ''), count(*), min(task) FROM results WHERE state = 'failed' GROUP BY 1 ORDER BY 2 DESC, 3 LIMIT {most}"
         );
@@ -48,7 +48,7 @@ impl Store {
         })
     }
 
-    pub fn last_end(&self) -> Result<Option<f64>> {
+    pub(crate) fn last_end(&self) -> Result<Option<f64>> {
         Ok(self.db.query_one("SELECT max(ended) FROM results", [], |row| row.get(0))?)
     }
 }

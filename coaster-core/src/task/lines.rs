@@ -3,12 +3,36 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use bstr::{BString, ByteSlice};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::MAX_LINE;
 use crate::problem::{At, Problem, Result};
 use crate::text::decoded;
+
+static WAS_SIGNALLED: OnceLock<Arc<AtomicBool>> = OnceLock::new();
+
+/// A signal that we survive may kill the writer of our stdin in mid-line, and half of
+/// `rm -r data/tmp` must not run. Returns the flag that tells of one.
+pub(crate) fn beware_of_signals() -> io::Result<&'static AtomicBool> {
+    let flag = WAS_SIGNALLED.get_or_init(Arc::default);
+    for signal in [SIGHUP, SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, flag.clone())?;
+    }
+    Ok(flag)
+}
+
+fn was_cut_short(line: &[u8]) -> bool {
+    WAS_SIGNALLED.get().filter(|_| !line.ends_with(b"\n")).is_some_and(|flag| {
+        // The writer's death may reach us before the signal does.
+        std::thread::sleep(Duration::from_millis(100));
+        flag.load(Ordering::SeqCst)
+    })
+}
 
 pub(super) struct Lines {
     reader: BufReader<Box<dyn Read + Send>>,
@@ -43,6 +67,9 @@ impl Lines {
         let read = self.reader.by_ref().take(MAX_LINE as u64 + 2).read_until(b'\n', &mut line);
         if read.map_err(|error| Problem::new(error).remedy("give a readable text file"))? == 0 {
             return Ok(None);
+        }
+        if was_cut_short(&line) {
+            return Err(Problem::new("a signal ended the input in the middle of this line"));
         }
         while line.pop_if(|byte| b"\r\n".contains(byte)).is_some() {}
         if line.len() > MAX_LINE {

@@ -10,16 +10,17 @@ use std::time::Duration;
 
 use coaster_worker::files::{as_path, stays_inside};
 use coaster_worker::protocol::{Command, Files, Program, Size};
-pub use samples::{Demands, Samples};
+pub(crate) use lines::beware_of_signals;
+pub(crate) use samples::{Demands, Samples};
 use serde::{Deserialize, Serialize};
 pub use source::{Source, Tasks};
 
 use crate::problem::{Problem, Result};
 
 /// Linux refuses a longer argument, and a shell line is one argument to bash.
-pub const MAX_WORD: usize = 128 * 1024 - 1;
-pub const MAX_LINE: usize = 1 << 20;
-pub const MAX_TASKS: u32 = 100_000_000;
+pub(crate) const MAX_WORD: usize = 128 * 1024 - 1;
+pub(crate) const MAX_LINE: usize = 1 << 20;
+pub(crate) const MAX_TASKS: u32 = 100_000_000;
 
 /// What a task asks for. Absent values come from the command line, then from the defaults.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -109,10 +110,10 @@ pub struct Shape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ShapeId(pub u32);
 
-pub const MAX_SHAPES: usize = 4096;
+pub(crate) const MAX_SHAPES: usize = 4096;
 
 /// Two buckets for each doubling, from 1.
-pub fn bucket(amount: f64) -> u8 {
+pub(crate) fn bucket(amount: f64) -> u8 {
     (amount.max(1.0).log2() * 2.0).ceil() as u8 + 1
 }
 
@@ -147,7 +148,7 @@ impl NewTask {
 }
 
 impl NewTask {
-    pub fn with_files(mut self, files: Files) -> Result<NewTask> {
+    pub(crate) fn with_files(mut self, files: Files) -> Result<NewTask> {
         if let Some(path) = files
             .inputs
             .iter()
@@ -164,7 +165,7 @@ impl NewTask {
     }
 }
 
-pub fn too_many() -> Problem {
+pub(crate) fn too_many() -> Problem {
     Problem::new("there are more tasks than the limit of 100 million in one run")
         .remedy("split the work into several runs, or give each task more of it")
 }

@@ -16,13 +16,13 @@ struct Sample {
 
 /// For each shape, the tasks with the most memory and the most time.
 #[derive(Default)]
-pub struct Samples {
+pub(crate) struct Samples {
     largest: FxHashMap<Shape, [Sample; 2]>,
     last: Option<Wants>,
 }
 
 impl Samples {
-    pub fn add(&mut self, wants: &Wants, line: u64) {
+    pub(crate) fn add(&mut self, wants: &Wants, line: u64) {
         if self.last.as_ref() == Some(wants) {
             return;
         }
@@ -38,7 +38,7 @@ impl Samples {
     }
 
     /// `origin` names the tasks' source, before a line's number.
-    pub fn finish(self, origin: &str) -> Demands {
+    pub(crate) fn finish(self, origin: &str) -> Demands {
         let mut samples: Vec<Sample> = self.largest.into_values().flatten().collect();
         samples.sort_by_key(|sample| sample.line);
         Demands { origin: origin.to_owned(), samples }

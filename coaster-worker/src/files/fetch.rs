@@ -2,7 +2,7 @@
 //! up, so that heartbeats and small tasks pass a large file.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
@@ -32,6 +32,8 @@ pub struct Fetcher<P> {
 
 struct State<P> {
     asked: BTreeMap<u64, Asked<P>>,
+    /// A download that was waiting for the window must not ask these, and so keep its share.
+    gone: BTreeSet<P>,
     last_id: u64,
     window: usize,
     quickest: Duration,
@@ -45,7 +47,7 @@ struct Asked<P> {
     answer: oneshot::Sender<Result<BString>>,
 }
 
-impl<P: Copy + PartialEq> Fetcher<P> {
+impl<P: Copy + Ord> Fetcher<P> {
     pub fn new(send: impl Fn(P, Transfer) + 'static) -> Self {
         Fetcher {
             send: Box::new(send),
@@ -54,6 +56,7 @@ impl<P: Copy + PartialEq> Fetcher<P> {
             // An answer that was meant for an earlier process must match no request.
             state: RefCell::new(State {
                 asked: BTreeMap::new(),
+                gone: BTreeSet::new(),
                 last_id: fastrand::u64(..1 << 62),
                 window: SMALLEST_WINDOW,
                 quickest: Duration::MAX,
@@ -101,6 +104,7 @@ impl<P: Copy + PartialEq> Fetcher<P> {
         let (answer, answered) = oneshot::channel();
         if let Ok(share) =
             self.window.clone().acquire_many_owned(PIECE.min(blob.size - offset) as u32).await
+            && !self.state.borrow().gone.contains(&peer)
         {
             let mut state = self.state.borrow_mut();
             state.last_id += 1;
@@ -145,6 +149,30 @@ impl<P: Copy + PartialEq> Fetcher<P> {
     }
 
     pub fn give_up(&self, peer: P) {
-        self.state.borrow_mut().asked.retain(|_, asked| asked.peer != peer);
+        let mut state = self.state.borrow_mut();
+        state.gone.insert(peer);
+        state.asked.retain(|_, asked| asked.peer != peer);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::files::Shelf;
+
+    #[tokio::test]
+    async fn a_peer_that_goes_in_mid_download_leaves_the_window_to_the_others() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("big"), vec![0; 1 << 20]).unwrap();
+        let mut listed = Shelf::new().unwrap().list(folder.path(), &["big".into()]).unwrap();
+        let blob = listed.pop().unwrap().content.unwrap();
+        let (asks, mut asked) = tokio::sync::mpsc::unbounded_channel();
+        let fetcher = Fetcher::new(move |peer: u8, _| asks.send(peer).unwrap());
+        let copy = folder.path().join("copy");
+        let (download, ()) = tokio::join!(fetcher.download(1, &blob, &copy, drop), async {
+            fetcher.give_up(asked.recv().await.unwrap());
+        });
+        assert_eq!(download.unwrap_err(), "the other end has gone");
+        assert_eq!(fetcher.window.available_permits(), SMALLEST_WINDOW);
     }
 }

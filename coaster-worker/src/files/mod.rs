@@ -47,7 +47,7 @@ pub enum Transfer {
     Piece { id: u64, bytes: Result<BString> },
 }
 
-pub fn total_size(entries: &[Entry]) -> u64 {
+pub(crate) fn total_size(entries: &[Entry]) -> u64 {
     entries
         .iter()
         .filter_map(|entry| Some(entry.content.as_ref()?.size))

@@ -20,17 +20,15 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         }
         _ => {}
     }
-    let prefixes = subject.prefixes.borrow().clone();
     let scratch = suite.scratch.path().file_name().unwrap_or_default().to_string_lossy();
     let script = format!(
         "names={}; ours=\"$names|\"{}; {LEFTOVERS}",
-        quote(prefixes.join("|")),
+        quote(subject.prefixes.borrow().join("|")),
         quote(&scratch)
     );
     let (mut jobs, mut others) = (Vec::new(), Vec::new());
     suite.ask_until(Duration::from_secs(10), || {
-        jobs = subject.jobs("coaster-")?;
-        jobs.retain(|job| prefixes.iter().any(|prefix| job.name.starts_with(prefix)));
+        jobs = subject.our_jobs()?;
         others = subject.shell(&script)?.lines().map(String::from).collect();
         Ok(jobs.is_empty() && others.is_empty())
     })?;

@@ -249,7 +249,10 @@ impl<'a> Driver<'a> {
     /// Ends the run as Ctrl-C does, which cancels its pilots.
     pub(crate) fn end(&mut self) -> Trial<Record> {
         if self.child.try_wait()?.is_none() {
-            kill_process(Pid::from_child(&self.child), Signal::INT)?;
+            // An ssh that wants a password stops its whole group, which is in the background.
+            for signal in [Signal::INT, Signal::CONT] {
+                kill_process(Pid::from_child(&self.child), signal)?;
+            }
             self.child.wait()?;
         }
         let store = Store::read(&RunDir::at(&self.folder.join("run"))?)?;

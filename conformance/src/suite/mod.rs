@@ -7,6 +7,7 @@ pub(crate) mod pool;
 pub(crate) mod probe;
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -100,6 +101,17 @@ impl Subject {
     }
 }
 
+/// Such a directive would replace a trial's own request, and so escape the budget.
+fn refuse_uncounted(site: &Site) -> Result<()> {
+    let time = r"(^|\s)(--time[= ]|-t *\d+:)|\b(walltime|h_rt)=";
+    let nodes = r"(\b(nodes|select)=|--nodes +|-N *)([2-9]|1\d)";
+    let uncounted = regex_lite::Regex::new(&format!("{time}|{nodes}"))?;
+    site.directives.iter().find(|line| uncounted.is_match(line)).map_or(Ok(()), |line| {
+        Err(Problem::new(format!("the directive `{line}` would take the suite beyond its budget"))
+            .remedy("say that with `pilot_time`, or with `max_nodes` and `node_granularity`"))
+    })
+}
+
 pub(crate) struct Suite {
     pub(crate) subjects: Vec<Subject>,
     pub(crate) wait: Duration,
@@ -109,7 +121,7 @@ pub(crate) struct Suite {
     /// In the current directory, since the nodes must see the runs.
     pub(crate) scratch: TempDir,
     pub(crate) together: OnceCell<Trial<Parts>>,
-    _sockets: TempDir,
+    sockets: TempDir,
     budget: Cell<Cost>,
     is_interrupted: Arc<AtomicBool>,
 }
@@ -128,11 +140,12 @@ impl Suite {
             .at("cannot write in the current directory")?;
         let sockets = tempfile::tempdir()?;
         let subject = |given: Settings| {
+            refuse_uncounted(&given.site()?)?;
             let mut settings = given.clone();
             if given.keys.contains_key("ssh") {
                 // The suite's many runs share one login.
                 let path = format!("ControlPath={}/%C", sockets.path().display());
-                let sharing = ["-o", "ControlMaster=auto", "-o", &path, "-o", "ControlPersist=30"]
+                let sharing = ["-o", "ControlMaster=auto", "-o", &path, "-o", "ControlPersist=30m"]
                     .map(String::from);
                 settings.set("ssh_command", [&given.site()?.ssh_command[..], &sharing].concat())?;
                 if is_mock && !given.keys.contains_key("workdir") {
@@ -160,6 +173,8 @@ impl Suite {
             .into_iter()
             .map(|site| subject(site.clone()).at(format_args!("site {}", site.name)))
             .collect::<Result<_>>()?;
+        // It is made again after the consent, since Ctrl-C at that question would leave it.
+        let _ = std::fs::remove_dir(&scratch);
         Ok(Suite {
             subjects,
             wait,
@@ -167,7 +182,7 @@ impl Suite {
             is_selective,
             scratch,
             together: OnceCell::new(),
-            _sockets: sockets,
+            sockets,
             budget: Cell::new(budget),
             is_interrupted: Arc::default(),
         })
@@ -198,6 +213,7 @@ impl Suite {
     pub(crate) fn begin(&self, announced: Cost) -> Result<()> {
         use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
         self.budget.set(announced);
+        std::fs::create_dir_all(&self.scratch)?;
         Ok([SIGINT, SIGTERM, SIGHUP].into_iter().try_for_each(|signal| {
             signal_hook::flag::register(signal, self.is_interrupted.clone()).map(drop)
         })?)
@@ -273,5 +289,17 @@ impl Suite {
 
     pub(crate) fn direct<'a>(&self, subject: &'a Subject) -> Trial<&'a direct::Direct> {
         subject.direct.get_or_init(|| direct::run(self, subject)).as_ref().map_err(Halt::clone)
+    }
+}
+
+/// Ends the shared logins.
+impl Drop for Suite {
+    fn drop(&mut self) {
+        let has_logins = std::fs::read_dir(&self.sockets).is_ok_and(|files| files.count() > 0);
+        for Subject { site, .. } in self.subjects.iter().filter(|_| has_logins) {
+            if let (Some(host), [ssh, options @ ..]) = (&site.ssh, &site.ssh_command[..]) {
+                let _ = Command::new(ssh).args(options).args(["-O", "exit", host]).output();
+            }
+        }
     }
 }

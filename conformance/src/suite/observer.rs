@@ -94,6 +94,23 @@ impl Subject {
         Ok(jobs)
     }
 
+    /// The jobs of all the suite's runs so far.
+    pub(crate) fn our_jobs(&self) -> Trial<Vec<Job>> {
+        let (mut jobs, prefixes) = (self.jobs("coaster-")?, self.prefixes.borrow());
+        jobs.retain(|job| prefixes.iter().any(|prefix| job.name.starts_with(prefix)));
+        Ok(jobs)
+    }
+
+    /// Cancels what those runs left, and names what may still be there.
+    pub(crate) fn sweep(&self) -> Vec<String> {
+        let left =
+            self.our_jobs().and_then(|jobs| self.cancel(&jobs)).and_then(|()| self.our_jobs());
+        match left {
+            Ok(jobs) => jobs.into_iter().map(|job| job.id).collect(),
+            Err(_) => self.prefixes.borrow().iter().map(|prefix| format!("{prefix}*")).collect(),
+        }
+    }
+
     pub(crate) fn cancel(&self, jobs: &[Job]) -> Trial<()> {
         let calls = jobs.iter().map(|job| match self.site.scheduler {
             SchedulerKind::Slurm => format!("scancel {}", quote(&job.id)),

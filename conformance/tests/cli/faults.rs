@@ -111,7 +111,6 @@ fn a_name_cannot_drive_the_terminal() {
         "t.jsonl",
         r#"{"command": "false", "name": "\u001b[2J\u009b=", "cwd": "\u001b]0;x\u0007"}"#,
     );
-    let ran =
-        sandbox.sh("coaster run -j1 t.jsonl; coaster status; coaster results").says(r"\u{1b}[2J");
-    assert!(!(ran.stdout + &ran.stderr).contains(['\u{1b}', '\u{7}']));
+    let ran = sandbox.sh("coaster run -j1 t.jsonl; coaster status").says(r"\u{1b}[2J");
+    assert!(!(ran.stdout + &ran.stderr).contains(['\u{1b}', '\u{7}', '\u{9b}']));
 }

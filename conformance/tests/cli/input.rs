@@ -89,3 +89,14 @@ fn a_login_node_needs_a_site_or_a_slot_count() {
 fn no_tasks_is_a_success() {
     Sandbox::new().sh("coaster run -j1 - </dev/null").exits(0).says("0 of 0 tasks");
 }
+
+#[test]
+fn half_a_line_from_a_writer_that_a_signal_killed_is_not_run() {
+    for signal in ["INT", "HUP"] {
+        let script = format!(
+            "set -m; {{ printf 'touch first\\ntouch ha'; exec sleep 300; }} | coaster run -j1 - &
+            await '[ -e first ]'; kill -{signal} %1; wait; coaster resume; coaster results | wc -l"
+        );
+        assert_eq!(Sandbox::new().ok(&script), "1\n", "{signal}");
+    }
+}

@@ -5,6 +5,8 @@ use crate::support::{Sandbox, assert_hellos};
 /// Counts logins, notes its process and what it sends, and refuses while `locked` exists.
 const SSH: &str = r#"#!/bin/bash
 echo "$*" | grep -o BatchMode=yes >>~/logins || echo attended >>~/logins
+# As under `LogLevel QUIET`, which an option overrides.
+if [ -e ~/quiet ] && [[ $* != *LogLevel=* ]]; then exec 2>/dev/null; fi
 if [ -e ~/locked ]; then echo 'alice@head: Permission denied (publickey).' >&2; exit 255; fi
 if [ -e ~/offline ]; then echo 'ssh: connect to host head port 22: Network is unreachable' >&2; exit 255; fi
 echo $$ >~/ssh.pid; printf 'Welcome! 42 %s' "$(head -c 9000 /dev/zero | tr '\0' x)"
@@ -78,7 +80,7 @@ fn a_cut_link_is_mended_and_no_task_runs_twice() {
         await '[ $(wc -l <ran) -gt 200 ]'
         # The next login lands on another login node than the relay's.
         sed -i 's/\"host\":\"[^\"]*\"/\"host\":\"login2\"/; s/\"addresses\":[^]]*]/\"addresses\":[\"127.0.0.2\"]/' far*/.coaster/*/access/owner.1; {CUT}
-        wait $core && sort ran | uniq -d && for n in $(seq 300); do seq ${{n}}000 | cmp - out/$n; done"
+        wait $core && sort ran | uniq -d && for n in $(seq 300); do seq ${{n}}000 | cmp - out/$n || exit; done"
     );
     assert_hellos(&sandbox.on("slurm", &script).exits(0).says("connected again").stdout, 300);
     assert_eq!(sandbox.column("attempts"), [1; 300]);
@@ -89,8 +91,8 @@ fn a_refused_login_is_not_repeated_until_the_user_logs_in() {
     let sandbox = installed("");
     let script = format!(
         "coaster run -- 'touch ~/up; until [ -e ~/go ]; do sleep 0.02; done; echo once' & core=$!
-        await '[ -e up ]'; touch locked; {CUT}; await 'coaster status | grep \"coaster login --site far\"'
-        touch go; coaster login --site far && exit 7; rm locked; coaster login --site far; wait $core"
+        await '[ -e up ]'; touch locked quiet; {CUT}; await 'coaster status | grep \"coaster login --site far\"'
+        rm quiet; touch go; coaster login --site far && exit 7; rm locked; coaster login --site far; wait $core"
     );
     assert_eq!(
         sandbox
@@ -164,4 +166,12 @@ fn a_dry_run_shows_the_remote_scripts() {
         ran.stdout
     );
     assert!(sandbox.calls("sbatch").is_empty());
+}
+
+#[test]
+fn a_host_with_no_scheduler_says_so_and_takes_no_queue() {
+    let sandbox = installed("");
+    sandbox.write("../bin/my-ssh", "#!/bin/bash\nexec bash -c \"${@: -1}\"");
+    sandbox.sh("coaster run -- true").exits(0).says("no scheduler was found there");
+    sandbox.sh("coaster run --queue long -- true").exits(2).says("`queue` means nothing");
 }

@@ -75,3 +75,33 @@ fn a_restart_from_another_shell_keeps_the_submitters_environment() {
         WHO=me coaster submit --dir s --wait -- 'echo $WHO'; coaster stop s";
     assert_eq!(Sandbox::new().ok(script), "me\n");
 }
+
+#[test]
+fn a_pilot_that_an_earlier_core_queued_keeps_the_submitters_environment() {
+    let script = "WHO=first coaster serve --dir s --scheduler slurm --set 'setup=touch up; await \"[ -e go ]\"' &
+        await 'coaster status s'
+        WHO=me coaster submit --dir s -- 'echo $WHO' >/dev/null; await '[ -e up ]'; kill $!; wait
+        WHO=second coaster serve --dir s --detach >/dev/null; touch go; coaster stop s; coaster output s --task 1";
+    let sandbox = Sandbox::new();
+    assert_eq!(sandbox.on("slurm", script).exits(0).stdout, "me\n");
+    assert_eq!(sandbox.calls("sbatch").len(), 1);
+}
+
+#[test]
+fn cancelled_tasks_stay_so_when_it_is_served_again() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("coaster serve --dir s -j1 --detach; coaster submit --dir s -- 'await \"[ -e go ]\" # {}' ::: 1 2
+        coaster cancel s; touch go; coaster serve --dir s --detach; coaster submit --dir s -- true; coaster stop s");
+    let rows = json_lines(&sandbox.ok("coaster results s"));
+    let states: Vec<_> = rows.iter().map(|row| &row["state"]).collect();
+    assert_eq!(states, ["cancelled", "cancelled", "done"]);
+}
+
+#[test]
+fn stop_fails_if_the_service_dies_first() {
+    let script = "coaster serve --dir s -j1 & core=$!; await 'coaster status s'
+        coaster submit --dir s -- 'await \"[ -e go ]\"'; coaster stop s & stop=$!
+        await '! coaster submit --dir s -- true'; kill -9 $core; wait $stop; code=$?
+        touch go; coaster resume s && exit $code";
+    Sandbox::new().sh(script).exits(3).says("ended before its tasks did").says("keeps it open");
+}

@@ -15,7 +15,7 @@ fn files_and_folders_go_to_a_private_directory_and_come_back_with_their_modes() 
     });
     let script = format!(
         "mkdir -p job/tools tmp; cd job; echo 'echo made' >tools/make; chmod +x tools/make; head -c 300000 /dev/urandom >'a b'; cp 'a b' undeclared; cd
-        TMPDIR=~/tmp {COPY} t.jsonl; cd job; cmp 'a b' tree/'a b' && cmp 'a b' undeclared; cat out/deep/a; stat -c %a out/deep/a; ls -A . tree ../tmp"
+        TMPDIR=~/tmp {COPY} t.jsonl; cd job; cmp 'a b' tree/'a b' && cmp 'a b' undeclared || exit; cat out/deep/a; stat -c %a out/deep/a; ls -A . tree ../tmp"
     );
     let listed = sandbox.write("t.jsonl", task.to_string()).ok(&script).replace('\n', ",");
     assert_eq!(
@@ -31,6 +31,12 @@ fn templates_declare_files_and_an_output_is_there_when_its_task_is_done() {
         {COPY} --input {{}} --output {{.}}.out -- 'cp {{}} {{.}}.out; echo {{.}}' ::: *.in | while read -r name; do cmp \"$name\".{{in,out}} && echo same; done | uniq -c"
     );
     assert_eq!(Sandbox::new().ok(&script).trim(), "51 same");
+}
+
+#[test]
+fn a_small_input_is_a_copy_even_if_it_is_read_only() {
+    let script = format!("echo x >in; chmod a-w in; {COPY} --input in -- stat -c '%h %a' in");
+    assert_eq!(Sandbox::new().ok(&script), "1 444\n");
 }
 
 #[test]

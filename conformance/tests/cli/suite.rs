@@ -230,6 +230,29 @@ fn the_budget_is_kept() {
 }
 
 #[test]
+fn nothing_is_submitted_beyond_the_node_hours() {
+    let sandbox = Sandbox::new();
+    let suite = "coaster-conformance --scheduler slurm --yes";
+    let table = sandbox.on("slurm", &format!("{suite} --max-node-hours 0.001")).exits(3).stdout;
+    assert!(table.contains("--max-node-hours"), "{table}");
+    for directive in ["--nodes=64", "--time=48:00:00", "-N 12"] {
+        let ran = sandbox.on("slurm", &format!("{suite} --set 'directives={directive}'"));
+        ran.exits(2).says("beyond its budget");
+    }
+    assert!(sandbox.calls("sbatch").is_empty());
+}
+
+#[test]
+fn ctrl_c_clears_up_after_a_core_that_died() {
+    let script =
+        "coaster-conformance --scheduler slurm --yes --only fill & await 'squeue -h | grep PD'
+        kill -STOP $!; kill -9 $(grep -oP '\"pid\":\\K\\d+' conformance-*/*/run/access/owner.1)
+        kill -TERM $!; kill -CONT $!; wait $!; code=$?; squeue -h; exit $code";
+    let ran = Sandbox::new().on("slurm --set delays.queue_wait=1h", script);
+    assert!(ran.code != 0 && !ran.stdout.contains(" PD "), "{ran:?}");
+}
+
+#[test]
 fn a_busy_queue_is_neither_failure_nor_approval() {
     let suite = "coaster-conformance --scheduler slurm --yes --wait 1s";
     let table = Sandbox::new().on("slurm --set delays.queue_wait=1h", suite).exits(3).stdout;

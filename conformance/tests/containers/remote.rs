@@ -9,7 +9,7 @@ const INPUTS: &str =
     "mkdir in; for n in $(seq 1000); do head -c $((n * 7)) /dev/urandom >in/$n; done";
 const REVERSE: &str =
     "--input in/{} --output out/{} --range 1-1000 -- 'echo {} >>~/ran; tac in/{} >out/{}'";
-const COMPARE: &str = "for n in $(seq 1000); do tac in/$n | cmp - out/$n; done";
+const COMPARE: &str = "for n in $(seq 1000); do tac in/$n | cmp - out/$n || exit; done";
 
 #[test]
 #[ignore = "needs Docker"]

@@ -60,7 +60,7 @@ impl Model {
         self.now
     }
 
-    pub fn policy(&self) -> &Policy {
+    pub(crate) fn policy(&self) -> &Policy {
         &self.policy
     }
 
@@ -68,7 +68,7 @@ impl Model {
         &self.pool.nodes
     }
 
-    pub fn node_named(&self, name: &str) -> Option<usize> {
+    pub(crate) fn node_named(&self, name: &str) -> Option<usize> {
         self.nodes().iter().position(|node| node.spec.name == name)
     }
 
@@ -149,7 +149,7 @@ impl Model {
     }
 
     /// Whether `submit` would take the request.
-    pub fn admit(&self, request: &Request) -> Result<(), Refusal> {
+    pub(crate) fn admit(&self, request: &Request) -> Result<(), Refusal> {
         let policy = &self.policy;
         let queue = self.queue(&request.queue).ok_or(Refusal::UnknownQueue)?;
         if queue.closed {
@@ -277,7 +277,7 @@ impl Model {
     }
 
     /// Drops a job without a trace. A running one gets no event.
-    pub fn forget(&mut self, id: JobId) {
+    pub(crate) fn forget(&mut self, id: JobId) {
         self.vacate(id);
         self.jobs.remove(&id);
     }

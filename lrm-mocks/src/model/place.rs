@@ -16,7 +16,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn used_cores(&self) -> u32 {
+    pub(crate) fn used_cores(&self) -> u32 {
         self.spec.cores - self.free.cores
     }
 }

@@ -21,7 +21,7 @@ use crate::store::RunDir;
 const BUFFER: usize = 256 << 10;
 const UNUSED_PROGRAMS_LAST: Duration = Duration::from_hours(30 * 24);
 
-pub async fn attach(workdir: &Path) -> Result<()> {
+pub(crate) async fn attach(workdir: &Path) -> Result<()> {
     println!("\n{MARK}hello {VERSION}");
     let mut stdin = Reader::new(tokio::io::stdin());
     let setup: Setup = stdin.receive().await?;

@@ -14,7 +14,7 @@ use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
-pub use attach::attach;
+pub(crate) use attach::attach;
 use coaster_worker::files::{Shelf, Transfer};
 use coaster_worker::link::Reader;
 use coaster_worker::protocol::{HEARTBEAT, WorkerId};
@@ -31,17 +31,21 @@ use super::gateway::{Call, Response};
 use super::{Inbox, Input};
 use crate::engine::{Event, SiteId};
 use crate::problem::{Problem, Result};
-use crate::site::{Settings, Site};
+use crate::site::{SchedulerKind, Settings, Site};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Frames for a worker are passed on in parts of this size.
 const PART: usize = 1 << 20;
+
+const NO_SCHEDULER: &str = "no scheduler was found there, so tasks run on the host itself\n  \
+    help: let your login scripts load its module, or set scheduler = \"local\" if there is none";
 
 type Sender = mpsc::UnboundedSender<Outgoing<ToRelay>>;
 
 pub struct Remote {
     id: SiteId,
     site: Site,
+    finds_scheduler: bool,
     setup: Setup,
     inbox: Inbox,
     first_login: OnceCell<Result<()>>,
@@ -65,6 +69,7 @@ impl Remote {
         Ok(Remote {
             id,
             site: settings.site()?,
+            finds_scheduler: settings.leaves_scheduler_open(),
             setup: Setup {
                 name: format!("{run}{}", settings.name),
                 key,
@@ -82,7 +87,7 @@ impl Remote {
     }
 
     /// The one login that may prompt.
-    pub async fn log_in(self: &Rc<Self>) -> Result<()> {
+    pub(crate) async fn log_in(self: &Rc<Self>) -> Result<()> {
         let first = async || {
             let connection = self.connect(true).await.map_err(|failure| failure.problem);
             let outcome = connection.as_ref().map(drop).map_err(Problem::clone);
@@ -131,7 +136,15 @@ impl Remote {
         } else {
             drop(answer);
         }
-        answered.await.unwrap_or_else(|_| call.failed(Problem::new("the ssh connection broke")))
+        let broken = |_| call.failed(Problem::new("the ssh connection broke"));
+        let mut response = answered.await.unwrap_or_else(broken);
+        if let Response::Prepared(Ok(offer)) = &mut response
+            && self.finds_scheduler
+            && offer.scheduler == SchedulerKind::Local
+        {
+            offer.remarks.push(NO_SCHEDULER.to_owned());
+        }
+        response
     }
 
     pub(super) async fn dismiss(&self, keeps_logs: bool) {

@@ -47,14 +47,14 @@ const REFUSALS: [&str; 4] = ["permission denied", "authentication fail", "host k
 pub type Sockets = [std::os::unix::net::UnixStream; 2];
 
 pub(super) fn argv(site: &Site, is_attended: bool) -> Vec<String> {
-    let options = ["-T", "-x", "-o", "ConnectTimeout=20", "-o", "BatchMode=yes"];
+    // A configuration that silences ssh would hide a refusal, which must not be tried again.
+    let unattended = ["-o", "BatchMode=yes", "-o", "LogLevel=INFO"].iter().filter(|_| !is_attended);
+    let options = ["-T", "-x", "-o", "ConnectTimeout=20"].iter().chain(unattended);
     let script = BOOTSTRAP.replace('\n', " ").replace("MARK", MARK);
-    let options =
-        options[..if is_attended { 4 } else { 6 }].iter().map(|&option| option.to_owned());
     site.ssh_command
         .iter()
         .cloned()
-        .chain(options)
+        .chain(options.map(|&option| option.to_owned()))
         .chain(site.ssh.clone())
         .chain([format!("exec /bin/sh -c '{script}'")])
         .collect()
@@ -106,7 +106,7 @@ impl Client {
         Ok(Client { child, said, is_logging_in, listening })
     }
 
-    pub async fn last_words(&mut self) -> String {
+    pub(crate) async fn last_words(&mut self) -> String {
         let _ = timeout(Duration::from_secs(2), &mut self.listening).await;
         let said = String::from_utf8_lossy(&self.said.take()).into_owned();
         let lines: Vec<&str> =
