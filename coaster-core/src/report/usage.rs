@@ -127,3 +127,48 @@ impl Usage {
         Ok(usage)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use coaster_worker::protocol::{Size, WorkerId};
+
+    use super::*;
+    use crate::engine::{PilotRecord, Record, WorkerRecord};
+    use crate::store::{RunDir, RunRecord};
+
+    #[test]
+    fn days_without_a_core_do_not_count_as_granted() {
+        let scratch = tempfile::tempdir().unwrap();
+        let dir = RunDir::create(Some(&scratch.path().join("run"))).unwrap();
+        let mut store = Store::create(&dir, &RunRecord::default()).unwrap();
+        let (id, start, resumed) = (PilotId(1), Time::default(), Time(Duration::from_hours(72)));
+        let pilot = PilotRecord {
+            id,
+            site: "s".to_owned(),
+            first: id,
+            element: None,
+            job: None,
+            nodes: 1,
+            walltime: Some(Duration::from_hours(1)),
+            ordered: start,
+            submitted: Some(start),
+            started: Some(start),
+            ended: Some(resumed),
+        };
+        let worker = WorkerRecord {
+            id: WorkerId(1),
+            site: "s".to_owned(),
+            pilot: Some(id),
+            node: "n".to_owned(),
+            capacity: Size { slots: 2, ..Size::default() },
+            joined: start,
+            left: Some(resumed),
+        };
+        store.record(Record::Pilot(pilot)).unwrap();
+        store.record(Record::Worker(worker)).unwrap();
+        let usage = Usage::of(&store, None).unwrap();
+        assert_eq!((usage.end, usage.total.granted), (3600.0, 7200.0));
+    }
+}
