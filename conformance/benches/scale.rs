@@ -15,7 +15,8 @@ use coaster_worker::access::Access;
 use measure::{coaster, seconds, spawn_rate, spread};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-const CURVE: &str = "10000x10 100000x10 1000000x10 10000000x10 3000000x100 3000000x1000 3000000x10000 \
+const CURVE: &str = "10000x10 100000x10 1000000x10 10000000x10 \
+    3000000x10 3000000x100 3000000x1000 3000000x10000 \
     100000x10-mixed 1000000x10-mixed 1000000x1000-mixed";
 const ROUNDS: usize = 3;
 
@@ -39,7 +40,8 @@ fn megabytes(status: &str, field: &str) -> f64 {
     line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>().unwrap() / 1024.0
 }
 
-/// Tasks a second until the last is on disk, the core's peak megabytes, and the seconds of a `status` while all slots are held and at full speed.
+/// Tasks a second until the last is on disk, the core's peak megabytes, and the seconds of a
+/// `status` at full speed and while all slots are held.
 fn dispatch(directory: &Path, file: &str, tasks: u64, workers: u32) -> [f64; 4] {
     let mut run = coaster(
         directory,
