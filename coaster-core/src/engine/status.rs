@@ -128,7 +128,14 @@ impl Engine {
         if waiting.is_none() && state.running < state.slots.max(1) && self.tally.queued == 0 {
             waiting = Some("no task is waiting".to_owned());
         } else if waiting.is_none() && pilots.queued + pilots.running == 0 && state.slots == 0 {
-            waiting = Some("no waiting task calls for a pilot here".to_owned());
+            let why = if self.backlog.is_blind() {
+                "reading the tasks"
+            } else if self.is_recovering() {
+                "waiting for other sites' workers to reconnect"
+            } else {
+                "no waiting task calls for a pilot here"
+            };
+            waiting = Some(why.to_owned());
         }
         SiteStatus {
             name: state.site.name.clone(),

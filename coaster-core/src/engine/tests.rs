@@ -220,3 +220,14 @@ fn a_site_that_was_out_of_reach_orders_again_whatever_its_last_error() {
     story.engine.link_up(SiteId(0));
     assert!(story.engine.sites[0].stopped.is_none());
 }
+
+#[test]
+fn a_site_is_not_called_unneeded_before_the_tasks_are_read() {
+    let site = Settings::named("s").site().unwrap();
+    let (offer, now) = (site.offer(&Facts::default()), Time(Duration::from_secs(1000)));
+    let mut engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
+    engine.handle(now, Event::Added { shape: ShapeId(0), count: 5 });
+    engine.handle(now, Event::Surveyed(SiteId(0), offer));
+    engine.advance(now);
+    assert_eq!(engine.status().sites[0].waiting.as_deref(), Some("reading the tasks"));
+}
