@@ -55,6 +55,12 @@ proptest! {
     }
 }
 
+/// Under `-j 1` a two-node pilot idles until its walltime, and one node leaves before the other.
+#[test]
+fn a_pilot_that_lost_a_node_is_not_taken_for_a_short_grant() {
+    run(&Scenario::random(3190));
+}
+
 #[test]
 fn a_seed_gives_the_same_run_every_time() {
     for seed in 0..10 {

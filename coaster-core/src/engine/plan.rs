@@ -295,9 +295,9 @@ impl Engine {
         };
         for id in self.pilot_ids(site, is_idle) {
             let pilot = &self.pilots[&id];
-            let is_short = pilot.cores
-                < pilot.nodes_joined
-                    * self.sites[site.0].offer.as_ref().map_or(0, |o| o.node.cores);
+            let asked = self.sites[site.0].offer.as_ref().map_or(0, |offer| offer.node.cores);
+            // Nodes that have left say nothing of the grant.
+            let is_short = pilot.cores < pilot.workers.len() as u32 * asked;
             if is_useless && !pilot.has_run_task && is_short && !pilot.is_inherited {
                 let problem =
                     Problem::new(format!("pilot {id} was granted too little for any waiting task"));
