@@ -36,8 +36,11 @@ impl Sandbox {
         for folder in ["bin", "work"] {
             fs::create_dir(root.path().join(folder)).unwrap();
         }
+        // Another build, to see that a new test fails on the last release.
+        let coaster = std::env::var("COASTER_UNDER_TEST").unwrap_or(BINARY.to_owned());
         for name in ["coaster", "coaster-worker", "coaster-conformance", "lrm-mock"] {
-            std::os::unix::fs::symlink(BINARY, root.path().join("bin").join(name)).unwrap();
+            let program = if name == "coaster" { &coaster } else { BINARY };
+            std::os::unix::fs::symlink(program, root.path().join("bin").join(name)).unwrap();
         }
         Sandbox(root, 180)
     }
