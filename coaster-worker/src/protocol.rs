@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::{self, Entry, Transfer};
 
 /// Raised with every change to the messages. Both ends state it before anything else.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// How long a worker with tasks in hand may sit on results, to send them together.
 pub const LINGER: Duration = Duration::from_millis(20);
@@ -130,6 +130,8 @@ pub struct Context {
     /// Empty for wherever the worker started.
     pub directory: BString,
     pub env: Variables,
+    /// Absent for the worker's own.
+    pub umask: Option<u32>,
 }
 
 /// What one task runs.
@@ -255,6 +257,8 @@ pub struct Outcome {
     pub exit: Option<Exit>,
     /// Why the exit does not tell the whole story.
     pub trouble: Option<Trouble>,
+    /// What the user should know, although it fails nothing.
+    pub warning: Option<String>,
     /// Since the Unix epoch, by the node's clock.
     pub started: Duration,
     pub wall: Duration,

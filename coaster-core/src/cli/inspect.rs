@@ -119,7 +119,7 @@ enum Format {
 }
 
 const CSV_HEADER: &str = "id,name,command,state,exit_code,signal,error,attempts,site,pilot,host,\
-    started,ended,cpu_seconds,max_rss_bytes\n";
+    started,ended,cpu_seconds,max_rss_bytes,warning\n";
 
 pub(super) async fn results(arguments: ResultsArgs) -> Result<Exit> {
     let mut run = arguments.which.open().await?;
@@ -163,7 +163,7 @@ async fn named_rows(run: &mut Run, ids: &[u32], only_failed: bool) -> Result<Vec
 
 /// Marks as text the cells that a spreadsheet would run as formulas.
 fn for_spreadsheet(mut row: Row) -> Row {
-    let optional = [&mut row.name, &mut row.error, &mut row.site, &mut row.host];
+    let optional = [&mut row.name, &mut row.error, &mut row.site, &mut row.host, &mut row.warning];
     for cell in optional.into_iter().flatten().chain([&mut row.command]) {
         if cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(['=', '+', '-', '@']) {
             cell.insert(0, '\'');

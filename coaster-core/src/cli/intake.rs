@@ -31,7 +31,11 @@ pub(super) fn context() -> Result<Context> {
     let env = std::env::vars_os()
         .filter(|(name, _)| !is_job_variable(&name.to_string_lossy(), is_inside_job));
     let env = env.map(|(name, value)| (name.into_vec().into(), value.into_vec().into()));
-    Ok(Context { directory: directory.into_os_string().into_vec().into(), env: env.collect() })
+    Ok(Context {
+        directory: directory.into_os_string().into_vec().into(),
+        env: env.collect(),
+        umask: None,
+    })
 }
 
 /// Of stdin it reads only the first task, so that plainly wrong input starts no pilot.

@@ -15,7 +15,7 @@ use super::{detach, say};
 use crate::engine::{Ending, Event, Tally};
 use crate::problem::Result;
 use crate::service::{Handle, News, Storage};
-use crate::store::{Cursor, Page, PrintOrder, Row, RunDir, Selection};
+use crate::store::{Cursor, Page, PrintOrder, Row, RunDir, Selection, Warnings};
 use crate::text::{brief, count, quote};
 use crate::units::Span;
 
@@ -190,13 +190,15 @@ impl Printer {
 
     fn summarise(&self, ending: &Ending, tally: Tally) {
         let is_all_done = *ending == Ending::Complete && tally.done == tally.total();
-        if self.style.is_silent || (self.style.quiet && is_all_done) {
+        let warnings =
+            self.storage.read(|store| store.warnings(&[1..=u32::MAX])).unwrap_or_default();
+        if self.style.is_silent || (self.style.quiet && is_all_done && warnings.count == 0) {
             return;
         }
         // Where the store has failed, the counts are not of what is kept.
         if let Ok(failures) = self.storage.read(|store| store.rows(TaskId(0), true, FAILURES_NAMED))
         {
-            say(summary(&self.dir, tally, self.started.elapsed(), &failures));
+            say(summary(&self.dir, tally, self.started.elapsed(), &failures, &warnings));
         }
         let dir = quote(self.dir.to_string());
         let resume = format!("\n  to go on:  coaster resume {dir}");
@@ -215,7 +217,13 @@ impl Printer {
     }
 }
 
-pub(super) fn summary(dir: &RunDir, tally: Tally, time: Duration, failures: &[Row]) -> String {
+pub(super) fn summary(
+    dir: &RunDir,
+    tally: Tally,
+    time: Duration,
+    failures: &[Row],
+    warnings: &Warnings,
+) -> String {
     let dir = quote(dir.to_string());
     let parts = [
         (tally.failed, "failed"),
@@ -239,6 +247,17 @@ pub(super) fn summary(dir: &RunDir, tally: Tally, time: Duration, failures: &[Ro
     if let Some(first) = failures.first() {
         text += &format!("\n  all failures:  coaster results {dir} --failed");
         text += &format!("\n  one's stderr:  coaster output {dir} --task {} --stderr", first.id);
+    }
+    if let Some(row) = &warnings.first {
+        let have =
+            if warnings.count == 1 { "has a warning:" } else { "have a warning, the first:" };
+        text += &format!(
+            "\n  {} {have} task {} ({}): {}",
+            count(warnings.count, "task"),
+            row.id,
+            brief(row.name.as_ref().unwrap_or(&row.command), 60),
+            row.warning.as_deref().unwrap_or_default()
+        );
     }
     text
 }

@@ -177,11 +177,14 @@ async fn follow(run: &mut Run, mut ours: Selection, total: u64, style: Style) ->
         ));
         return Ok(Exit::Unfinished);
     }
-    if !style.quiet || tally.done < total {
+    let Answer::Warnings(warnings) = run.ask(Query::Warnings(ours.clone())).await? else {
+        return Err(Answer::unexpected());
+    };
+    if !style.quiet || tally.done < total || warnings.count > 0 {
         let before = TaskId(ours.ids.first().map_or(0, |first| first.start() - 1));
         let mut failures = run.rows(before, true).await?;
         failures.retain(|row| ours.ids.iter().any(|ids| ids.contains(&row.id.0)));
-        say(summary(&run.dir, tally, began.elapsed(), &failures));
+        say(summary(&run.dir, tally, began.elapsed(), &failures, &warnings));
     }
     Ok(Exit::of(tally))
 }

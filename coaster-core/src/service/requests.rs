@@ -11,7 +11,7 @@ use super::storage::Job;
 use super::{Gateway, Handle, Input, Service};
 use crate::engine::{Ending, Event, RunningTask, SiteStatus, State, Status, Tally};
 use crate::problem::{Problem, Result, unknown};
-use crate::store::{Cursor, Page, Row, Selection, Stint, Store};
+use crate::store::{Cursor, Page, Row, Selection, Stint, Store, Warnings};
 use crate::task::{Demands, NewTask, Origin, ShapeId};
 
 /// A question that the store answers, whether the run is alive or not.
@@ -32,6 +32,7 @@ pub enum Query {
     Printable(Selection, Cursor),
     Finished(Selection, u32),
     Printouts,
+    Warnings(Selection),
     /// A live run's owner fills in the running tasks.
     Report(Option<Vec<Stint>>),
 }
@@ -59,6 +60,7 @@ pub enum Answer {
     Login(Option<Vec<String>>, bool),
     Finished(u32, Tally),
     Printouts(i64),
+    Warnings(Box<Warnings>),
     Report(String),
     Submitted(TaskId),
     Done,
@@ -103,6 +105,9 @@ impl Query {
             }
             Query::Report(ref running) => {
                 Answer::Report(crate::report::run_page(store, running.clone())?)
+            }
+            Query::Warnings(ref selection) => {
+                Answer::Warnings(Box::new(store.warnings(&selection.ids)?))
             }
             Query::Printouts => Answer::Printouts(store.printouts()),
             Query::Output { task, stream, from } => {

@@ -202,7 +202,7 @@ mod tests {
             }),
             context: Arc::new(Context {
                 directory: root.path().to_str().unwrap().into(),
-                env: Vec::new(),
+                ..Context::default()
             }),
             history: Default::default(),
         };

@@ -4,6 +4,7 @@
 //! memory, which NFS and Lustre do not reliably give. Writes gather in one open transaction until
 //! [`Store::commit`].
 
+mod format;
 mod output;
 mod printing;
 mod records;
@@ -17,10 +18,12 @@ use std::cell::RefCell;
 use std::fs::{File, OpenOptions};
 use std::path::Path;
 
+use format::{APPLICATION_ID, FORMAT};
 pub use output::Cursor;
 pub(crate) use output::Page;
 pub(crate) use printing::{PrintOrder, Selection};
 pub use rows::Row;
+pub(crate) use rows::Warnings;
 pub use run_dir::RunDir;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::de::DeserializeOwned;
@@ -31,9 +34,6 @@ pub(crate) use usage::Stint;
 use crate::engine::{Config, Ending, State, Tally};
 use crate::problem::{At, Problem, Result};
 use crate::site::Settings;
-
-const FORMAT: u32 = 1;
-const APPLICATION_ID: u32 = u32::from_be_bytes(*b"COAS");
 
 /// What a run was started with.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -104,7 +104,7 @@ impl Store {
     pub fn read(dir: &RunDir) -> Result<Store> {
         let open = || {
             let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-            check_format(&db)?;
+            format::disguise(&db)?;
             let log = File::open(dir.output_log()).at(dir.output_log().display())?;
             Store::new(db, dir, log).map_err(damaged)
         };
@@ -218,19 +218,4 @@ fn damaged(flaw: impl std::fmt::Display) -> Problem {
 
 fn state(name: &str) -> Result<State> {
     Ok(State::deserialize(serde::de::value::StrDeserializer::<serde::de::value::Error>::new(name))?)
-}
-
-fn check_format(db: &Connection) -> Result<()> {
-    let pragma =
-        |name| db.pragma_query_value(None, name, |row| row.get::<_, u32>(0)).map_err(damaged);
-    match (pragma("application_id")?, pragma("user_version")?) {
-        (APPLICATION_ID, FORMAT) => Ok(()),
-        (APPLICATION_ID, newer) => Err(Problem::new(format!(
-            "the run has format {newer}, and this Coaster reads up to {FORMAT}"
-        ))
-        .remedy("use the release that wrote it, or a later one")),
-        _ => {
-            Err(Problem::new("not a Coaster run, or one that was stopped while it read its input"))
-        }
-    }
 }

@@ -94,7 +94,47 @@ fn number(stream: Stream) -> u8 {
     stream as u8 + 1
 }
 
+/// Ties bytes to their place in one attempt's stream, so that no other's can pass for them.
+fn checksum(((task, attempt, worker), stream): (Source, u8), position: i64, bytes: &[u8]) -> i64 {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(bytes);
+    for number in [task.into(), attempt.into(), worker, stream.into(), position] {
+        hasher.update(&i64::to_le_bytes(number));
+    }
+    let [a, b, c, d, e, f, ..] = *hasher.finalize().as_bytes();
+    // SQLite keeps such a number in six bytes.
+    i64::from_le_bytes([0, 0, a, b, c, d, e, f]) >> 16
+}
+
 impl Store {
+    /// For output of format 1, which is taken as it is found.
+    pub(super) fn add_checksums(&self) -> Result<()> {
+        let mut select = self.db.prepare(
+            "SELECT task, attempt, worker, stream, position, offset, length FROM output",
+        )?;
+        let mut pieces = select.query([])?;
+        while let Some(piece) = pieces.next()? {
+            let (task, attempt, worker, stream, position, offset, length): (
+                _,
+                _,
+                _,
+                _,
+                _,
+                i64,
+                u32,
+            ) = piece.try_into()?;
+            let mut bytes = vec![0; length as usize];
+            self.log.file.get_ref().read_exact_at(&mut bytes, offset as u64)?;
+            let sum = checksum(((task, attempt, worker), stream), position, &bytes);
+            self.write(
+                "UPDATE output SET checksum = ?
+                 WHERE (task, attempt, worker, stream, position) = (?, ?, ?, ?, ?)",
+                params![sum, task, attempt, worker, stream, position],
+            )?;
+        }
+        Ok(())
+    }
+
     /// Whether someone will print what the log does not keep. What waits for that now is dropped.
     pub(crate) fn keep_overflow(&self, is_wanted: bool) {
         let _ = fs::remove_dir_all(self.dir.overflow());
@@ -151,11 +191,21 @@ impl Store {
         position: u64,
         bytes: &[u8],
     ) -> Result<()> {
-        let mut insert =
-            self.db.prepare_cached("INSERT OR IGNORE INTO output VALUES (?, ?, ?, ?, ?, ?, ?)")?;
+        let mut insert = self
+            .db
+            .prepare_cached("INSERT OR IGNORE INTO output VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
         let length = bytes.len() as i64;
-        let values =
-            params![source.0, source.1, source.2, stream, position as i64, self.log.end, length];
+        let sum = checksum((source, stream), position as i64, bytes);
+        let values = params![
+            source.0,
+            source.1,
+            source.2,
+            stream,
+            position as i64,
+            self.log.end,
+            length,
+            sum
+        ];
         // A worker that reconnects sends some chunks again.
         if length > 0 && insert.execute(values)? > 0 {
             self.log.file.write_all(bytes).at(self.dir.output_log().display())?;

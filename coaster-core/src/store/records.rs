@@ -133,7 +133,7 @@ impl Store {
         };
         let measured = outcome.filter(|outcome| outcome.exit.is_some());
         self.write(
-            "INSERT INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![
                 result.task.0,
                 result.state.name(),
@@ -147,6 +147,7 @@ impl Store {
                 measured.map(|outcome| outcome.cpu.as_secs_f64()),
                 measured.map(|outcome| outcome.max_rss as i64),
                 printout,
+                outcome.and_then(|outcome| outcome.warning.as_ref()),
             ],
         )?;
         self.tally.queued -= 1;

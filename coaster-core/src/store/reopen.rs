@@ -50,6 +50,7 @@ impl Store {
                 store.db.execute_batch("PRAGMA journal_mode = OFF")?;
             }
             store.start_journal()?;
+            store.migrate()?;
             Ok(store)
         };
         open().at(dir.database().display())

@@ -1,5 +1,7 @@
 //! The rows of `coaster results`.
 
+use std::ops::RangeInclusive;
+
 use coaster_worker::protocol::TaskId;
 use serde::{Deserialize, Serialize};
 
@@ -29,9 +31,23 @@ pub struct Row {
     pub ended: Option<f64>,
     pub cpu_seconds: Option<f64>,
     pub max_rss_bytes: Option<i64>,
+    pub warning: Option<String>,
+}
+
+/// How many tasks have a warning, and the first of them.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Warnings {
+    pub count: u64,
+    pub first: Option<Row>,
 }
 
 impl Row {
+    /// No less than it takes in a reply.
+    fn bytes(&self) -> usize {
+        let texts = [&self.name, &self.error, &self.site, &self.host, &self.warning];
+        100 + self.command.len() + texts.into_iter().flatten().map(String::len).sum::<usize>()
+    }
+
     /// Adds what only the engine knows.
     pub(crate) fn mark_running(&mut self, task: RunningTask) {
         (self.state, self.attempts, self.started) =
@@ -42,6 +58,22 @@ impl Row {
 }
 
 impl Store {
+    pub(crate) fn warnings(&self, ids: &[RangeInclusive<u32>]) -> Result<Warnings> {
+        let mut select = self.db.prepare_cached(
+            "SELECT count(*), min(task) FROM results WHERE warning NOT NULL AND task BETWEEN ? AND ?",
+        )?;
+        let mut warnings = Warnings::default();
+        for ids in ids {
+            let (count, first): (u32, Option<u32>) =
+                select.query_one([ids.start(), ids.end()], |row| row.try_into())?;
+            warnings.count += u64::from(count);
+            if let (None, Some(first)) = (&warnings.first, first) {
+                warnings.first = self.rows(TaskId(first - 1), false, 1)?.pop();
+            }
+        }
+        Ok(warnings)
+    }
+
     /// The next page of rows in id order; empty at the end.
     pub fn rows(&self, after: TaskId, only_failed: bool, most: usize) -> Result<Vec<Row>> {
         let unfinished = match self.ending()? {
@@ -56,7 +88,7 @@ impl Store {
         let mut select = self.db.prepare_cached(&format!(
             "SELECT t.id, extra, command, state, exit_code, signal, error,
                     coalesce(r.attempts, h.attempts, 0), site, pilot, node, started, ended,
-                    cpu_seconds, max_rss_bytes
+                    cpu_seconds, max_rss_bytes, warning
              FROM {source} ON r.task = t.id LEFT JOIN histories h ON h.task = t.id
              LEFT JOIN workers w ON w.id = worker WHERE {filter}"
         ))?;
@@ -83,8 +115,9 @@ impl Store {
                 ended: row.get(12)?,
                 cpu_seconds: row.get(13)?,
                 max_rss_bytes: row.get(14)?,
+                warning: row.get(15)?,
             };
-            bytes += row.command.len() + row.name.as_ref().map_or(0, String::len);
+            bytes += row.bytes();
             rows.push(row);
         }
         Ok(rows)

@@ -1,12 +1,13 @@
--- Format 1. Every later release must open it: add to it, or migrate it with a test.
+-- Format 2. A change needs a step in format.rs, and a run of the new format among the fixtures.
 
--- JSON values: `run`, `invocation`, `tally`, and perhaps `core_env`, `awaits_stdin`, `is_service`
--- and `ending`.
+-- JSON values: `run`, `invocation`, `tally`, and perhaps `core_env`, `awaits_stdin`, `is_service`,
+-- `task_files`, `is_cancelled` and `ending`.
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
 -- `env` is NAME=value, each ended by NUL. `defaults` is JSON, for what tasks leave unsaid.
 CREATE TABLE submissions (
-    id INTEGER PRIMARY KEY, directory BLOB NOT NULL, env BLOB NOT NULL, defaults TEXT NOT NULL
+    id INTEGER PRIMARY KEY, directory BLOB NOT NULL, env BLOB NOT NULL, defaults TEXT NOT NULL,
+    umask INTEGER
 );
 
 CREATE TABLE shapes (id INTEGER PRIMARY KEY, shape TEXT NOT NULL);
@@ -29,17 +30,21 @@ CREATE TABLE histories (
 CREATE TABLE results (
     task INTEGER PRIMARY KEY, state TEXT NOT NULL, attempts INTEGER NOT NULL, error TEXT,
     worker INTEGER, exit_code INTEGER, signal INTEGER, started REAL, ended REAL,
-    cpu_seconds REAL, max_rss_bytes INTEGER, printout INTEGER
+    cpu_seconds REAL, max_rss_bytes INTEGER, printout INTEGER, warning TEXT
 );
 CREATE INDEX failed_results ON results (task) WHERE state = 'failed';
+CREATE INDEX warned_results ON results (task) WHERE warning NOT NULL;
+
+-- Tasks that the user cancelled. One that has no result yet gets it from the next core.
+CREATE TABLE cancellations (task INTEGER PRIMARY KEY, attempts INTEGER NOT NULL);
 
 -- Tasks with output, in the order of their ends.
 CREATE TABLE printouts (id INTEGER PRIMARY KEY, task INTEGER NOT NULL);
 
--- Where in output.log each piece of a stream (1 or 2) lies.
+-- Where in output.log each piece of a stream (1 or 2) lies. The checksum covers its key and its bytes.
 CREATE TABLE output (
     task INTEGER, attempt INTEGER, worker INTEGER, stream INTEGER, position INTEGER,
-    offset INTEGER NOT NULL, length INTEGER NOT NULL,
+    offset INTEGER NOT NULL, length INTEGER NOT NULL, checksum INTEGER,
     PRIMARY KEY (task, attempt, worker, stream, position)
 ) WITHOUT ROWID;
 

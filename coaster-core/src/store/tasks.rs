@@ -100,8 +100,13 @@ impl Store {
         }
         let env = context.env.iter().map(|(name, value)| [name, &b"="[..], value].concat());
         self.db.execute(
-            "INSERT INTO submissions (directory, env, defaults) VALUES (?, ?, ?)",
-            params![context.directory.as_slice(), nul_ended(env), serde_json::to_string(defaults)?],
+            "INSERT INTO submissions (directory, env, defaults, umask) VALUES (?, ?, ?, ?)",
+            params![
+                context.directory.as_slice(),
+                nul_ended(env),
+                serde_json::to_string(defaults)?,
+                context.umask
+            ],
         )?;
         Ok(*self.cache.last_submission.insert(SubmissionId(self.db.last_insert_rowid())))
     }
@@ -194,12 +199,12 @@ impl Store {
         if let Some(known) = self.cache.submissions.get(&id) {
             return Ok(known.clone());
         }
-        let select = "SELECT directory, env, defaults FROM submissions WHERE id = ?";
-        let (directory, env, defaults): (Vec<u8>, Vec<u8>, String) =
+        let select = "SELECT directory, env, defaults, umask FROM submissions WHERE id = ?";
+        let (directory, env, defaults, umask): (Vec<u8>, Vec<u8>, String, Option<u32>) =
             self.db.query_one(select, [id.0], |row| row.try_into())?;
         let env = words(&env).filter_map(|entry| entry.split_once_str("="));
         let env = env.map(|(name, value)| (name.into(), value.into())).collect();
-        let context = Context { directory: directory.into(), env };
+        let context = Context { directory: directory.into(), env, umask };
         let found = (Arc::new(context), Arc::new(serde_json::from_str(&defaults)?));
         if self.cache.submissions.len() >= 256 {
             self.cache.submissions.clear();

@@ -21,7 +21,7 @@ fn a_damaged_or_newer_run_is_refused_and_left_as_it_is() {
     };
     for (damage, words) in [
         (poke("garbage", 0), "damaged"),
-        (poke(r"\0\0\0\2", 60), "has format 2"),
+        (poke(r"\0\0\0\77", 60), "has format 63"),
         ("truncate -s 20480 r/run.db".to_owned(), "damaged"),
         ("dd if=/dev/zero of=r/run.db bs=4096 seek=$(($(stat -c %s r/run.db) / 4096 - 1)) count=1 2>/dev/null".to_owned(), "damaged"),
         (": >r/output.log".to_owned(), "output.log is shorter"),
