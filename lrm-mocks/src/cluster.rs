@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 
 use crate::dialect::{self, Call, Dialect, Env, Outage, Reply, Role, Scope};
-use crate::model::{Job, JobId, Model, Obstacle, Refusal, Request, Time};
+use crate::model::{Exit, Job, JobId, Model, Obstacle, Refusal, Request, Time};
 use crate::profile::Profile;
 
 /// The host that the commands pretend to run on.
@@ -189,15 +189,23 @@ impl Cluster {
         if role == Role::Status && !local && strikes(&mut faults.status_lies) {
             return Reply { code: 0, ..dialect.unreachable(self, call, Outage::Unnoticed) };
         }
+        if role == Role::Status && !local && strikes(&mut faults.status_usage) {
+            return Reply::out(format!(
+                "Usage: {} [OPTIONS]\n  -h, --help  show this text\n",
+                call.command
+            ));
+        }
+        let lines = |text: &str| text.lines().map(|line| format!("{line}\n")).collect::<String>();
         let before = self.submissions.len();
         let mut reply = dialect.call(self, call).unwrap_or_else(|reply| reply);
+        if role == Role::Status {
+            reply.stderr.insert_str(0, &lines(&self.profile.faults.status_stderr));
+        }
         if self.submissions.len() > before {
             let faults = &mut self.profile.faults;
             if strikes(&mut faults.submit_fails_yet_exists) {
                 return dialect.unreachable(self, call, Outage::TimedOut);
             }
-            let lines =
-                |text: &str| text.lines().map(|line| format!("{line}\n")).collect::<String>();
             reply.stdout =
                 lines(&faults.banner_before) + &reply.stdout + &lines(&faults.banner_after);
             reply.stderr += &lines(&faults.banner_stderr);
@@ -221,8 +229,7 @@ impl Cluster {
         submission: Submission,
         mut request: Request,
     ) -> Result<u64, Refusal> {
-        self.filter(call, &submission.script).map_err(Refusal::Site)?;
-        self.model.admit(&request)?;
+        self.admit(call, &submission.script, &request)?;
         if strikes(&mut self.profile.faults.pend_for_ever) {
             request.blocked = Some(Obstacle::Starved);
         }
@@ -232,6 +239,38 @@ impl Cluster {
             self.ids(number).into_iter().for_each(|id| self.model.forget(id));
         }
         Ok(number)
+    }
+
+    /// Whether `submit` would take the job.
+    pub(crate) fn admit(
+        &self,
+        call: &Call,
+        script: &str,
+        request: &Request,
+    ) -> Result<(), Refusal> {
+        self.filter(call, script).map_err(Refusal::Site)?;
+        let is_unthrottled = request.array.as_ref().is_some_and(|array| array.limit.is_none());
+        if is_unthrottled && self.profile.faults.demand_throttle {
+            let words =
+                "job arrays at this site must limit how many of their jobs run at once (%N)";
+            return Err(Refusal::Site(words.into()));
+        }
+        self.model.admit(request)
+    }
+
+    /// The job's processes are gone, and its script ended so.
+    pub fn finish(&mut self, id: JobId, exit: Exit) {
+        self.dialect().script_ended(self, id, exit);
+    }
+
+    /// Stops or starts a queue. False if there is none of that name.
+    pub fn set_queue_stopped(&mut self, name: &str, stopped: bool) -> bool {
+        let Some(at) = self.profile.queues.iter().position(|queue| queue.name == name) else {
+            return false;
+        };
+        self.profile.queues[at].stopped = stopped;
+        self.model.set_stopped(at, stopped);
+        true
     }
 
     fn filter(&self, call: &Call, script: &str) -> Result<(), String> {

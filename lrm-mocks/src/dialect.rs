@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::Cluster;
-use crate::model::{Exit, Job, JobId};
+use crate::model::{Exit, Job, JobId, NodeSpec, Policy, Queue};
 use crate::profile::{DialectName, Profile};
 
 pub type Env = BTreeMap<String, String>;
@@ -47,6 +47,14 @@ pub(crate) trait Dialect: Sync {
         }
     }
 
+    /// Tells the model what the keys that only this dialect knows mean for it.
+    fn configure(&self, _: &Profile, _: &mut [NodeSpec], _: &mut [Queue], _: &mut Policy) {}
+
+    /// The name of a call that only asks whether a job would be taken.
+    fn probe_name(&self, _call: &Call) -> Option<&'static str> {
+        None
+    }
+
     /// Must change nothing before `Call::script` has succeeded, since the call is then repeated.
     fn call(&self, cluster: &mut Cluster, call: &Call) -> Answer;
 
@@ -55,6 +63,11 @@ pub(crate) trait Dialect: Sync {
 
     /// The process that runs a job's script.
     fn script(&self, cluster: &mut Cluster, id: JobId) -> Process;
+
+    /// The job's processes are gone.
+    fn script_ended(&self, cluster: &mut Cluster, id: JobId, exit: Exit) {
+        cluster.model.finish(id, exit);
+    }
 
     /// The script could not be started.
     fn script_failed(&self, cluster: &mut Cluster, id: JobId, _failure: &Failure) {
@@ -221,6 +234,10 @@ pub(crate) struct Process {
     /// All of it, but for `LRM_MOCK_*`. A script also gets the mock commands first on its `PATH`.
     pub(crate) env: Env,
     pub(crate) cwd: PathBuf,
+    /// `None` keeps the cluster's own.
+    pub(crate) umask: Option<u32>,
+    /// Of the signals for its whole job, it gets only KILL.
+    pub(crate) unwarned: bool,
     /// Used if `cwd` does not exist.
     pub(crate) fallback_cwd: Option<PathBuf>,
     /// Written first, executable, with their directories. Keep them under `Cluster::spool`.

@@ -70,9 +70,12 @@ impl Default for Nodes {
 #[serde(default, deny_unknown_fields)]
 pub struct Queue {
     pub name: String,
+    pub min_time: Option<Span>,
     pub max_time: Option<Span>,
     pub default_time: Option<Span>,
+    pub min_nodes: Option<u32>,
     pub max_nodes: Option<u32>,
+    pub min_cores: Option<u32>,
     pub max_cores: Option<u32>,
     pub max_jobs: Option<u32>,
     pub exclusive: bool,
@@ -80,6 +83,13 @@ pub struct Queue {
     pub stopped: bool,
     /// Keys that only the dialect knows.
     pub extra: Table,
+}
+
+impl Queue {
+    /// The queue's `extra` table as the dialect's own type.
+    pub(crate) fn extra<T: DeserializeOwned>(&self) -> Result<T, String> {
+        self.extra.clone().try_into().map_err(|error| format!("queue.{}.extra: {error}", self.name))
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -101,6 +111,8 @@ pub struct Limits {
     pub max_jobs: Option<u32>,
     pub max_running: Option<u32>,
     pub max_array: Option<u32>,
+    /// The characters of a job's name, on PBS.
+    pub max_name: Option<usize>,
     pub min_nodes: Option<u32>,
     pub node_multiple: Option<u32>,
     /// Every job is stopped after this, whatever walltime it was promised.
@@ -125,7 +137,9 @@ pub struct Faults {
     pub refuse_overlap: bool,
     pub refuse_all: Option<String>,
     pub demand: Vec<String>,
+    pub demand_throttle: bool,
     pub forbid: Vec<String>,
+    pub execution_rejects: u32,
     pub array_runs_first: Option<u32>,
     pub banner_before: String,
     pub banner_after: String,
@@ -136,6 +150,8 @@ pub struct Faults {
     pub outage_for: Span,
     pub outage_calls: u32,
     pub status_lies: u32,
+    pub status_usage: u32,
+    pub status_stderr: String,
     pub submit_fails_yet_exists: u32,
     pub pend_for_ever: u32,
     pub vanish: u32,
@@ -218,8 +234,9 @@ impl Profile {
             exclusive: queue.exclusive,
             closed: queue.closed,
             stopped: queue.stopped,
+            ..model::Queue::default()
         };
-        let policy = Policy {
+        let mut policy = Policy {
             cycle: self.delays.cycle.0,
             queue_wait: self.delays.queue_wait.0,
             boot: self.delays.boot.0,
@@ -227,6 +244,8 @@ impl Profile {
             spread: self.scheduler.spread,
             max_jobs: self.limits.max_jobs,
             max_running: self.limits.max_running,
+            max_running_cores: None,
+            rejected_starts: self.faults.execution_rejects,
             array_counts_once: self.dialect == DialectName::Sge,
             max_array: if self.faults.refuse_arrays { Some(0) } else { self.limits.max_array },
             array_runs_first: self.faults.array_runs_first,
@@ -234,7 +253,10 @@ impl Profile {
             node_multiple: self.limits.node_multiple,
             cut_walltime: self.limits.cut_walltime.map(|span| span.0),
         };
-        Model::new((1..=count).map(node).collect(), self.queues.iter().map(queue).collect(), policy)
+        let mut nodes: Vec<_> = (1..=count).map(node).collect();
+        let mut queues: Vec<_> = self.queues.iter().map(queue).collect();
+        crate::dialect::of(self.dialect).configure(self, &mut nodes, &mut queues, &mut policy);
+        Model::new(nodes, queues, policy)
     }
 }
 

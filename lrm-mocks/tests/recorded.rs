@@ -112,6 +112,7 @@ fn assert_submissions(profile: &str, folder: &str, files: &[&str], unlike: &[&st
                     let is_fact = |line: &&str| {
                         ["job_state", "exec_host", "= Not Running", "= Can Never"]
                             .iter()
+                            .chain(command.contains("exec_vnode").then_some(&"exec_vnode"))
                             .any(|part| line.contains(part))
                     };
                     text.lines().filter(is_fact).map(String::from).collect::<Vec<_>>()
@@ -274,7 +275,8 @@ fn queues_and_nodes_are_described_in_recorded_lines() {
                 (&real.stderr, real.code, real.stdout.is_empty()),
                 "{command}"
             );
-            for line in reply.stdout.lines() {
+            // A node's status is mostly its load.
+            for line in reply.stdout.lines().filter(|line| !line.contains("status = opsys")) {
                 assert!(
                     real.stdout.lines().any(|real| real == line),
                     "{profile}: `{command}` never printed {line:?}"

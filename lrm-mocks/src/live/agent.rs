@@ -3,7 +3,7 @@
 //! It is a subreaper in a process of its own. So its descendants are exactly the jobs' processes,
 //! daemons included, and it can end them all when the server goes, even by SIGKILL.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -15,6 +15,7 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::thread;
 
+use rustix::fs::Mode;
 use rustix::process::{self as sys, Pid, Signal, WaitOptions};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 
@@ -40,6 +41,8 @@ struct Agent {
     children: HashMap<Pid, Child>,
     /// The process groups of each job, which outlive their leaders.
     groups: BTreeMap<String, Vec<Pid>>,
+    /// The groups of the processes that are `Process::unwarned`.
+    unwarned: HashSet<Pid>,
     /// Shared by the signals of one batch of orders.
     tree: Option<Tree>,
 }
@@ -66,8 +69,8 @@ pub(super) fn run(server: UnixStream) -> io::Result<()> {
         }
         let _ = orders.send(Input::Quit);
     });
-    let (children, groups) = Default::default();
-    let mut agent = Agent { server, kill_daemons, children, groups, tree: None };
+    let (children, groups, unwarned) = Default::default();
+    let mut agent = Agent { server, kill_daemons, children, groups, unwarned, tree: None };
     'serving: while let Ok(first) = inputs.recv() {
         agent.tree = None;
         for input in [first].into_iter().chain(inputs.try_iter()).collect::<Vec<_>>() {
@@ -112,6 +115,7 @@ impl Agent {
             Order::Spawn { id, mark, process, stdin } => match spawn(&process, fds, stdin) {
                 Ok(pid) => {
                     self.tree = None;
+                    self.unwarned.extend(process.unwarned.then_some(pid));
                     self.children.insert(pid, Child { id, deliver: process.deliver });
                     if let Some(mark) = mark {
                         self.groups.entry(mark).or_default().push(pid);
@@ -121,18 +125,20 @@ impl Agent {
             },
             Order::Signal(target, signal) => {
                 if let Some(signal) = Signal::from_named_raw(signal) {
-                    send(&self.members(&target), signal);
+                    send(&self.members(&target, signal), signal);
                 }
             }
             Order::Sweep(mark) => {
-                send(&self.members(&Target::Job(mark.clone())), Signal::KILL);
-                self.groups.remove(&mark);
+                send(&self.members(&Target::Job(mark.clone()), Signal::KILL), Signal::KILL);
+                for group in self.groups.remove(&mark).unwrap_or_default() {
+                    self.unwarned.remove(&group);
+                }
             }
             _ => {}
         }
     }
 
-    fn members(&mut self, target: &Target) -> Vec<Member> {
+    fn members(&mut self, target: &Target, signal: Signal) -> Vec<Member> {
         let tree = &*self.tree.get_or_insert_with(Tree::read);
         let session = sys::getsid(None).ok();
         let wanted = |member: &&Member| {
@@ -140,6 +146,12 @@ impl Agent {
             match target {
                 Target::Process(id) | Target::Tree(id) => {
                     child.is_some_and(|child| child.id == *id)
+                }
+                Target::Job(_)
+                    if signal != Signal::KILL
+                        && member.group.is_some_and(|group| self.unwarned.contains(&group)) =>
+                {
+                    false
                 }
                 Target::Job(mark) => {
                     let groups = self.groups.get(mark).map_or(&[][..], Vec::as_slice);
@@ -224,6 +236,11 @@ fn spawn(process: &Process, fds: Vec<OwnedFd>, reads_stdin: bool) -> Result<Pid,
     let mut command = Command::new(program);
     command.args(process.argv.iter().skip(1)).env_clear().envs(&process.env).current_dir(cwd);
     command.stdin(stdin).stdout(stdout).stderr(stderr).process_group(0);
-    let child = command.spawn().map_err(failure(Stage::Program, program))?;
-    Ok(Pid::from_child(&child))
+    // No other thread of the agent makes files, so the child can simply inherit the mask.
+    let own_mask = process.umask.map(|mask| sys::umask(Mode::from_raw_mode(mask)));
+    let child = command.spawn();
+    if let Some(mask) = own_mask {
+        sys::umask(mask);
+    }
+    Ok(Pid::from_child(&child.map_err(failure(Stage::Program, program))?))
 }

@@ -59,6 +59,12 @@ enum Cli {
     LoseNode { name: String },
     /// In a cluster: put a lost node back
     RestoreNode { name: String },
+    /// In a cluster: let a queue start jobs, or keep it from doing so
+    Queue {
+        name: String,
+        #[arg(value_parser = ["start", "stop"])]
+        switch: String,
+    },
     /// In a cluster: stop or resume answering the scheduler's commands
     Outage {
         #[arg(value_parser = ["on", "off"])]

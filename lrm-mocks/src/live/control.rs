@@ -19,6 +19,11 @@ impl Server {
                 return Reply::out(lines(model.nodes().iter().map(describe_node).collect()));
             }
             ["outage", switch] => self.cluster.outage = switch == "on",
+            ["queue", name, switch] => {
+                if !self.cluster.set_queue_stopped(name, switch == "stop") {
+                    return Reply::fail(2, format!("lrm-mock: there is no queue `{name}`"));
+                }
+            }
             [verb @ ("lose-node" | "restore-node"), name] => match model.node_named(name) {
                 Some(node) if verb == "lose-node" => self.lose_node(node),
                 Some(node) if self.agent(name).is_some() => self.cluster.model.restore_node(node),
@@ -43,11 +48,15 @@ impl Server {
             State::Done(End::NodeLost) => "node-lost",
         };
         let unix = |time| cluster.date(time).timestamp().as_duration().as_secs_f64();
+        let submission = cluster.submission(job.id.number);
         json!({
             "id": job.id.number,
             "index": job.id.index,
-            "name": cluster.submission(job.id.number).name,
+            "name": submission.name,
             "queue": job.request.queue,
+            "account": submission.attr("account").or(submission.attr("A")),
+            "project": submission.attr("P"),
+            "qos": submission.attr("qos"),
             "state": state,
             "blocked": job.blocked.as_ref().map(|obstacle| format!("{obstacle:?}")),
             "nodes": cluster.grant(job),

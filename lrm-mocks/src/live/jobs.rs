@@ -33,6 +33,7 @@ pub(super) struct Task {
     pub(super) agent: Option<Peer>,
     node: String,
     job: Option<JobId>,
+    unwarned: bool,
     /// Its launcher and its place in the step; `None` for a job's script.
     rank: Option<(Peer, usize)>,
 }
@@ -121,7 +122,8 @@ impl Server {
         let agent = self.agent(&node).filter(|_| !lost);
         self.last_id += 1;
         let id = self.last_id;
-        self.tasks.insert(id, Task { agent, node: node.clone(), job, rank });
+        self.tasks
+            .insert(id, Task { agent, node: node.clone(), job, unwarned: process.unwarned, rank });
         let Some(agent) = agent else {
             let why = "No route to host".into();
             return self.ended(id, Err(Failure { stage: Stage::Program, path: node.into(), why }));
@@ -198,9 +200,15 @@ impl Server {
             self.finish(job);
         } else if task.rank.is_none() && self.cluster.dialect().steps_get_grace() {
             self.cluster.model.stop(job, End::Finished);
-        } else if task.rank.is_none() {
+        } else if task.rank.is_none() && !self.awaits_kill(job) {
             self.signal(job, Signal::KILL, Scope::All);
         }
+    }
+
+    /// Whether the job is being stopped, and has tasks that learn of it only when the grace is over.
+    fn awaits_kill(&self, id: JobId) -> bool {
+        self.cluster.model.job(id).is_some_and(|job| job.state != State::Running)
+            && self.tasks.values().any(|task| task.job == Some(id) && task.unwarned)
     }
 
     fn task_ended(&mut self, peer: Peer, rank: usize, end: Ended) {
@@ -229,7 +237,7 @@ impl Server {
         }
         let _ = fs::remove_dir_all(self.cluster.spool(job));
         match script_end.unwrap_or(Ok(Exit::Code(1))) {
-            Ok(exit) => self.cluster.model.finish(job, exit),
+            Ok(exit) => self.cluster.finish(job, exit),
             Err(failure) => self.cluster.dialect().script_failed(&mut self.cluster, job, &failure),
         }
     }

@@ -209,14 +209,20 @@ impl Server {
         if call.input.is_some() {
             return self.answer(peer, call, streams);
         }
-        self.write_log(&call);
+        let probe = self.cluster.dialect().probe_name(&call);
+        let name = probe.unwrap_or(&call.command);
+        self.write_log(name, &call);
         let faults = &mut self.cluster.profile.faults;
-        if faults.hang.contains(&call.command) && faults.hang_calls.as_mut().is_none_or(strikes) {
+        // A probe hangs with its command, but uses up none of a count that is meant for submissions.
+        let hangs = |listed: &String| {
+            listed == name || (*listed == call.command && faults.hang_calls.is_none())
+        };
+        if faults.hang.iter().any(hangs) && faults.hang_calls.as_mut().is_none_or(strikes) {
             return;
         }
         let delays = &self.cluster.profile.delays;
         let delay = match self.cluster.role(&call.command) {
-            Some(Role::Submit) => {
+            Some(Role::Submit) if probe.is_none() => {
                 self.submitting.insert(peer, self.submitting.values().any(|refused| !refused));
                 delays.submit.0
             }
@@ -227,10 +233,10 @@ impl Server {
         self.set_alarm(delay, Alarm::Answer(peer));
     }
 
-    fn write_log(&mut self, call: &Call) {
+    fn write_log(&mut self, name: &str, call: &Call) {
         let Some(log) = &mut self.log else { return };
         let line = serde_json::json!({
-            "command": call.command,
+            "command": name,
             "args": call.args,
             "time": jiff::Timestamp::now().as_duration().as_secs_f64(),
             "LC_ALL": call.var("LC_ALL"),

@@ -3,6 +3,7 @@
 //! It has no process, clock or file, and no randomness, so a simulator can run it in virtual time.
 //! Call `advance` with the time, make changes, drain `poll_event`, and come back at `next_deadline`.
 
+mod limits;
 mod place;
 mod types;
 
@@ -19,6 +20,8 @@ enum Timer {
     Warn(JobId),
     Walltime(JobId),
     Kill(JobId),
+    Retry(JobId),
+    Release(JobId),
     Cycle,
 }
 
@@ -112,80 +115,6 @@ impl Model {
         grant
     }
 
-    /// How many nodes the shape takes on an idle cluster, if it fits.
-    pub fn width(&self, shape: &Shape) -> Option<u32> {
-        let plan = self.pool.plan_when_idle(shape)?;
-        Some(plan.iter().map(|share| share.0).collect::<BTreeSet<_>>().len() as u32)
-    }
-
-    /// What would keep the request from ever starting. `submit` lets such a job pend; a scheduler
-    /// that refuses it asks here first.
-    pub fn obstacle(&self, request: &Request) -> Option<Obstacle> {
-        let queue = self.queue(&request.queue)?;
-        let Some(width) = self.width(&request.shape) else {
-            let lacks = |enough: fn(&NodeSpec, &Chunk) -> bool| {
-                let fits = |chunk| self.nodes().iter().any(|node| enough(&node.spec, chunk));
-                !request.shape.chunks().iter().all(fits)
-            };
-            return Some(if lacks(|node, chunk| node.cores >= chunk.cores) {
-                Obstacle::NodeCores
-            } else if lacks(|node, chunk| node.memory_mb >= chunk.memory_mb) {
-                Obstacle::NodeMemory
-            } else if lacks(|node, chunk| node.gpus >= chunk.gpus) {
-                Obstacle::NodeGpus
-            } else {
-                Obstacle::ClusterSize
-            });
-        };
-        if request.walltime.zip(queue.max_time).is_some_and(|(asked, most)| asked > most) {
-            Some(Obstacle::QueueTime)
-        } else if queue.max_nodes.is_some_and(|most| width > most) {
-            Some(Obstacle::QueueNodes)
-        } else if queue.max_cores.is_some_and(|most| request.shape.cores() > most.into()) {
-            Some(Obstacle::QueueCores)
-        } else {
-            queue.stopped.then_some(Obstacle::QueueStopped)
-        }
-    }
-
-    /// Whether `submit` would take the request.
-    pub(crate) fn admit(&self, request: &Request) -> Result<(), Refusal> {
-        let policy = &self.policy;
-        let queue = self.queue(&request.queue).ok_or(Refusal::UnknownQueue)?;
-        if queue.closed {
-            return Err(Refusal::QueueClosed);
-        }
-        let elements = request.array.as_ref().map(|array| array.indices.len());
-        if let Some((elements, most)) = elements.zip(policy.max_array)
-            && elements > most as usize
-        {
-            return Err(Refusal::ArrayLimit(most));
-        }
-        if (policy.min_nodes.is_some() || policy.node_multiple.is_some())
-            && let Some(width) = self.width(&request.shape)
-            && (width < policy.min_nodes.unwrap_or(1)
-                || !width.is_multiple_of(policy.node_multiple.unwrap_or(1)))
-        {
-            return Err(Refusal::NodeCount);
-        }
-        let exceeds = |most: u32, queue: Option<&str>| {
-            let live = self.jobs().filter(|job| !job.is_done());
-            let live = live.filter(|job| queue.is_none_or(|name| job.request.queue == name));
-            let count = match policy.array_counts_once {
-                true => live.map(|job| job.id.number).collect::<BTreeSet<_>>().len() + 1,
-                false => live.count() + elements.unwrap_or(1),
-            };
-            count > most as usize
-        };
-        if let Some(most) = queue.max_jobs.filter(|&most| exceeds(most, Some(&queue.name))) {
-            return Err(Refusal::QueueJobLimit(most));
-        }
-        match policy.max_jobs.filter(|&most| exceeds(most, None)) {
-            Some(most) => Err(Refusal::UserJobLimit(most)),
-            None => Ok(()),
-        }
-    }
-
     /// Uses up a job number.
     pub fn take_number(&mut self) -> u64 {
         self.last_number += 1;
@@ -262,6 +191,36 @@ impl Model {
         }
     }
 
+    /// As `finish`, but the job keeps its nodes for a while, with its `exit` known.
+    pub(crate) fn finish_after(&mut self, id: JobId, exit: Exit, delay: Time) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        match job.state {
+            State::Running => job.state = State::Ending(End::Finished),
+            State::Ending(_) => {}
+            _ => return,
+        }
+        job.exit = Some(exit);
+        self.set(Timer::Release(id), delay);
+    }
+
+    /// Stops or starts a queue. Its running jobs go on.
+    pub(crate) fn set_stopped(&mut self, queue: usize, stopped: bool) {
+        self.queues[queue].stopped = stopped;
+        let is_affected = |job: &&Job| {
+            job.state == State::Pending
+                && (job.blocked.is_none() || job.blocked == self.obstacle(&job.request))
+        };
+        let was_stopped =
+            |job: &&Job| job.state == State::Pending && job.blocked == Some(Obstacle::QueueStopped);
+        let jobs = self.jobs().filter(|job| is_affected(job) || was_stopped(job));
+        for mut job in jobs.cloned().collect::<Vec<_>>() {
+            self.choose_queue(Arc::make_mut(&mut job.request));
+            let id = job.id;
+            self.jobs.insert(id, job);
+            self.requeue(id, None);
+        }
+    }
+
     /// Puts a job that has no processes back in the queue, to wait there if `blocked`.
     pub fn requeue(&mut self, id: JobId, blocked: Option<Obstacle>) {
         self.vacate(id);
@@ -308,6 +267,12 @@ impl Model {
                 Timer::Warn(job) => self.events.push_back(Event::Warn { job }),
                 Timer::Walltime(job) => self.stop(job, End::Walltime),
                 Timer::Kill(job) => self.events.push_back(Event::Kill { job }),
+                Timer::Retry(job) => self.requeue(job, None),
+                Timer::Release(job) => {
+                    if let Some(exit) = self.job(job).and_then(|job| job.exit) {
+                        self.finish(job, exit);
+                    }
+                }
             }
         }
         self.now = self.now.max(now);
@@ -342,7 +307,7 @@ impl Model {
         let mut room = self.policy.max_running.map(|most| most - self.placed.values().sum::<u32>());
         let mut chosen = Vec::new();
         for &id in &self.waiting {
-            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            let Some(job) = self.jobs.get(&id) else { continue };
             let too_new = job.submitted + self.policy.queue_wait > self.now;
             if too_new || self.pool.is_full() || room == Some(0) {
                 break;
@@ -354,6 +319,7 @@ impl Model {
             };
             if limit.is_some_and(|limit| self.placed.get(&id.number) >= Some(&limit))
                 || too_big.iter().any(alike)
+                || self.exceeds_running_cores(request)
             {
                 continue;
             }
@@ -361,8 +327,10 @@ impl Model {
                 too_big.push(request.clone());
                 continue;
             };
-            job.shares = self.pool.take(plan, request.exclusive);
-            job.state = State::Booting;
+            let shares = self.pool.take(plan, request.exclusive);
+            self.jobs
+                .entry(id)
+                .and_modify(|job| (job.shares, job.state) = (shares, State::Booting));
             *self.placed.entry(id.number).or_default() += 1;
             room = room.map(|room| room - 1);
             chosen.push(id);
@@ -374,6 +342,11 @@ impl Model {
     }
 
     fn start(&mut self, id: JobId) {
+        if self.policy.rejected_starts > 0 {
+            self.policy.rejected_starts -= 1;
+            self.requeue(id, Some(Obstacle::Rejected));
+            return self.set(Timer::Retry(id), self.policy.cycle.max(Time::from_secs(1)));
+        }
         let Some(job) = self.jobs.get_mut(&id) else { return };
         (job.state, job.started) = (State::Running, Some(self.now));
         self.events.push_back(Event::Start { job: id, shares: job.shares.clone() });
@@ -401,7 +374,15 @@ impl Model {
     /// Gives up the job's place in the queue, its nodes and its timers.
     fn vacate(&mut self, id: JobId) {
         self.waiting.remove(&id);
-        for timer in [Timer::Booted(id), Timer::Warn(id), Timer::Walltime(id), Timer::Kill(id)] {
+        let kinds = [
+            Timer::Booted,
+            Timer::Warn,
+            Timer::Walltime,
+            Timer::Kill,
+            Timer::Retry,
+            Timer::Release,
+        ];
+        for timer in kinds.map(|kind| kind(id)) {
             if let Some(at) = self.due.remove(&timer) {
                 self.timers.remove(&(at, timer));
             }

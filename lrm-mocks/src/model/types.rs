@@ -20,7 +20,10 @@ pub struct Queue {
     pub max_time: Option<Duration>,
     pub default_time: Option<Duration>,
     pub max_nodes: Option<u32>,
+    pub min_nodes: Option<u32>,
     pub max_cores: Option<u32>,
+    /// The cores of all the jobs that run in this queue.
+    pub max_running_cores: Option<u32>,
     /// Unfinished jobs in this queue.
     pub max_jobs: Option<u32>,
     /// Every job gets whole nodes.
@@ -46,6 +49,9 @@ pub struct Policy {
     /// Unfinished jobs in all queues. The cluster has one user.
     pub max_jobs: Option<u32>,
     pub max_running: Option<u32>,
+    pub max_running_cores: Option<u32>,
+    /// So many attempts to start a job fail, and are made again later.
+    pub rejected_starts: u32,
     /// An array counts once against `max_jobs`, as in Grid Engine.
     pub array_counts_once: bool,
     /// The most elements in an array; zero refuses arrays.
@@ -105,6 +111,8 @@ pub struct Array {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     pub queue: String,
+    /// Other queues that will do. The job is moved to one that has no obstacle for it.
+    pub alternatives: Vec<String>,
     pub shape: Shape,
     /// Nobody else may use the job's nodes.
     pub exclusive: bool,
@@ -125,6 +133,7 @@ impl Request {
     pub fn new(queue: impl Into<String>, shape: Shape) -> Self {
         Self {
             queue: queue.into(),
+            alternatives: Vec::new(),
             shape,
             exclusive: false,
             walltime: None,
@@ -149,6 +158,8 @@ pub enum Obstacle {
     NodeMemory,
     NodeGpus,
     ClusterSize,
+    /// Its node would not start it. This one passes by itself.
+    Rejected,
     /// Nothing is wrong with it: it looks like any job in a busy queue.
     Starved,
     /// The scheduler's own words.

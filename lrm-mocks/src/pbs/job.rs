@@ -51,6 +51,11 @@ pub(super) fn named<'a>(cluster: &'a Cluster, text: &str) -> Option<Named<'a>> {
     Some(Named { id: format!("{job}.{HEAD}"), is_whole_array: index == Some(""), jobs })
 }
 
+/// Its script has ended, and its output is being copied.
+fn is_exiting(job: &Job) -> bool {
+    matches!(job.state, State::Ending(_)) && job.exit.is_some()
+}
+
 pub(super) fn state(cluster: &Cluster, job: &Job) -> char {
     match job.state {
         State::Pending
@@ -61,7 +66,15 @@ pub(super) fn state(cluster: &Cluster, job: &Job) -> char {
         }
         State::Pending => 'Q',
         State::Done(_) => either(cluster, 'X', 'C'),
+        _ if is_exiting(job) => 'E',
         _ => 'R',
+    }
+}
+
+pub(super) fn size(megabytes: u64) -> String {
+    match megabytes.is_multiple_of(1024) {
+        true => format!("{}gb", megabytes / 1024),
+        false => format!("{megabytes}mb"),
     }
 }
 
@@ -81,6 +94,14 @@ pub(super) fn comment(cluster: &Cluster, job: &Job) -> Option<String> {
         Some(Obstacle::Held) => return None,
         Some(Obstacle::Other(words)) => words.clone(),
         Some(Obstacle::QueueStopped) => "Not Running: Queue not started.".into(),
+        Some(Obstacle::Rejected) => format!(
+            "Not Running{} PBS Error: Execution server rejected request",
+            either(cluster, ":", " -")
+        ),
+        None if cluster.model.exceeds_running_cores(&job.request) => format!(
+            "Not Running: Queue {} per-user limit reached on resource ncpus",
+            job.request.queue
+        ),
         _ if !is_pro(cluster) => {
             "Not Running: Not enough of the right type of nodes are available".into()
         }
@@ -123,6 +144,28 @@ pub(super) fn exec_host(cluster: &Cluster, job: &Job) -> String {
     hosts.collect::<Vec<_>>().join("+")
 }
 
+pub(super) fn exec_vnode(cluster: &Cluster, job: &Job) -> String {
+    let submission = cluster.submission(job.id.number);
+    let has = |name| submission.attr(&format!("Resource_List.{name}")).is_some();
+    let chunks = job.shares.iter().map(|share| {
+        let amount = |name, amount: u64, unit| match amount {
+            0 => String::new(),
+            _ => format!(":{name}={amount}{unit}"),
+        };
+        let mut parts = [
+            amount("ncpus", share.cores.len() as u64, ""),
+            amount("mem", share.memory_mb * 1024, "kb"),
+            amount("ngpus", share.gpus.len() as u64, ""),
+        ];
+        // The chunk that is made from a job-wide request starts with its memory.
+        if has("mem") && !has("nodes") {
+            parts.swap(0, 1);
+        }
+        format!("({}{})", cluster.node_name(share.node), parts.concat())
+    });
+    chunks.collect::<Vec<_>>().join("+")
+}
+
 /// The good ids of a list are deleted, whatever is wrong with the others.
 pub(super) fn delete(cluster: &mut Cluster, call: &Call) -> Answer {
     let parsed = getopt::letters("W:", &call.args, false).ok().filter(|(_, ids)| !ids.is_empty());
@@ -144,6 +187,9 @@ pub(super) fn delete(cluster: &mut Cluster, call: &Call) -> Answer {
                     ),
                 ),
             ),
+            Some(Named { id, jobs, is_whole_array: false }) if is_exiting(jobs[0]) => {
+                (168, format!("Request invalid for state of job {id}"))
+            }
             Some(Named { jobs, .. }) => {
                 let ids: Vec<JobId> = jobs.iter().map(|job| job.id).collect();
                 ids.into_iter().for_each(|id| cluster.model.cancel(id));

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use super::{either, extra, is_pro, job};
-use crate::cluster::{Cluster, HEAD};
+use super::{either, extra, is_pro, job, qsub};
+use crate::cluster::{Cluster, HEAD, Submission};
 use crate::dialect::{Answer, Call, Ended, Env, Process, Reply, Step, by_shebang, set};
 use crate::getopt::{self, last};
-use crate::model::{Job, State};
+use crate::model::{Exit, Job, JobId, State};
 
 /// On PBS Pro, each chunk's MPI ranks and threads.
 fn ranks(cluster: &Cluster, job: &Job) -> Vec<(usize, String)> {
@@ -32,13 +32,38 @@ fn slots<'a>(cluster: &'a Cluster, job: &Job) -> Vec<&'a str> {
     lines.collect()
 }
 
-fn hosts<'a>(cluster: &'a Cluster, job: &Job) -> Vec<&'a str> {
+pub(super) fn hosts<'a>(cluster: &'a Cluster, job: &Job) -> Vec<&'a str> {
     let mut hosts = slots(cluster, job);
     hosts.dedup();
     hosts
 }
 
-fn environment(cluster: &Cluster, job: &Job, path: &str) -> Env {
+/// Torque takes `-W umask` too, to no effect.
+pub(super) fn umask(cluster: &Cluster, job: &Job) -> u32 {
+    let submission = cluster.submission(job.id.number);
+    submission.attr("W").filter(|_| is_pro(cluster)).and_then(qsub::parse_umask).unwrap_or(0o077)
+}
+
+/// Whether PBS Pro must copy a stream to `/dev/null` on the submit host.
+pub(super) fn copies_to_null(cluster: &Cluster, id: JobId, exit: Exit) -> bool {
+    let submission = cluster.submission(id.number);
+    [("o", "eo"), ("e", "oe")].into_iter().any(|(letter, joined_away)| {
+        submission.attr(letter) == Some("/dev/null")
+            && submission.attr("j") != Some(joined_away)
+            && !(exit == Exit::Code(0) && is_removed(&submission, letter))
+    })
+}
+
+/// `-R` spares the copy, but only of a job that succeeds.
+fn is_removed(submission: &Submission, letter: &str) -> bool {
+    submission.attr("R").is_some_and(|streams| streams.contains(letter))
+}
+
+fn temporary_dir(cluster: &Cluster, job: &Job) -> Option<PathBuf> {
+    is_pro(cluster).then(|| cluster.spool(job.id).join("tmp"))
+}
+
+fn environment(cluster: &Cluster, job: &Job, node: &str, path: &str) -> Env {
     let mut all = cluster.submission(job.id.number).env.clone();
     all.extend(cluster.login_env(path));
     let env = &mut all;
@@ -52,13 +77,17 @@ fn environment(cluster: &Cluster, job: &Job, path: &str) -> Env {
         .index
         .into_iter()
         .for_each(|index| set(env, either(cluster, "PBS_ARRAY_INDEX", "PBS_ARRAYID"), index));
-    if let Some((_, threads)) = ranks(cluster, job).first() {
+    env.extend(temporary_dir(cluster, job).map(|dir| ("TMPDIR".into(), dir.display().to_string())));
+    let chunk = job.shares.iter().position(|share| cluster.node_name(share.node) == node);
+    if let Some((_, threads)) = ranks(cluster, job).get(chunk.unwrap_or(0)) {
+        set(env, "PBS_JOBDIR", cluster.host.home.display());
         set(env, "NCPUS OMP_NUM_THREADS", threads);
         job.id
             .index
             .into_iter()
             .for_each(|_| set(env, "PBS_ARRAY_ID", job::whole_id(job.id.number, true)));
     } else {
+        set(env, "HOSTNAME", node);
         set(env, "PBS_NP", job.request.shape.cores());
         set(env, "PBS_NUM_NODES", job.shares.len());
         set(env, "PBS_NUM_PPN", job.shares[0].cores.len());
@@ -73,7 +102,8 @@ pub(super) fn script(cluster: &Cluster, job: &Job) -> Process {
     let (spool, id) = (cluster.spool(job.id), job::id(job.id));
     let (path, node_file) = (spool.join(format!("{id}.SC")), spool.join(&id));
     let slots = slots(cluster, job);
-    let mut env = environment(cluster, job, "/usr/local/bin:/usr/bin:/bin");
+    let node = if extra(&cluster.profile).cray { HEAD } else { slots[0] };
+    let mut env = environment(cluster, job, node, "/usr/local/bin:/usr/bin:/bin");
     set(&mut env, "PBS_NODEFILE", node_file.display());
 
     // Output is spooled, and delivered when the job ends.
@@ -84,7 +114,12 @@ pub(super) fn script(cluster: &Cluster, job: &Job) -> Process {
         .unwrap_or_default();
     let [out, err] = [("o", "OU"), ("e", "ER")].map(|(letter, extension)| {
         let usual = format!("{}.{letter}{}{suffix}", submission.name, job.id.number);
-        let to = match submission.attr(letter) {
+        // Every host has the same files.
+        let given = submission.attr(letter).map(|to| match to.split_once(':') {
+            Some((host, path)) if !host.contains('/') => path,
+            _ => to,
+        });
+        let to = match given {
             Some(to) if is_pro(cluster) || to.ends_with('/') => {
                 to.replace("^array_index^", index.as_deref().unwrap_or_default())
             }
@@ -105,7 +140,9 @@ pub(super) fn script(cluster: &Cluster, job: &Job) -> Process {
     deliver.dedup();
     deliver.retain(|(_, to)| to.as_os_str() != "/dev/null");
     Process {
-        node: if extra(&cluster.profile).cray { HEAD } else { slots[0] }.into(),
+        node: node.into(),
+        umask: Some(umask(cluster, job)),
+        dirs: temporary_dir(cluster, job).into_iter().collect(),
         argv: [start, submission.args.clone()].concat(),
         env,
         cwd: submission.attr("d").map_or(cluster.host.home.clone(), PathBuf::from),
@@ -117,18 +154,21 @@ pub(super) fn script(cluster: &Cluster, job: &Job) -> Process {
     }
 }
 
-pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
+/// The running job in which a launcher was called.
+pub(super) fn own_job<'a>(cluster: &'a Cluster, call: &Call) -> Result<&'a Job, Reply> {
     let command = call.command.as_str();
     let named = call.var("PBS_JOBID").and_then(|id| job::named(cluster, id));
     let job = named
         .and_then(|named| named.jobs.first().copied())
         .filter(|job| job.state == State::Running);
-    let job = job.ok_or_else(|| {
+    job.ok_or_else(|| {
         Reply::fail(1, format!("{command}{}: not executing under PBS", either(cluster, "", "()")))
-    })?;
+    })
+}
+
+pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
+    let (command, job) = (call.command.as_str(), own_job(cluster, call)?);
     let (slots, hosts) = (slots(cluster, job), hosts(cluster, job));
-    let mut env = environment(cluster, job, "/bin:/usr/bin");
-    let mut cwd = cluster.host.home.clone();
     let own_host = |name: &str| {
         let words =
             format!("{command}: host \"{name}\" is not a node in job <{}>", job::id(job.id));
@@ -155,7 +195,6 @@ pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
     let nodes = match command {
         "pbs_tmrsh" if !argv.is_empty() => own_host(&argv.remove(0))?,
         "aprun" => {
-            (env, cwd) = (call.env.clone(), call.cwd.clone());
             let (cores, depth) = (job.shares[0].cores.len(), number('d').unwrap_or(1).max(1));
             let (copies, each) =
                 (number('n').unwrap_or(1), number('N').unwrap_or(cores / depth).max(1));
@@ -176,7 +215,10 @@ pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
         return Err(Reply::fail(1, format!("{command}: must specify a program")));
     }
     let tasks = nodes.into_iter().map(|node| {
-        let mut env = env.clone();
+        let (mut env, cwd) = match command {
+            "aprun" => (call.env.clone(), &call.cwd),
+            _ => (environment(cluster, job, node, "/bin:/usr/bin"), &cluster.host.home),
+        };
         set(&mut env, "PBS_NODENUM", hosts.iter().position(|host| *host == node).unwrap_or(0));
         env.extend(last(&options, 'E').into_iter().flat_map(|_| call.env.clone()));
         Process {
@@ -184,6 +226,8 @@ pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
             argv: argv.clone(),
             env,
             cwd: cwd.clone(),
+            umask: Some(umask(cluster, job)),
+            unwarned: command == "pbs_tmrsh",
             ..Process::default()
         }
     });

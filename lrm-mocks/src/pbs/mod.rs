@@ -2,8 +2,10 @@
 
 mod job;
 mod launch;
+mod pals;
 mod qstat;
 mod qsub;
+mod queues;
 mod resources;
 mod server;
 
@@ -11,12 +13,11 @@ use serde::Deserialize;
 
 use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Dialect, Ended, Outage, Process, Reply, Role};
-use crate::model::JobId;
-use crate::profile::{DialectName, Profile};
+use crate::model::{self, Exit, JobId, NodeSpec, Policy};
+use crate::profile::{DialectName, Profile, Span};
 
 pub(crate) struct Pbs;
 
-/// What a site's own scheduler makes of a Torque request.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Extra {
@@ -24,6 +25,11 @@ struct Extra {
     nodes_are_cores: bool,
     /// `size` and `mpp` requests count, scripts run on a service node, and there is `aprun`.
     cray: bool,
+    /// There are the `mpiexec` and `aprun` of HPE's PALS.
+    pals: bool,
+    no_default_queue: bool,
+    /// How long PBS Pro tries to copy output to the submit host's `/dev/null`.
+    stage_out: Span,
 }
 
 fn extra(profile: &Profile) -> Extra {
@@ -50,19 +56,34 @@ impl Dialect for Pbs {
             ("pbsdsh", Role::Launch),
             ("pbs_tmrsh", Role::Launch),
             ("aprun", Role::Launch),
+            ("mpiexec", Role::Launch),
         ]
     }
 
     fn offers(&self, profile: &Profile, command: &str) -> bool {
         match command {
             "pbs_tmrsh" => profile.dialect == DialectName::Pbspro,
-            "aprun" => extra(profile).cray,
+            "aprun" => extra(profile).cray || extra(profile).pals,
+            "mpiexec" => extra(profile).pals,
             _ => true,
         }
     }
 
     fn validate(&self, profile: &Profile) -> Result<(), String> {
-        profile.extra::<Extra>().map(drop)
+        profile.extra::<Extra>()?;
+        queues::validate(profile)
+    }
+
+    fn configure(
+        &self,
+        profile: &Profile,
+        _: &mut [NodeSpec],
+        all: &mut [model::Queue],
+        _: &mut Policy,
+    ) {
+        for (queue, given) in all.iter_mut().zip(&profile.queues) {
+            queue.max_running_cores = queues::extra(given).max_run_ncpus;
+        }
     }
 
     fn call(&self, cluster: &mut Cluster, call: &Call) -> Answer {
@@ -76,6 +97,7 @@ impl Dialect for Pbs {
             "qselect" => qstat::select(cluster, call),
             "qdel" => job::delete(cluster, call),
             "pbsnodes" => server::nodes(cluster, call),
+            "mpiexec" | "aprun" if extra(&cluster.profile).pals => pals::call(cluster, call),
             _ => launch::call(cluster, call),
         }
     }
@@ -105,6 +127,15 @@ impl Dialect for Pbs {
 
     fn script(&self, cluster: &mut Cluster, id: JobId) -> Process {
         cluster.model.job(id).map(|job| launch::script(cluster, job)).unwrap_or_default()
+    }
+
+    fn script_ended(&self, cluster: &mut Cluster, id: JobId, exit: Exit) {
+        let delay = extra(&cluster.profile).stage_out.0;
+        if is_pro(cluster) && !delay.is_zero() && launch::copies_to_null(cluster, id, exit) {
+            cluster.model.finish_after(id, exit, delay);
+        } else {
+            cluster.model.finish(id, exit);
+        }
     }
 
     fn step_ended(&self, cluster: &Cluster, call: &Call, ends: &[Ended]) -> Reply {

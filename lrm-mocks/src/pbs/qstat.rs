@@ -126,6 +126,17 @@ fn full(cluster: &Cluster, Row { id, name, state, job }: &Row, wraps: bool) -> S
         is_pro(cluster)
             .then(|| ("Resource_List.ncpus".into(), job.request.shape.cores().to_string())),
     );
+    let chunk_memory = job.request.shape.chunks().iter();
+    let memory: u64 = chunk_memory.map(|chunk| chunk.memory_mb * u64::from(chunk.count)).sum();
+    if memory > 0 {
+        resources.entry("Resource_List.mem".into()).or_insert(job::size(memory));
+    }
+    let date = |time| cluster.date(time).strftime("%a %b %e %H:%M:%S %Y").to_string();
+    let started = job.started.filter(|_| is_placed);
+    let end = started.zip(job.request.walltime).map(|(start, limit)| start + limit);
+    let remaining = end
+        .filter(|_| !is_pro(cluster) && *state == 'R')
+        .map(|end| end.saturating_sub(cluster.model.now()).as_secs().to_string());
     let variables: Vec<_> =
         submission.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
     let before = [
@@ -135,12 +146,18 @@ fn full(cluster: &Cluster, Row { id, name, state, job }: &Row, wraps: bool) -> S
         ("queue", Some(job.request.queue.clone())),
         ("server", Some(HEAD.into())),
         ("Account_Name", submission.attr("A").map(String::from)),
-        ("ctime", Some(cluster.date(job.submitted).strftime("%a %b %e %H:%M:%S %Y").to_string())),
+        ("ctime", Some(date(job.submitted))),
         ("exec_host", is_placed.then(|| job::exec_host(cluster, job))),
+        ("exec_vnode", (is_placed && is_pro(cluster)).then(|| job::exec_vnode(cluster, job))),
         ("Rerunable", Some(if job.request.requeue { "True" } else { "False" }.into())),
     ];
-    let after =
-        [("Variable_List", Some(variables.join(","))), ("comment", job::comment(cluster, job))];
+    let after = [
+        ("stime", started.filter(|_| is_pro(cluster)).map(date)),
+        ("Variable_List", Some(variables.join(","))),
+        ("comment", job::comment(cluster, job)),
+        ("start_time", started.filter(|_| !is_pro(cluster)).map(date)),
+        ("Walltime.Remaining", remaining),
+    ];
     let resources = resources.iter().map(|(name, value)| (name.as_str(), Some(value.clone())));
     server::block(
         cluster,

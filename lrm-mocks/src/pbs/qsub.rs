@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use super::resources::{self, INFEASIBLE, Resources, refuse};
-use super::{either, is_pro, job};
+use super::{either, extra, is_pro, job, queues};
 use crate::cluster::{Cluster, HEAD, Submission};
 use crate::dialect::{Answer, Call, Env, Reply, clock, set, unsupported};
 use crate::getopt::{self, Letters, last};
 use crate::model::{Array, Obstacle, Refusal};
 
-const PRO_OPTIONS: &str = "a:A:c:e:hj:J:k:l:m:M:N:o:p:P:q:r:S:v:VW:z";
+const PRO_OPTIONS: &str = "a:A:c:e:hj:J:k:l:m:M:N:o:p:P:q:r:R:S:v:VW:z";
 const TORQUE_OPTIONS: &str = "a:A:c:d:e:F:hj:J:k:l:m:M:nN:o:p:P:q:r:S:t:v:VW:z";
 
 /// The real commands go on to print their whole usage.
@@ -77,14 +77,22 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
     })?;
     let options = [directives(cluster, script)?, given].concat();
     let get = |letter| last(&options, letter);
-    if let Some(letter) =
-        "aW".chars().chain(either(cluster, None, Some('P'))).find(|&letter| get(letter).is_some())
-    {
+    let is_lacking = |(letter, value): &&(char, String)| match letter {
+        'W' => parse_umask(value).is_none(),
+        _ => *letter == 'a' || (*letter == 'P' && !is_pro(cluster)),
+    };
+    if let Some((letter, _)) = options.iter().find(is_lacking) {
         return Err(unsupported(call, &format!("-{letter}")));
     }
     let name =
         get('N').or(path.and_then(|path| Path::new(path).file_name()?.to_str())).unwrap_or("STDIN");
     check_name(cluster, name)?;
+    // A name that was given must fit; the script's is cut.
+    let longest = cluster.profile.limits.max_name.unwrap_or(usize::MAX);
+    if get('N').is_some_and(|name| name.len() > longest) {
+        return Err(usage(cluster, "qsub: illegal -N value"));
+    }
+    let name = &name[..name.len().min(longest)];
 
     let listed =
         options.iter().filter(|option| option.0 == 'l').flat_map(|option| option.1.split(','));
@@ -92,27 +100,23 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
         .map(|item| item.split_once('=').unwrap_or((item, "")))
         .map(|(name, value)| (name.into(), value.into()))
         .collect();
+    if get('q').is_none() && extra(&cluster.profile).no_default_queue {
+        let words = "No default queue specified";
+        let torque = format!("{words} MSG=requested queue not found");
+        return Err(refuse(cluster, (189, words), (191, &torque)));
+    }
     let queue = get('q').unwrap_or(cluster.default_queue()).to_owned();
     let (mut request, ranks) = resources::request(cluster, &queue, &list)?;
     request.array = array(cluster, &options)?;
     request.exclusive |= get('n').is_some();
     request.requeue = get('r') != Some("n");
     request.blocked = get('h').map(|_| Obstacle::Held).or(request.blocked);
-    let limit = |what| {
-        let torque = format!(
-            "Job exceeds queue resource limits MSG=cannot satisfy queue max {what} requirement"
-        );
-        refuse(cluster, (188, "Job violates queue and/or server resource limits"), (190, &torque))
-    };
-    match cluster.model.obstacle(&request) {
-        Some(Obstacle::QueueTime) => return Err(limit("walltime")),
-        Some(Obstacle::QueueNodes | Obstacle::QueueCores) => return Err(limit("nodect")),
-        Some(Obstacle::NodeCores | Obstacle::NodeGpus | Obstacle::ClusterSize)
-            if !is_pro(cluster) =>
-        {
-            return Err(refuse(cluster, (0, ""), (190, INFEASIBLE)));
-        }
-        _ => {}
+    let is_kept = queues::enter(cluster, &mut request)?;
+    if let Some(Obstacle::NodeCores | Obstacle::NodeGpus | Obstacle::ClusterSize) =
+        cluster.model.obstacle(&request)
+        && !is_pro(cluster)
+    {
+        return Err(refuse(cluster, (0, ""), (190, INFEASIBLE)));
     }
 
     let mut attrs: Env =
@@ -133,11 +137,19 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
     let is_array = request.array.is_some();
     let number =
         cluster.submit(call, submission, request).map_err(|why| refusal(cluster, &queue, why))?;
+    if !is_kept {
+        cluster.ids(number).into_iter().for_each(|id| cluster.model.forget(id));
+    }
     Ok(Reply::out(if get('z').is_some() {
         String::new()
     } else {
         job::whole_id(number, is_array) + "\n"
     }))
+}
+
+/// `umask=022`, the only value of `-W` that is imitated.
+pub(super) fn parse_umask(text: &str) -> Option<u32> {
+    u32::from_str_radix(text.strip_prefix("umask=")?, 8).ok().filter(|&mask| mask <= 0o777)
 }
 
 fn check_name(cluster: &Cluster, name: &str) -> Result<(), Reply> {
@@ -195,6 +207,7 @@ fn exported(cluster: &Cluster, call: &Call, options: &Letters, queue: &str) -> R
         env.extend(call.var(name).map(|value| (format!("PBS_O_{name}"), value.into())));
     }
     set(&mut env, "PBS_O_HOST", HEAD);
+    set(&mut env, either(cluster, "PBS_O_SYSTEM", "PBS_O_SERVER"), either(cluster, "Linux", HEAD));
     set(&mut env, "PBS_O_QUEUE", queue);
     set(&mut env, "PBS_O_WORKDIR", call.cwd.display());
     Ok(env)
@@ -232,7 +245,7 @@ fn refusal(cluster: &Cluster, queue: &str, why: Refusal) -> Reply {
             (188, "Job violates queue and/or server resource limits"),
             (
                 190,
-                "Job exceeds queue resource limits MSG=cannot satisfy queue min nodect requirement"
+                "Job exceeds queue resource limits MSG=Cannot satisfy queue min nodect requirement"
                     .into(),
             ),
         ),

@@ -128,7 +128,7 @@ fn pro(
                 }
                 ("gpus", true) => return Err(bad()),
                 ("ncpus", false) => chunk.cores = number()?,
-                ("mpiprocs", false) => processes = number()?,
+                ("mpiprocs", false) => processes = number()?.max(1),
                 ("ompthreads", false) => threads = Some(number()?),
                 ("mem", false) => chunk.memory_mb = megabytes(value).ok_or_else(bad)?,
                 ("ngpus", false) if cluster.profile.nodes.gpus > 0 => chunk.gpus = number()?,

@@ -1,6 +1,6 @@
 //! What the server tells of itself, its queues and its nodes.
 
-use super::{either, is_pro};
+use super::{either, extra, is_pro, job, queues};
 use crate::cluster::{Cluster, HEAD};
 use crate::dialect::{Answer, Call, Reply, clock, unsupported};
 use crate::profile::Queue;
@@ -31,7 +31,10 @@ pub(super) fn server(cluster: &Cluster, wraps: bool) -> String {
     let attributes = [
         ("server_state", Some("Active".into())),
         ("scheduling", Some("True".into())),
-        ("default_queue", Some(cluster.default_queue().into())),
+        (
+            "default_queue",
+            (!extra(&cluster.profile).no_default_queue).then(|| cluster.default_queue().into()),
+        ),
         (
             either(cluster, "max_array_size", "max_job_array_size"),
             cluster.model.policy().max_array.map(|most| most.to_string()),
@@ -50,13 +53,28 @@ pub(super) fn queues(cluster: &Cluster, names: &[String], wraps: bool) -> Answer
     let describe = |queue: &Queue| {
         let unless = |is_off| Some(if is_off { "False" } else { "True" }.to_owned());
         let jobs = |most: u32| either(cluster, format!("[u:PBS_GENERIC={most}]"), most.to_string());
+        let (extra, number) = (queues::extra(queue), |count: u32| count.to_string());
+        let kind = if extra.route_destinations.is_some() { "Route" } else { "Execution" };
         let attributes = [
-            ("queue_type", Some("Execution".into())),
+            ("queue_type", Some(kind.into())),
             (either(cluster, "max_queued", "max_user_queuable"), queue.max_jobs.map(jobs)),
-            ("resources_max.ncpus", queue.max_cores.map(|most| most.to_string())),
+            ("max_queued_res.ncpus", extra.max_queued_ncpus.map(jobs)),
+            (
+                either(cluster, "resources_max.ncpus", "resources_max.procct"),
+                queue.max_cores.map(number),
+            ),
             ("resources_max.walltime", queue.max_time.map(|span| clock(span.0))),
-            ("resources_max.nodect", queue.max_nodes.map(|most| most.to_string())),
+            ("resources_max.nodect", queue.max_nodes.map(number)),
+            (
+                either(cluster, "resources_min.ncpus", "resources_min.procct"),
+                queue.min_cores.map(number),
+            ),
+            ("resources_min.nodect", queue.min_nodes.map(number)),
+            ("resources_min.walltime", queue.min_time.map(|span| clock(span.0))),
             ("resources_default.walltime", queue.default_time.map(|span| clock(span.0))),
+            ("default_chunk.mem", extra.default_mem_mb.map(job::size)),
+            ("route_destinations", extra.route_destinations),
+            ("max_run_res.ncpus", extra.max_run_ncpus.map(jobs)),
             ("enabled", unless(queue.closed)),
             ("started", unless(queue.stopped)),
         ];
@@ -100,6 +118,11 @@ pub(super) fn nodes(cluster: &Cluster, call: &Call) -> Answer {
                 format!("state = {state}"),
                 format!("np = {}", spec.cores),
                 "ntype = cluster".into(),
+                // Its `ncpus` is the hardware's count, like PBS Pro's `pcpus`.
+                format!(
+                    "status = opsys=linux,totmem={0}kb,availmem={0}kb,physmem={0}kb,ncpus=2,state=free",
+                    spec.memory_mb * 1024
+                ),
             ],
         };
         let lines: String =
