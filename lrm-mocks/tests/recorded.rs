@@ -152,13 +152,7 @@ fn torque_grants_and_refuses_as_recorded() {
 
 #[test]
 fn sge_accepts_and_refuses_as_recorded() {
-    // The mock has no load values.
-    assert_submissions(
-        "sge",
-        "sge-8.1.9",
-        &["submit", "reject", "array"],
-        &["mem_free", "cluster is full"],
-    );
+    assert_submissions("sge", "sge-8.1.9", &["submit", "reject", "array"], &["cluster is full"]);
 }
 
 #[test]
@@ -284,4 +278,64 @@ fn queues_and_nodes_are_described_in_recorded_lines() {
             }
         }
     }
+}
+
+/// Replays the recording of a cluster that root reconfigures. `configure` gets each of root's
+/// commands, and changes the settings to match. Submissions must get the recorded reply; any other
+/// command may print only part of it.
+fn assert_site(profile: &str, folder: &str, unlike: &[&str], configure: fn(&str, &mut Vec<&str>)) {
+    let scripts = HashMap::from([("job.sh".to_owned(), "#!/bin/sh\nsleep 300\n".to_owned())]);
+    let (mut mock, mut settings, mut differences) = (cluster(profile), Vec::new(), Vec::new());
+    let mut compared = 0;
+    for real in recording(folder, "site") {
+        let command = real.command.as_str();
+        if command.ends_with("# as root") {
+            configure(command, &mut settings);
+            mock = Cluster::new(Profile::load(profile, &settings).unwrap(), Host::default());
+            continue;
+        }
+        let Some(reply) = ask(&mut mock, command, &scripts) else { continue };
+        let texts = [[&real.stdout, &real.stderr], [&reply.stdout, &reply.stderr]].map(|texts| {
+            // Ids and times differ.
+            let words = texts.into_iter().flat_map(|text| text.split_whitespace());
+            let mut before = "";
+            let mut varies = |word| {
+                let follows = ["Job", "job", "at"].contains(&std::mem::replace(&mut before, word));
+                (follows || before.len() + 1 == texts[0].len())
+                    && word.starts_with(char::is_numeric)
+            };
+            words.filter(|word| !varies(*word)).collect::<Vec<_>>()
+        });
+        let is_alike = match command.starts_with("qsub") || command.starts_with("sbatch") {
+            true => texts[0] == texts[1],
+            false => texts[1].iter().all(|word| texts[0].contains(word)),
+        };
+        compared += 1;
+        if !(is_alike && real.code == reply.code
+            || unlike.iter().any(|part| command.contains(part)))
+        {
+            differences.push(format!("{real:?}\n    {reply:?}"));
+        }
+    }
+    assert!(differences.is_empty(), "recorded, then mock:\n{}", differences.join("\n"));
+    assert!(compared >= 25, "only {compared} commands were compared");
+}
+
+#[test]
+fn sge_has_projects_and_consumables_as_recorded() {
+    // The real hosts had other memory, and the mock does not list the instances that -q leaves out.
+    let unlike = ["mem_free=1000G", "qconf -se", "-q all.q@node2"];
+    assert_site("sge", "sge-8.1.9", &unlike, |command, settings| {
+        let changes = [
+            ("-Aprj", "extra.projects=['p1']"),
+            ("enforce_project true", "extra.enforce_project=true"),
+            ("enforce_project false", "extra.enforce_project=false"),
+            ("-Mc ", "extra.consumables=['h_vmem', 'gpu']"),
+            ("-Mc ", "nodes.gpus=2"),
+            ("pe_list", "queue.'all.q'.extra.pe_list=NONE,[node1=smp]"),
+        ];
+        settings.extend(
+            changes.iter().filter(|change| command.contains(change.0)).map(|change| change.1),
+        );
+    });
 }

@@ -7,8 +7,13 @@ use super::{Chunk, Model, NodeSpec, Obstacle, Refusal, Request, Shape, State};
 impl Model {
     /// How many nodes the shape takes on an idle cluster, if it fits.
     pub fn width(&self, shape: &Shape) -> Option<u32> {
-        let plan = self.pool.plan_when_idle(shape)?;
+        let plan = self.pool.plan_when_idle(shape, usize::MAX)?;
         Some(plan.iter().map(|share| share.0).collect::<BTreeSet<_>>().len() as u32)
+    }
+
+    /// Whether the shape fits on so many idle nodes.
+    pub(crate) fn fits_on(&self, shape: &Shape, nodes: usize) -> bool {
+        self.pool.plan_when_idle(shape, nodes).is_some()
     }
 
     /// What would keep the request from ever starting. `submit` lets such a job pend; a scheduler
@@ -83,7 +88,7 @@ impl Model {
 
     /// Whether the request has room at this moment.
     pub(crate) fn has_room(&self, request: &Request) -> bool {
-        self.pool.plan(&request.shape, request.exclusive).is_some()
+        self.pool.plan(request).is_some()
     }
 
     /// Whether `submit` would take the request.

@@ -315,7 +315,8 @@ impl Model {
             let request = &job.request;
             let limit = request.array.as_ref().and_then(|array| array.limit);
             let alike = |other: &Arc<Request>| {
-                other.shape == request.shape && other.exclusive == request.exclusive
+                (&other.shape, &other.hosts, other.exclusive)
+                    == (&request.shape, &request.hosts, request.exclusive)
             };
             if limit.is_some_and(|limit| self.placed.get(&id.number) >= Some(&limit))
                 || too_big.iter().any(alike)
@@ -323,7 +324,7 @@ impl Model {
             {
                 continue;
             }
-            let Some(plan) = self.pool.plan(&request.shape, request.exclusive) else {
+            let Some(plan) = self.pool.plan(request) else {
                 too_big.push(request.clone());
                 continue;
             };

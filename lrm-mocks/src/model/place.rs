@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Chunk, NodeSpec, Shape, Share};
+use super::{Chunk, NodeSpec, PerSlot, Request, Shape, Share};
 
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -71,14 +71,17 @@ impl Pool {
         self.open.is_empty()
     }
 
-    pub(super) fn plan(&self, shape: &Shape, exclusive: bool) -> Option<Plan> {
+    pub(super) fn plan(&self, request: &Request) -> Option<Plan> {
+        let Request { shape, hosts, exclusive, .. } = request;
         let open = self.open.iter().map(|&(_, index)| (index, &self.nodes[index]));
-        let usable = open.filter(|(_, node)| !exclusive || node.used_cores() == 0);
+        let usable = open.filter(|(index, node)| {
+            (!exclusive || node.used_cores() == 0) && (hosts.is_empty() || hosts.contains(index))
+        });
         fit(shape, usable.map(|(index, node)| (index, node.free)))
     }
 
-    pub(super) fn plan_when_idle(&self, shape: &Shape) -> Option<Plan> {
-        fit(shape, self.nodes.iter().map(|node| Room::of(&node.spec)).enumerate())
+    pub(super) fn plan_when_idle(&self, shape: &Shape, nodes: usize) -> Option<Plan> {
+        fit(shape, self.nodes.iter().take(nodes).map(|node| Room::of(&node.spec)).enumerate())
     }
 
     pub(super) fn take(&mut self, plan: Plan, exclusive: bool) -> Vec<Share> {
@@ -134,7 +137,9 @@ fn fit(shape: &Shape, rooms: impl Iterator<Item = (usize, Room)> + Clone) -> Opt
     }
     match shape {
         Shape::Chunks { chunks, scatter } => fit_chunks(chunks, *scatter, rooms),
-        Shape::Slots { each, nodes, round_robin } => fit_slots(each, *nodes, *round_robin, rooms),
+        Shape::Slots { each, per_slot, nodes, round_robin } => {
+            fit_slots(each, *per_slot, *nodes, *round_robin, rooms)
+        }
     }
     .filter(|plan| !plan.is_empty())
 }
@@ -164,13 +169,19 @@ fn fit_chunks(
 
 fn fit_slots(
     each: &Chunk,
+    per_slot: PerSlot,
     nodes: Option<u32>,
     round_robin: bool,
     rooms: impl Iterator<Item = (usize, Room)>,
 ) -> Option<Plan> {
-    let mut usable = rooms
-        .filter(|(_, room)| room.less(each).is_some())
-        .map(|(node, room)| (node, room.cores / each.cores));
+    let mut usable = rooms.filter_map(|(node, room)| {
+        let rest = room.less(each)?;
+        let by_memory = rest.memory_mb.checked_div(per_slot.memory_mb).unwrap_or(u64::MAX);
+        let by_gpus = rest.gpus.checked_div(per_slot.gpus).unwrap_or(u32::MAX);
+        let slots =
+            (room.cores / each.cores).min(by_gpus).min(by_memory.try_into().unwrap_or(u32::MAX));
+        (slots > 0).then_some((node, slots))
+    });
     let total = |hosts: &[(usize, u32)]| hosts.iter().map(|host| host.1).sum::<u32>();
     let mut hosts: Vec<(usize, u32)> = Vec::new();
     match nodes {
@@ -209,6 +220,11 @@ fn fit_slots(
             left -= more;
         }
     }
-    let share = |(&(node, _), slots)| (node, Chunk { cores: each.cores * slots, ..*each });
-    Some(hosts.iter().zip(slots).map::<_, _>(|pair: (_, u32)| share(pair)).collect())
+    let share = |slots: u32| Chunk {
+        count: each.count,
+        cores: each.cores * slots,
+        memory_mb: each.memory_mb + per_slot.memory_mb * u64::from(slots),
+        gpus: each.gpus + per_slot.gpus * slots,
+    };
+    Some(hosts.iter().map(|host| host.0).zip(slots.into_iter().map(share)).collect())
 }

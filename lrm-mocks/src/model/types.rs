@@ -78,8 +78,16 @@ pub enum Shape {
     /// One share for each piece. With `scatter`, no two are on one node.
     Chunks { chunks: Vec<Chunk>, scatter: bool },
     /// `each.count` slots of `each.cores` cores, unevenly if need be, as one share for each node.
-    /// Memory and GPUs are per node. Nodes are filled in turn, or dealt to with `round_robin`.
-    Slots { each: Chunk, nodes: Option<u32>, round_robin: bool },
+    /// The memory and GPUs of `each` are per node. Nodes are filled in turn, or dealt to with
+    /// `round_robin`.
+    Slots { each: Chunk, per_slot: PerSlot, nodes: Option<u32>, round_robin: bool },
+}
+
+/// What a slot takes beside its cores.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct PerSlot {
+    pub memory_mb: u64,
+    pub gpus: u32,
 }
 
 impl Shape {
@@ -114,6 +122,8 @@ pub struct Request {
     /// Other queues that will do. The job is moved to one that has no obstacle for it.
     pub alternatives: Vec<String>,
     pub shape: Shape,
+    /// The nodes that will do; empty for any.
+    pub hosts: Vec<usize>,
     /// Nobody else may use the job's nodes.
     pub exclusive: bool,
     /// `None` takes the queue's default, else its limit.
@@ -135,6 +145,7 @@ impl Request {
             queue: queue.into(),
             alternatives: Vec::new(),
             shape,
+            hosts: Vec::new(),
             exclusive: false,
             walltime: None,
             array: None,

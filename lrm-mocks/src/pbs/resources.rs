@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{extra, is_pro};
 use crate::cluster::Cluster;
 use crate::dialect::Reply;
-use crate::model::{Chunk, Obstacle, Request, Shape};
+use crate::model::{Chunk, Obstacle, PerSlot, Request, Shape};
 
 pub(super) type Resources = BTreeMap<String, String>;
 
@@ -193,7 +193,7 @@ fn torque(cluster: &Cluster, list: &Resources, request: &mut Request) -> Result<
         }
         request.shape = match chunks[..] {
             [each] if site.nodes_are_cores && !nodes.contains("ppn") => {
-                Shape::Slots { each, nodes: None, round_robin: false }
+                Shape::Slots { each, per_slot: PerSlot::default(), nodes: None, round_robin: false }
             }
             _ => Shape::Chunks { chunks, scatter: true },
         };

@@ -23,6 +23,10 @@ fn environment(cluster: &Cluster, job: &Job, position: usize) -> Env {
     set(env, "SGE_CELL", "default");
     set(env, "SGE_ROOT", "/var/lib/gridengine");
     set(env, "SGE_TASK_FIRST SGE_TASK_ID SGE_TASK_LAST SGE_TASK_STEPSIZE", "undefined");
+    if extra(cluster).rsmap && !shares[0].gpus.is_empty() {
+        let ids: Vec<_> = shares[0].gpus.iter().map(u32::to_string).collect();
+        set(env, "SGE_HGR_gpu", ids.join(" "));
+    }
     if let Some((index, (first, last, step))) =
         job.id.index.zip(submission.attr("t").and_then(super::qsub::range))
     {

@@ -1,5 +1,6 @@
 //! Grid Engine, as Son of Grid Engine 8.1.9 was recorded.
 
+mod complex;
 mod launch;
 mod qconf;
 mod qdel;
@@ -26,6 +27,12 @@ struct Extra {
     pe: BTreeMap<String, Pe>,
     /// A filter refuses any job that does not ask for whole nodes.
     whole_nodes: bool,
+    projects: Vec<String>,
+    enforce_project: bool,
+    /// `gpu`, or kinds of memory, that are counted for each slot against a node's.
+    consumables: Vec<String>,
+    /// A job is told which GPUs it has, as by Univa's resource maps.
+    rsmap: bool,
 }
 
 #[derive(Deserialize)]
@@ -43,6 +50,15 @@ fn pe_list(queue: &Queue) -> &str {
     queue.extra.get("pe_list").and_then(|list| list.as_str()).unwrap_or("NONE")
 }
 
+/// The list for one host, out of one such as `NONE,[node1=smp]`.
+fn pe_list_on<'a>(queue: &'a Queue, host: &str) -> &'a str {
+    let mut parts = pe_list(queue).split(",[");
+    let general = parts.next().unwrap_or_default();
+    parts
+        .find_map(|part| part.strip_prefix(host)?.strip_prefix('=')?.strip_suffix(']'))
+        .unwrap_or(general)
+}
+
 impl Dialect for Sge {
     fn commands(&self) -> &'static [(&'static str, Role)] {
         &[
@@ -56,7 +72,16 @@ impl Dialect for Sge {
     }
 
     fn validate(&self, profile: &Profile) -> Result<(), String> {
-        profile.extra::<Extra>().map(drop)
+        let consumables = profile.extra::<Extra>()?.consumables;
+        match consumables.iter().find(|name| *name != "gpu" && !complex::is_memory(name)) {
+            Some(name) => Err(format!("extra.consumables: `{name}` is neither gpu nor memory")),
+            None => Ok(()),
+        }
+    }
+
+    fn probe_name(&self, call: &Call) -> Option<&'static str> {
+        let verifies = |pair: &[String]| pair == ["-w", "v"] || pair == ["-w", "p"];
+        (call.command == "qsub" && call.args.windows(2).any(verifies)).then_some("qsub -w v")
     }
 
     fn call(&self, cluster: &mut Cluster, call: &Call) -> Answer {

@@ -1,6 +1,6 @@
-//! `qconf`: the queues and the parallel environments.
+//! `qconf`: the queues, the parallel environments and the rest of the configuration.
 
-use super::{extra, pe_list};
+use super::{complex, extra, pe_list, pe_list_on};
 use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Reply, clock, unsupported};
 use crate::profile::Queue;
@@ -13,19 +13,19 @@ const QUEUE_SETTINGS: &str = "load_thresholds suspend_thresholds nsuspend=1 susp
     notify=00:00:60 owner_list user_lists xuser_lists subordinate_list complex_values projects \
     xprojects calendar initial_state=default s_rt=INFINITY h_rt={h_rt}";
 
-fn queue(cluster: &Cluster, number: usize, queue: &Queue) -> String {
+fn queue(cluster: &Cluster, number: usize, queue: &Queue, host: Option<&str>) -> String {
     let hosts: Vec<&str> =
         cluster.model.nodes().iter().map(|node| node.spec.name.as_str()).collect();
     let limits = ["cpu", "fsize", "data", "stack", "core", "rss", "vmem"]
         .map(|name| format!("s_{name}=INFINITY h_{name}=INFINITY"));
     let settings = format!(
-        "qname={} hostlist={} seq_no={number} {QUEUE_SETTINGS} {}",
+        "qname={} {} seq_no={number} {QUEUE_SETTINGS} {}",
         queue.name,
-        hosts.join("+"),
+        host.map_or(format!("hostlist={}", hosts.join("+")), |host| format!("hostname={host}")),
         limits.join(" ")
     );
     lines(&settings, 21)
-        .replace("{pes}", pe_list(queue))
+        .replace("{pes}", host.map_or(pe_list(queue), |host| pe_list_on(queue, host)))
         .replace("{slots}", &cluster.profile.nodes.cores.to_string())
         .replace("{h_rt}", &queue.max_time.map_or("INFINITY".into(), |span| clock(span.0)))
 }
@@ -47,6 +47,26 @@ pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
         ["-sql"] => list(queues.iter().map(|queue| &queue.name).collect()),
         ["-spl"] => list(site.pe.keys().collect()),
         ["-sel"] => list(cluster.model.nodes().iter().map(|node| &node.spec.name).collect()),
+        ["-sprjl"] if site.projects.is_empty() => {
+            return Err(Reply::fail(1, "no project list defined"));
+        }
+        ["-sprjl"] => list(site.projects.iter().collect()),
+        ["-sc"] => complex::table(cluster),
+        ["-sconf"] => {
+            let policy = cluster.model.policy();
+            let settings = format!(
+                "enforce_project={} max_aj_tasks={} max_u_jobs={}",
+                site.enforce_project,
+                policy.max_array.unwrap_or(0),
+                policy.max_jobs.unwrap_or(0)
+            );
+            format!("#global:\n{}", lines(&settings, 28))
+        }
+        ["-se", host] if cluster.model.node_named(host).is_some() => {
+            let (values, memory) = (complex::capacities(cluster), cluster.profile.nodes.memory_mb);
+            let load = format!("mem_free={memory}.000000M,mem_total={memory}.000000M");
+            lines(&format!("hostname={host} complex_values={values} load_values={load}"), 21)
+        }
         ["-sq", name] => {
             let missing = || {
                 Reply::fail(
@@ -54,8 +74,14 @@ pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
                     format!("No cluster queue or queue instance matches the phrase \"{name}\""),
                 )
             };
-            let number = queues.iter().position(|queue| queue.name == name).ok_or_else(missing)?;
-            queue(cluster, number, &queues[number])
+            let (own, host) =
+                name.split_once('@').map_or((name, None), |(own, host)| (own, Some(host)));
+            let number = queues
+                .iter()
+                .position(|queue| queue.name == own)
+                .filter(|_| host.is_none_or(|host| cluster.model.node_named(host).is_some()))
+                .ok_or_else(missing)?;
+            queue(cluster, number, &queues[number], host)
         }
         ["-sp", name] => {
             let pe = site

@@ -226,6 +226,9 @@ fn details(cluster: &Cluster, call: &Call, list: &str, is_xml: bool) -> Answer {
             "owner:                      {}\njob_name:                   {}",
             cluster.host.user, submission.name
         );
+        if let Some(project) = submission.attr("P") {
+            let _ = writeln!(text, "project:                    {project}");
+        }
         if let Some((name, slots)) = super::request::pe(&submission) {
             let _ = writeln!(text, "parallel environment:  {name} range: {slots}");
         }

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use super::extra;
 use super::request::{request, unable, verification};
 use crate::cluster::{Cluster, HEAD, Submission};
 use crate::dialect::{Answer, Call, Env, Reply, set, unsupported};
@@ -116,13 +117,20 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
     let get = |name| submission.attr(name);
     if let Some(name) = ["hold_jid", "shell", "sync"].into_iter().find(|name| get(name).is_some()) {
         return Err(unsupported(call, &format!("-{name}")));
-    } else if let Some(project) = get("P") {
-        return Err(unable(
-            1,
-            &format!("job rejected: the requested project \"{project}\" does not exist"),
-        ));
     }
-    let (mut request, reasons) = request(cluster, &submission)?;
+    let site = extra(cluster);
+    match get("P") {
+        Some(project) if !site.projects.iter().any(|known| known == project) => {
+            let words = format!("job rejected: the requested project \"{project}\" does not exist");
+            return Err(unable(1, &words));
+        }
+        None if site.enforce_project => {
+            return Err(unable(1, "job rejected: no project assigned to job"));
+        }
+        _ => {}
+    }
+    let (mut request, reasons) =
+        request(cluster, &submission, !matches!(get("w"), Some("e" | "v")))?;
     match get("w") {
         Some("e") if !reasons.is_empty() => return Err(unable(1, "error: no suitable queues")),
         Some("v" | "p") => {

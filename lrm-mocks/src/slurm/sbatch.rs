@@ -9,7 +9,7 @@ use super::{count, from_env, job, parse, text, unsupported};
 use crate::cluster::{Cluster, Submission};
 use crate::dialect::{Answer, Call, Env, Reply, Scope};
 use crate::getopt::Options;
-use crate::model::{Array, Chunk, Obstacle, Refusal, Request, Shape};
+use crate::model::{Array, Chunk, Obstacle, PerSlot, Refusal, Request, Shape};
 
 const OPTIONS: &str = "a:array= A:account= b:begin= c:cpus-per-task= C:constraint= comment= \
     d:dependency= D:chdir= e:error= exclusive? export= get-user-env? G:gpus= gpus-per-node= \
@@ -261,7 +261,12 @@ fn shape(
     Ok(match tasks {
         Some(count) if per_node.is_none_or(|each| width.saturating_mul(each) != count) => {
             let each = Chunk { count, cores: cpus, memory_mb, gpus };
-            Shape::Slots { each, nodes, round_robin: per_node.is_some() }
+            Shape::Slots {
+                each,
+                per_slot: PerSlot::default(),
+                nodes,
+                round_robin: per_node.is_some(),
+            }
         }
         _ => Shape::Chunks {
             chunks: vec![Chunk { count: width, cores, memory_mb, gpus }],

@@ -4,6 +4,7 @@
 
 mod faults;
 mod pbs;
+mod sge;
 
 use std::process::Command;
 use std::time::Duration;
