@@ -2,14 +2,18 @@ ARG BASE=debian:bookworm-slim
 FROM $BASE
 
 # One image serves every role, so all hosts share the key that munge makes on installation.
+ARG MORE_PACKAGES=
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        munge openssh-server procps slurm-client slurmctld slurmd tini \
+        -o Dpkg::Options::=--force-unsafe-io \
+        gzip libpmix2 mariadb-client-core mariadb-server-core munge openssh-server procps \
+        slurm-client slurm-wlm-mysql-plugin slurmctld slurmd slurmdbd tini $MORE_PACKAGES \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 --shell /bin/bash alice
 
 COPY etc/ /etc/slurm/
 COPY bin/ /usr/local/bin/
+RUN cluster-configure && cluster-database make
 
 # tini reaps the orphans that jobs leave; as zombies they would look like leaked processes.
 ENTRYPOINT ["tini", "--", "cluster-start"]
