@@ -4,9 +4,13 @@
 //! [`store`] → [`cli`]. The engine makes every decision, and [`service`] does the I/O for it.
 //!
 //! Every item is internal to the Coaster workspace, and may change in any release.
+// These macros panic where the disk is full or the pipe closed.
+#![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr))]
 
 pub mod cli;
 pub mod engine;
+mod messages;
+mod place;
 pub mod problem;
 pub mod report;
 pub mod scheduler;

@@ -37,11 +37,30 @@ pub(crate) fn command_line(command: &Command) -> String {
     }
 }
 
+/// Whether it could drive a terminal, break a line, or turn the text around it about.
+fn is_unsafe(character: char) -> bool {
+    (character.is_control() && character != '\n')
+        || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+}
+
+/// Escapes the control characters that JSON allows in a string as they are.
+pub fn printable_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len());
+    for character in json.chars() {
+        if is_unsafe(character) {
+            safe += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
 /// Spells out control characters other than line breaks, so that text cannot drive a terminal.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() && character != '\n' {
+        if is_unsafe(character) {
             safe.extend(character.escape_default());
         } else {
             safe.push(character);

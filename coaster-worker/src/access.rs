@@ -23,7 +23,23 @@ pub struct Owner {
     /// How other hosts may reach it. Empty if it listens on loopback only.
     pub addresses: Vec<String>,
     pub state: OwnerState,
+    /// Where `pid` has its meaning. Hosts may share a name, and containers a host.
+    #[serde(default)]
+    pub kernel: Option<String>,
+    /// How often it touches its file.
+    #[serde(default = "beat_of_the_first_release")]
+    pub beat_ms: u32,
+    /// Why it went, which a full disk may have kept out of the run's record.
+    #[serde(default)]
+    pub reason: Option<String>,
 }
+
+fn beat_of_the_first_release() -> u32 {
+    10_000
+}
+
+/// Blanks at the end of an owner file, so that it can be rewritten on a full disk.
+const SPARE_BYTES: usize = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -73,7 +89,8 @@ impl Access {
         Ok((number, owner.map_err(|error| at(&path, &error))?))
     }
 
-    /// When the newest owner last showed that it lives.
+    /// When the newest owner last showed that it lives. It is by that host's clock, so all that it
+    /// can tell is whether it has changed.
     pub fn heartbeat(&self) -> Option<std::time::SystemTime> {
         // Opened, since NFS may answer a bare `stat` from its cache.
         let file = fs::File::open(self.owner_path(self.newest().ok()??));
@@ -87,19 +104,31 @@ impl Access {
     }
 
     pub fn update(&self, number: u32, owner: &Owner) -> io::Result<()> {
-        self.draft(owner)?.persist(self.owner_path(number))?;
-        Ok(())
+        let path = self.owner_path(number);
+        if self.draft(owner).is_ok_and(|draft| draft.persist(&path).is_ok()) {
+            return Ok(());
+        }
+        let (mut file, mut json) =
+            (fs::File::options().write(true).open(path)?, serde_json::to_vec(owner)?);
+        json.resize(json.len().max(file.metadata()?.len() as usize), b' ');
+        file.write_all(&json)
     }
 
     fn draft(&self, owner: &Owner) -> io::Result<tempfile::NamedTempFile> {
         let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
-        file.write_all(&serde_json::to_vec(owner)?)?;
+        file.write_all(&[serde_json::to_vec(owner)?, vec![b' '; SPARE_BYTES]].concat())?;
         Ok(file)
     }
 }
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Names this boot of this machine, and its set of process ids.
+pub fn kernel() -> Option<String> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(format!("{} {}", boot.trim(), fs::read_link("/proc/self/ns/pid").ok()?.display()))
 }
 
 /// Puts the path into an error's message.

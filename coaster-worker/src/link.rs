@@ -22,7 +22,7 @@ use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 use crate::protocol::{Hello, VERSION};
 
 /// Above the largest task or environment that Linux would start.
-pub(crate) const MAX_FRAME: usize = 8 << 20;
+pub const MAX_FRAME: usize = 8 << 20;
 
 const CERTIFICATE_NAME: &str = "coaster";
 
@@ -32,6 +32,8 @@ pub enum Caller {
     Worker(Hello),
     /// A command such as `coaster status`, or for a relay its core.
     Client,
+    /// A command that stays until its tasks end, and so must leave room for the others.
+    Waiter,
 }
 
 #[derive(Clone)]
@@ -177,6 +179,15 @@ pub fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) {
     postcard::to_io(message, &mut *buffer).expect("messages serialise, and a Vec takes them");
     let length = (buffer.len() - start - 4) as u32;
     buffer[start..start + 4].copy_from_slice(&length.to_be_bytes());
+}
+
+/// Reads back a frame that [`encode`] made.
+pub fn decode<T: DeserializeOwned>(source: &mut impl io::Read) -> io::Result<T> {
+    let mut length = [0; 4];
+    source.read_exact(&mut length)?;
+    let mut frame = vec![0; u32::from_be_bytes(length) as usize];
+    source.read_exact(&mut frame)?;
+    postcard::from_bytes(&frame).map_err(invalid)
 }
 
 pub async fn write(writer: &mut (impl AsyncWrite + Unpin), frames: &[u8]) -> io::Result<()> {

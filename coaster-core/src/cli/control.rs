@@ -8,8 +8,8 @@ use super::resume::{Changes, take_over};
 use super::start::{CoreArgs, More};
 use super::{Exit, say};
 use crate::engine::{Ending, Record, State, TaskResult};
-use crate::problem::Result;
-use crate::service::{Ownership, RunState};
+use crate::problem::{At, Result};
+use crate::service::{Ownership, RunState, Vacancy};
 use crate::store::{RunDir, Store};
 use crate::text::{count, quote};
 
@@ -32,7 +32,7 @@ pub(super) async fn cancel(CancelArgs { which, mut task }: CancelArgs) -> Result
         let cancelled = if run.is_live() {
             run.cancel_tasks(ids).await?
         } else {
-            cancel_stored_tasks(&dir, &ids)?
+            cancel_stored_tasks(&dir, Vacancy::confirm(&dir).await?, &ids)?
         };
         say(format_args!("cancelled {}", count(cancelled as u64, "task")));
         return Ok(Exit::Success);
@@ -44,17 +44,18 @@ pub(super) async fn cancel(CancelArgs { which, mut task }: CancelArgs) -> Result
     // A core that died or was leaving has not cleared up.
     if !run.is_live() {
         drop(run);
+        let vacancy = Vacancy::confirm(&dir).await?;
         let store = Store::read(&dir)?;
-        let is_cancelled = store.ending()? == Some(Ending::Cancelled);
+        let is_cancelled = store.last_word()? == Some(Ending::Cancelled);
         if !(store.sites_in_use()?.is_empty() || (was_live && is_cancelled)) {
             let (core, style) =
                 (CoreArgs::default(), Style { is_silent: true, ..Style::default() });
-            take_over(&dir, &core, Changes::default(), More::Cancellation)
+            take_over(&dir, vacancy, &core, Changes::default(), More::Cancellation)
                 .await?
                 .start(style, core.detach)
                 .await?;
         } else if store.tally()?.queued > 0 {
-            edit(&dir, |store| store.record(Record::Ending(Ending::Cancelled)))?;
+            edit(&dir, vacancy, |store| store.record(Record::Ending(Ending::Cancelled)))?;
         } else if !was_live {
             say(format_args!("{dir} has ended already"));
             return Ok(Exit::Success);
@@ -65,21 +66,26 @@ pub(super) async fn cancel(CancelArgs { which, mut task }: CancelArgs) -> Result
 }
 
 /// Changes a run that has no core, and leaves its workers waiting for one.
-fn edit<T>(dir: &RunDir, change: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
+fn edit<T>(
+    dir: &RunDir,
+    vacancy: Vacancy,
+    change: impl FnOnce(&mut Store) -> Result<T>,
+) -> Result<T> {
     Store::read(dir)?.verify()?;
     dir.make_folders()?;
-    let _ownership = Ownership::claim(dir, &[])?;
-    let mut store = Store::open(dir)?;
-    let changed = change(&mut store)?;
+    let ownership = Ownership::claim(dir, vacancy, &[])?;
+    let mut store = ownership.open_store(dir)?;
+    let changed = change(&mut store).at(dir)?;
+    ownership.fence().check()?;
     store.close().map(|()| changed)
 }
 
 /// One that a worker still runs is killed when the run is resumed.
-fn cancel_stored_tasks(dir: &RunDir, ids: &[TaskId]) -> Result<usize> {
+fn cancel_stored_tasks(dir: &RunDir, vacancy: Vacancy, ids: &[TaskId]) -> Result<usize> {
     if Store::read(dir)?.unfinished(ids)?.is_empty() {
         return Ok(0);
     }
-    edit(dir, |store| {
+    edit(dir, vacancy, |store| {
         let tasks = store.find(ids)?;
         for task in &tasks {
             let (task, attempts) = (task.id, task.history.attempts);
@@ -116,7 +122,10 @@ pub(super) async fn stop(StopArgs { which, drain }: StopArgs) -> Result<Exit> {
             return Ok(Exit::Unfinished);
         }
         say(format_args!("stopped {dir}"));
-    } else if Store::read(&run.dir)?.sites_in_use()?.is_empty() {
+        return Ok(Exit::Success);
+    }
+    Vacancy::confirm(&run.dir).await?;
+    if Store::read(&run.dir)?.sites_in_use()?.is_empty() {
         say(format_args!("{dir} is not running"));
     } else {
         say(format_args!(

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::intake;
-use super::start::{Work, open_gateways};
+use super::start::{Work, filled, open_gateways};
 use super::{Exit, print, say};
 use crate::engine::{Action, Config, Engine, Event, Order, Record, SiteId};
 use crate::problem::{At, Result};
@@ -23,14 +23,14 @@ pub(super) async fn dry_run(
     tasks: Tasks,
     defaults: Wants,
 ) -> Result<Exit> {
-    let scratch = tempfile::tempdir()?;
-    let mut store = Store::create(&RunDir::at(scratch.path())?, record)?;
-    let work = intake::read(Tasks { is_stdin: false, ..tasks }, defaults, &mut store)?;
+    let fill =
+        |store: &mut Store| intake::read(Tasks { is_stdin: false, ..tasks }, defaults, store);
+    let (mut store, work) = filled(Store::nameless(record)?, fill).await?;
     let (inbox, _inputs) = Inbox::new()?;
-    let gateways = open_gateways(dir, record, &Key::generate_pem()?, &inbox).await?;
+    let gateways = open_gateways(dir, record, &Key::generate_pem()?, &inbox)?;
     let text = plan(record.config()?, &gateways, &work, &mut store).await;
     join_all(gateways.iter().map(|gateway| gateway.dismiss(false))).await;
-    print(text?)
+    tokio::task::spawn_blocking(|| print(text?)).await?
 }
 
 async fn offer(site: &Site, gateway: &Gateway) -> Result<Offer> {

@@ -1,16 +1,18 @@
 //! `coaster status`, `results`, `output` and `report`.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
 
 use coaster_worker::protocol::{Stream, TaskId};
+use futures_util::future::join_all;
 
-use super::{Exit, print, printed};
-use crate::engine::Status;
+use super::reporter::tell_of_gaps;
+use super::{Exit, abandoned, print, printed, say};
+use crate::engine::{State, Status};
 use crate::problem::{At, Problem, Result};
-use crate::service::{Answer, Query, Run, RunStatus, living_owner};
+use crate::service::{Answer, Query, Run, RunState, RunStatus, living_owner};
 use crate::store::{Cursor, Row, RunDir};
-use crate::text::{count, printable};
+use crate::text::{count, printable, printable_json};
 
 #[derive(clap::Args)]
 pub(super) struct Which {
@@ -29,9 +31,10 @@ impl Which {
 
     /// For commands that change a run, where a guess could end the wrong one.
     pub(super) async fn open_only_live(&self) -> Result<Run> {
-        let is_live = |dir: &RunDir| matches!(living_owner(dir), Ok(Some(_)));
-        let mut live = if self.run.is_none() { RunDir::all() } else { Vec::new() };
-        live.retain(is_live);
+        let if_live = async |dir: RunDir| living_owner(&dir).await.ok()?.and(Some(dir));
+        let all = if self.run.is_none() { RunDir::all() } else { Vec::new() };
+        let live =
+            Vec::from_iter(join_all(all.into_iter().map(if_live)).await.into_iter().flatten());
         match &live[..] {
             [] => self.open().await,
             [only] => Run::open(only.clone()).await,
@@ -60,11 +63,17 @@ pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
             Answer::Status(status) => status,
             _ => return Err(Answer::unexpected()),
         };
+    let left: u32 = sites.iter().map(|site| site.pilots.queued + site.pilots.running).sum();
+    let is_stale = state == RunState::Dead || (!run.is_live() && left > 0);
+    let warning = async |dir: RunDir| Some((dir.to_string(), abandoned::warning(&dir).await?));
+    let (dead_runs, warnings): (Vec<_>, Vec<_>) =
+        join_all(run.dir.neighbours().into_iter().map(warning)).await.into_iter().flatten().unzip();
     let json = serde_json::json!({
         "run": run.dir.to_string(), "state": state, "reason": reason, "job_prefix": job_prefix, "tasks": tasks, "sites": sites,
+        "stale": is_stale, "dead_runs": dead_runs,
     });
     if arguments.json {
-        return print(format!("{json}\n"));
+        return print(printable_json(&format!("{json}\n")));
     }
     let mut text = format!("{}: {}", run.dir, json["state"].as_str().unwrap_or_default());
     text.extend(reason.map(|reason| format!(": {reason}")));
@@ -72,6 +81,9 @@ pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
         "\ntasks: {} queued, {} running, {} done, {} failed, {} cancelled",
         tasks.queued, tasks.running, tasks.done, tasks.failed, tasks.cancelled
     );
+    if is_stale {
+        text += " (stale: as its core last stored them)";
+    }
     for site in sites.iter().filter(|_| run.is_live()) {
         text += &format!(
             "\nsite {}: {} running, {} queued; {} of {} in use",
@@ -83,7 +95,6 @@ pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
         );
         text.extend(site.waiting.iter().map(|why| format!("\n  {why}")));
     }
-    let left: u32 = sites.iter().map(|site| site.pilots.queued + site.pilots.running).sum();
     if !run.is_live() && (tasks.queued > 0 || left > 0) {
         let dir = crate::text::quote(run.dir.to_string());
         text += &format!("\n`coaster resume {dir}` goes on with it");
@@ -94,6 +105,7 @@ pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
             );
         }
     }
+    text.extend(warnings.iter().map(|warning| format!("\nwarning: {warning}")));
     print(printable(&text) + "\n")
 }
 
@@ -124,6 +136,7 @@ const CSV_HEADER: &str = "id,name,command,state,exit_code,signal,error,attempts,
 pub(super) async fn results(arguments: ResultsArgs) -> Result<Exit> {
     let mut run = arguments.which.open().await?;
     let mut page = Vec::from(if arguments.format == Format::Csv { CSV_HEADER } else { "" });
+    let is_terminal = io::stdout().is_terminal();
     let mut after = Some(TaskId(0));
     while let Some(previous) = after {
         let rows = match arguments.task.is_empty() {
@@ -133,10 +146,11 @@ pub(super) async fn results(arguments: ResultsArgs) -> Result<Exit> {
         after = rows.last().map(|row| row.id).filter(|_| arguments.task.is_empty());
         if arguments.format == Format::Csv {
             let mut table = csv::WriterBuilder::new().has_headers(false).from_writer(&mut page);
-            rows.into_iter().try_for_each(|row| table.serialize(for_spreadsheet(row)))?;
+            rows.into_iter()
+                .try_for_each(|row| table.serialize(for_spreadsheet(row, is_terminal)))?;
         } else {
             for row in rows {
-                serde_json::to_writer(&mut page, &row)?;
+                page.extend(printable_json(&serde_json::to_string(&row)?).as_bytes());
                 page.push(b'\n');
             }
         }
@@ -157,16 +171,20 @@ async fn named_rows(run: &mut Run, ids: &[u32], only_failed: bool) -> Result<Vec
             _ => return Err(Problem::new(format!("{} has no task {id}", run.dir))),
         }
     }
-    rows.retain(|row| !only_failed || row.state == crate::engine::State::Failed);
+    rows.retain(|row| !only_failed || row.state == State::Failed);
     Ok(rows)
 }
 
-/// Marks as text the cells that a spreadsheet would run as formulas.
-fn for_spreadsheet(mut row: Row) -> Row {
+/// Marks as text the cells that a spreadsheet would run as formulas. A file gets the very
+/// characters, and a terminal none that could drive it.
+fn for_spreadsheet(mut row: Row, is_terminal: bool) -> Row {
     let optional = [&mut row.name, &mut row.error, &mut row.site, &mut row.host, &mut row.warning];
     for cell in optional.into_iter().flatten().chain([&mut row.command]) {
         if cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(['=', '+', '-', '@']) {
             cell.insert(0, '\'');
+        }
+        if is_terminal {
+            *cell = printable(cell);
         }
     }
     row
@@ -197,10 +215,30 @@ pub(super) async fn output(arguments: OutputArgs) -> Result<Exit> {
             };
         let written = page.pieces.iter().try_for_each(|(_, bytes)| stdout.write_all(bytes));
         if written.is_err() || !page.is_full {
-            return printed(written.and_then(|()| stdout.flush()));
+            printed(written.and_then(|()| stdout.flush()))?;
+            tell_of_gaps(&page, "warning");
+            return match (page.lost.is_empty(), page.next == Cursor::default()) {
+                (false, _) => Ok(Exit::Unfinished),
+                (true, true) => explain_silence(&mut run, arguments.task).await,
+                (true, false) => Ok(Exit::Success),
+            };
         }
         from = page.next;
     }
+}
+
+/// Tells a task that has not run from one that printed nothing.
+async fn explain_silence(run: &mut Run, id: u32) -> Result<Exit> {
+    let (why, exit) = match named_rows(run, &[id], false).await?.first() {
+        Some(Row { state: State::Running, .. }) => ("yet: it is still running", Exit::Success),
+        Some(Row { state: State::Queued, .. }) => ("yet: it is queued", Exit::Unfinished),
+        Some(Row { state: State::Cancelled, attempts: 0, .. }) => {
+            ("yet: it was cancelled before it started", Exit::Unfinished)
+        }
+        _ => return Ok(Exit::Success),
+    };
+    say(format_args!("task {id} has no output {why}"));
+    Ok(exit)
 }
 
 #[derive(clap::Args)]
@@ -217,6 +255,6 @@ pub(super) async fn report(ReportArgs { which, output }: ReportArgs) -> Result<E
         return Err(Answer::unexpected());
     };
     std::fs::write(&output, page).at(output.display())?;
-    super::say(format_args!("wrote {}", output.display()));
+    say(format_args!("wrote {}", output.display()));
     Ok(Exit::Success)
 }

@@ -18,7 +18,7 @@ pub(super) struct LoginArgs {
 
 pub(super) async fn login(LoginArgs { which, site }: LoginArgs) -> Result<Exit> {
     let mut run = which.open_only_live().await?;
-    let folder = tempfile::tempdir()?;
+    let folder = crate::place::private_tempdir()?;
     let socket = folder.path().join("login");
     let listener = std::os::unix::net::UnixListener::bind(&socket)?;
     if let Some(argv) = run.login(&site, Some(socket)).await?.0 {

@@ -1,7 +1,9 @@
 //! The command line: arguments and presentation only.
 
+mod abandoned;
 mod control;
 mod detach;
+mod drift;
 mod dry_run;
 mod inspect;
 mod intake;
@@ -24,9 +26,9 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 pub use site_args::SiteArgs;
 
+use crate::messages::say;
 use crate::problem::{Problem, Result};
 use crate::service::{block_on, remote};
-use crate::text::printable;
 
 /// Run many short commands through a few batch jobs.
 #[derive(Parser)]
@@ -91,6 +93,8 @@ enum Exit {
     BadInput = 2,
     Unfinished = 3,
     Interrupted = 130,
+    /// SIGTERM came before the run had started.
+    Terminated = 143,
 }
 
 impl Exit {
@@ -157,10 +161,4 @@ fn printed(result: io::Result<()>) -> Result<Exit> {
         }
         _ => Ok(Exit::Success),
     }
-}
-
-/// Writes a message to stderr, which may be closed.
-fn say(message: impl std::fmt::Display) {
-    let line = format!("coaster: {}\n", printable(&message.to_string()));
-    let _ = io::stderr().write_all(line.as_bytes());
 }

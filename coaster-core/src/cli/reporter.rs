@@ -13,7 +13,8 @@ use tokio::sync::oneshot;
 use super::progress::Progress;
 use super::{detach, say};
 use crate::engine::{Ending, Event, Tally};
-use crate::problem::Result;
+use crate::problem::{Problem, Result};
+use crate::service::remote::prompts;
 use crate::service::{Handle, News, Storage};
 use crate::store::{Cursor, Page, PrintOrder, Row, RunDir, Selection, Warnings};
 use crate::text::{brief, count, quote};
@@ -66,6 +67,7 @@ impl Reporter {
             selection: Selection { ids: vec![1..=u32::MAX], since, order: style.order() },
             started: Instant::now(),
             has_lost_output: false,
+            unread: None,
             was_hung_up: Arc::default(),
             terminals: [io::stdout().is_terminal(), io::stderr().is_terminal()],
             dir,
@@ -95,6 +97,8 @@ struct Printer {
     progress: Progress,
     started: Instant,
     has_lost_output: bool,
+    /// Why the last page of output could not be read.
+    unread: Option<Problem>,
     was_hung_up: Arc<AtomicBool>,
     /// Whether stdout and stderr are one. After a hang-up it can no longer be asked.
     terminals: [bool; 2],
@@ -111,6 +115,7 @@ impl Printer {
             let mut has_results = false;
             for news in [first].into_iter().chain(inbox.try_iter()) {
                 match news {
+                    News::Status(_) if prompts::is_any_open() => {}
                     News::Status(status) => self.progress.update(&status, &self.dir),
                     News::Committed => has_results = true,
                     News::Tell(_) if self.style.quiet => {}
@@ -124,6 +129,10 @@ impl Printer {
                         }
                         self.print_output();
                         self.progress.finish();
+                        if let (Some(problem), Ending::Complete) = (&self.unread, &ending) {
+                            self.has_lost_output = true;
+                            say(format_args!("error: cannot read tasks' output: {problem}"));
+                        }
                         self.summarise(&ending, tally);
                         return !self.has_lost_output;
                     }
@@ -144,7 +153,9 @@ impl Printer {
         }
         if stderr {
             self.progress.finish();
-            let _ = detach::log_to_run(&self.dir);
+            if !self.storage.has_lost_directory() {
+                let _ = detach::log_to_run(&self.dir);
+            }
             self.progress = Progress::new(self.style.quiet);
             say("the terminal has gone, and the run goes on");
         }
@@ -161,9 +172,9 @@ impl Printer {
     fn print_output(&mut self) {
         while let Some(from) = self.cursor {
             let selection = self.selection.clone();
-            let Ok(page) = self.storage.read(move |store| store.printable(&selection, from)) else {
-                return;
-            };
+            let page = self.storage.read(move |store| store.printable(&selection, from));
+            self.unread = page.as_ref().err().cloned();
+            let Ok(page) = page else { return };
             self.cursor = Some(page.next);
             if !page.pieces.is_empty()
                 && let Err(error) = self.progress.suspend(|| write_page(&page))
@@ -181,6 +192,10 @@ impl Printer {
                     self.has_lost_output = true;
                     say(format_args!("error: cannot print tasks' output: {error}"));
                 }
+            }
+            if !page.lost.is_empty() || !page.cut.is_empty() {
+                self.has_lost_output = true;
+                self.progress.suspend(|| tell_of_gaps(&page, "error"));
             }
             if !page.is_full {
                 return;
@@ -201,7 +216,10 @@ impl Printer {
             say(summary(&self.dir, tally, self.started.elapsed(), &failures, &warnings));
         }
         let dir = quote(self.dir.to_string());
-        let resume = format!("\n  to go on:  coaster resume {dir}");
+        let resume = match self.storage.has_lost_directory() {
+            true => String::new(),
+            false => format!("\n  to go on:  coaster resume {dir}"),
+        };
         match ending {
             Ending::Complete => {}
             Ending::Stopped(problem) => {
@@ -260,6 +278,21 @@ pub(super) fn summary(
         );
     }
     text
+}
+
+/// Names the tasks whose output is not whole. A cut is an error where all of it was promised.
+pub(super) fn tell_of_gaps(page: &Page, weight_of_cut: &str) {
+    for task in &page.lost {
+        say(format_args!(
+            "error: output of task {task} is lost: output.log no longer holds what it wrote\n  \
+             help: `coaster resume --task {task}` runs it again"
+        ));
+    }
+    for task in &page.cut {
+        say(format_args!(
+            "{weight_of_cut}: the output of task {task} is cut: what it wrote past --max-output was not kept"
+        ));
+    }
 }
 
 pub(super) fn write_page(page: &Page) -> io::Result<()> {

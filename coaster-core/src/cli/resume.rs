@@ -2,14 +2,17 @@
 
 use std::num::{NonZeroU32, NonZeroU64};
 
+use coaster_worker::protocol::TaskId;
+
 use super::inspect::Which;
 use super::reporter::Style;
 use super::start::{CoreArgs, Invocation, More, Prepared, Work, prepare, unless_interrupted};
 use super::task_args::WantsArgs;
-use super::{Exit, SiteArgs, say};
-use crate::engine::Ending;
+use super::{Exit, SiteArgs, drift, say};
+use crate::engine::{Ending, Tally};
+use crate::place;
 use crate::problem::{At, Problem, Result};
-use crate::service::Ownership;
+use crate::service::{Ownership, Vacancy};
 use crate::site::Settings;
 use crate::store::{RunDir, RunRecord, Store};
 use crate::task::{Samples, Wants};
@@ -22,6 +25,12 @@ pub(super) struct ResumeArgs {
     /// Run the failed tasks again too
     #[arg(long)]
     failed: bool,
+    /// Run these tasks again too, however they ended
+    #[arg(long, value_name = "ID", num_args = 1.., value_delimiter = ',')]
+    task: Vec<u32>,
+    /// Give the unfinished tasks this shell's environment, in place of the one they were submitted with
+    #[arg(long)]
+    current_env: bool,
     #[command(flatten)]
     style: Style,
     #[command(flatten)]
@@ -33,18 +42,26 @@ pub(super) struct ResumeArgs {
 #[derive(Default)]
 pub(super) struct Changes {
     repeats_failures: bool,
+    repeated: Vec<TaskId>,
+    takes_environment: bool,
     wants: Wants,
 }
 
 pub(super) async fn resume(
-    ResumeArgs { which, failed, style, core, wants }: ResumeArgs,
+    ResumeArgs { which, failed, task, current_env, style, core, wants }: ResumeArgs,
 ) -> Result<Exit> {
     let dir = which.dir()?;
-    Ownership::check_vacant(&dir)?;
+    let vacancy = Vacancy::confirm(&dir).await?;
     let store = Store::read(&dir)?;
+    drift::warn_of_files(&store)?;
     let tally = store.tally()?;
-    if store.ending()? == Some(Ending::Complete) && !(failed && tally.failed > 0) {
-        let hint = if tally.failed > 0 { "; --failed runs its failed tasks again" } else { "" };
+    if store.ending()? == Some(Ending::Complete) && !(failed && tally.failed > 0) && task.is_empty()
+    {
+        let hint = match tally {
+            Tally { failed: 1.., .. } => "; --failed runs its failed tasks again",
+            Tally { cancelled: 1.., .. } => "; --task ID runs a cancelled task again",
+            _ => "",
+        };
         say(format_args!("{dir} has finished{hint}"));
         return store.verify().map(|()| Exit::of(tally));
     }
@@ -55,21 +72,28 @@ pub(super) async fn resume(
         ));
     }
     drop(store);
-    let changes = Changes { repeats_failures: failed, wants: wants.wants() };
-    take_over(&dir, &core, changes, More::Nothing).await?.start(style, core.detach).await
+    let changes = Changes {
+        repeats_failures: failed,
+        repeated: task.into_iter().map(TaskId).collect(),
+        takes_environment: current_env,
+        wants: wants.wants(),
+    };
+    take_over(&dir, vacancy, &core, changes, More::Nothing).await?.start(style, core.detach).await
 }
 
 /// Nothing is written before the run is known to be whole, and nothing is kept if it is refused.
 pub(super) async fn take_over(
     dir: &RunDir,
+    vacancy: Vacancy,
     core: &CoreArgs,
     changes: Changes,
     more: More,
 ) -> Result<Prepared> {
-    Ownership::check_vacant(dir)?;
     let old = Store::read(dir)?;
     // A rival that has just won would make the files seem damaged.
-    old.verify().or_else(|damage| Ownership::check_vacant(dir).and(Err(damage)))?;
+    if let Err(damage) = old.verify() {
+        return Vacancy::confirm(dir).await.and(Err(damage));
+    }
     let earlier = old.run()?;
     let mut invocation: Invocation =
         old.meta("invocation")?.ok_or(Problem::new("the run was never started"))?;
@@ -89,11 +113,11 @@ pub(super) async fn take_over(
         ..earlier
     };
     // `setup` and a custom scheduler's commands may name files there.
-    let _ = std::env::set_current_dir(&invocation.directory);
+    let _ = place::enter(&invocation.directory);
 
     dir.make_folders()?;
-    let ownership = Ownership::claim(dir, &record.config()?.sites)?;
-    let mut store = Store::open(dir)?;
+    let ownership = Ownership::claim(dir, vacancy, &record.config()?.sites)?;
+    let mut store = ownership.open_store(dir)?;
     if store.meta("awaits_stdin")? == Some(true) && !matches!(more, More::Cancellation) {
         let total = store.tally()?.total();
         say(format_args!(
@@ -107,6 +131,16 @@ pub(super) async fn take_over(
     if changes.repeats_failures {
         store.forget_failures()?;
     }
+    store.forget_results(&changes.repeated)?;
+    // A service's tasks have their submitters' environments, and a remote site's have none of ours.
+    let is_compared = matches!(more, More::Nothing)
+        && store.meta("is_service")? != Some(true)
+        && record.config()?.sites.iter().any(|site| site.ssh.is_none());
+    if changes.takes_environment {
+        drift::take_environment(&mut store)?;
+    } else if is_compared {
+        drift::warn_of_environment(&mut store)?;
+    }
     let mut samples = Samples::default();
     let is_checked = !matches!(more, More::Cancellation);
     let added = store.reopen(&changes.wants, |wants, id| {
@@ -114,6 +148,9 @@ pub(super) async fn take_over(
             samples.add(wants, id.0.into());
         }
     })?;
+    if !is_checked {
+        store.note_cancelled_run()?;
+    }
     store.set_meta("invocation", &invocation)?;
     let work = Work { added, demands: samples.finish("task "), more };
     unless_interrupted(prepare(&record, ownership, store, work), || ()).await

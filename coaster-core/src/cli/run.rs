@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 use super::dry_run::dry_run;
 use super::reporter::Style;
 use super::resume::{Changes, take_over};
-use super::start::{CoreArgs, Invocation, More, Prepared, Work, prepare, unless_interrupted};
+use super::start::{
+    CoreArgs, Invocation, More, Prepared, Work, filled, prepare, unless_interrupted,
+};
 use super::task_args::{TaskArgs, WantsArgs};
-use super::{Exit, intake, say};
+use super::{Exit, drift, intake, say};
+use crate::place;
 use crate::problem::Result;
-use crate::service::Ownership;
+use crate::service::{Ownership, Signals, Vacancy};
 use crate::store::{RunDir, RunRecord, Store};
 use crate::task::Tasks;
 use crate::units::{Bytes, Time};
@@ -53,29 +56,56 @@ fn new_record(core: &CoreArgs, keeping: &Keeping) -> Result<RunRecord> {
     })
 }
 
+/// A directory for a new run, which may be one that an earlier core left before it had started.
+async fn claim(path: Option<&Path>, record: &RunRecord) -> Result<(RunDir, Ownership)> {
+    let sites = record.config()?.sites;
+    if let Some(dir) = path.map(RunDir::at).transpose()?.filter(RunDir::is_unstarted) {
+        let vacancy = Vacancy::confirm(&dir).await.map_err(|_| dir.in_use())?;
+        dir.make_folders()?;
+        let ownership = Ownership::claim(&dir, vacancy, &sites)?;
+        if !dir.is_unstarted() {
+            return Err(dir.in_use());
+        }
+        dir.remove_record();
+        return Ok((dir, ownership));
+    }
+    // From here on, a signal must leave nothing behind.
+    Signals::catch()?;
+    let dir = RunDir::create(path)?;
+    let ownership =
+        Ownership::claim(&dir, Vacancy::default(), &sites).inspect_err(|_| dir.discard())?;
+    Ok((dir, ownership))
+}
+
 async fn create(
     path: Option<&Path>,
     record: &RunRecord,
     core: &CoreArgs,
-    fill: impl FnOnce(&mut Store) -> Result<Work>,
+    fill: impl FnOnce(&mut Store) -> Result<Work> + Send + 'static,
 ) -> Result<Prepared> {
-    let dir = RunDir::create(path)?;
+    let (dir, ownership) = claim(path, record).await?;
+    let fence = ownership.fence();
     let preparing = async {
-        let ownership = Ownership::claim(&dir, &record.config()?.sites)?;
         let mut store = Store::create(&dir, record)?;
-        let invocation =
-            Invocation { directory: std::env::current_dir()?, sites: core.sites.pinned()? };
+        let invocation = Invocation { directory: place::directory()?, sites: core.sites.pinned()? };
         store.set_meta("invocation", &invocation)?;
-        let work = fill(&mut store)?;
+        let (store, work) = filled(store, fill).await?;
         prepare(record, ownership, store, work).await
     };
-    unless_interrupted(preparing, || dir.discard()).await.inspect_err(|_| dir.discard())
+    let discard = || {
+        if fence.loss().is_none() {
+            dir.discard();
+        }
+    };
+    unless_interrupted(preparing, discard).await.inspect_err(|_| discard())
 }
 
 pub(super) async fn run(
     RunArgs { tasks, dir, dry_run: is_dry, style, keeping, core, wants }: RunArgs,
 ) -> Result<Exit> {
-    let tasks = tasks.source()?.open()?;
+    let source = tasks.source()?;
+    let files = drift::files_of(&source);
+    let tasks = source.open()?;
     let record = new_record(&core, &keeping)?;
     if is_dry {
         let dir = RunDir::at(&dir.unwrap_or("coaster-runs/NNN".into()))?;
@@ -83,7 +113,10 @@ pub(super) async fn run(
     }
     // A detached run gives its stdin up.
     let tasks = Tasks { is_stdin: tasks.is_stdin && !core.detach.is_detached, ..tasks };
-    let fill = |store: &mut Store| intake::read(tasks, wants.wants(), store);
+    let fill = move |store: &mut Store| {
+        let work = intake::read(tasks, wants.wants(), store)?;
+        drift::note_files(store, &files).map(|()| work)
+    };
     create(dir.as_deref(), &record, &core, fill).await?.start(style, core.detach).await
 }
 
@@ -100,8 +133,11 @@ pub(super) struct ServeArgs {
 
 pub(super) async fn serve(ServeArgs { dir, keeping, mut core }: ServeArgs) -> Result<Exit> {
     let prepared = match RunDir::find(Some(&dir)) {
-        Ok(dir) => take_over(&dir, &core, Changes::default(), More::Submissions).await?,
-        Err(_) => {
+        Ok(dir) if !dir.is_unstarted() => {
+            let vacancy = Vacancy::confirm(&dir).await?;
+            take_over(&dir, vacancy, &core, Changes::default(), More::Submissions).await?
+        }
+        _ => {
             // One submitter's mistake must not end it for the next.
             core.max_failures = core.max_failures.or(Some(NonZeroU64::MAX));
             let work = Work { more: More::Submissions, ..Work::default() };

@@ -15,17 +15,24 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::detach::DetachArgs;
 use super::reporter::{Reporter, Style};
-use super::{Exit, SiteArgs, intake, say};
+use super::{Exit, SiteArgs, abandoned, intake, say};
 use crate::engine::{Config, Ending, Event, SiteId, misfit};
+use crate::messages::say_in_parting;
 use crate::problem::{Problem, Result};
-use crate::service::{Agent, Gateway, Inbox, Inputs, Ownership, Remote, Service, paths_for};
+use crate::service::remote::prompts;
+use crate::service::{
+    Agent, Gateway, Inbox, Inputs, News, Ownership, Remote, Service, Signals, paths_for,
+};
 use crate::site::{Offer, Site};
 use crate::store::{Added, RunDir, RunRecord, Store};
 use crate::task::{Demands, Origin, Tasks};
 
 /// Once one site has answered, the run waits this long for the others before it starts.
 const SURVEY_PATIENCE: Duration = Duration::from_secs(2);
+/// And says so after this long, if none has.
+const SURVEY_SILENCE: Duration = Duration::from_secs(10);
 
+/// How long output may hold up a core that has been told to go.
 const PRINTING_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args, Default)]
@@ -87,6 +94,7 @@ pub(super) async fn prepare(
     mut store: Store,
     work: Work,
 ) -> Result<Prepared> {
+    ownership.fence().check()?;
     let mut env: BTreeSet<_> = store.meta("core_env")?.unwrap_or_default();
     env.extend(intake::context()?.env);
     store.set_meta("core_env", &env)?;
@@ -97,7 +105,7 @@ pub(super) async fn prepare(
     work.added
         .iter()
         .for_each(|(&shape, &count)| inbox.0.handle.send(Event::Added { shape, count }));
-    let gateways = open_gateways(&dir, record, &dir.access().pem()?, &inbox.0).await?;
+    let gateways = open_gateways(&dir, record, &dir.access().pem()?, &inbox.0)?;
     let in_use = store.sites_in_use()?;
     let checked = async {
         let (offers, slow_surveys) = survey(&config.sites, &gateways).await?;
@@ -106,7 +114,11 @@ pub(super) async fn prepare(
         let usable = usable
             .map(|(site, offer)| (site, offer.as_ref().and_then(|offer| offer.as_ref().ok())));
         work.demands.check(|wants| misfit(wants, usable.clone()))?;
-        ownership.check_not_superseded();
+        // Workers that wait behind a password prompt must not be given up for lost.
+        if !in_use.is_empty() {
+            prompts::answered().await;
+        }
+        ownership.fence().check()?;
         store.set_meta("run", record)?;
         store.start_journal().map(|()| (offers, slow_surveys))
     };
@@ -123,16 +135,32 @@ pub(super) async fn prepare(
     }
 }
 
-/// An ssh ignores Ctrl-C, so one that is still logging in must be ended from here.
-pub(super) async fn unless_interrupted<T>(work: impl Future<Output = T>, undo: impl FnOnce()) -> T {
-    // The handler is installed only once the work has had to wait, since it would deafen a blocking read.
-    tokio::select! { biased; done = work => return done, _ = tokio::signal::ctrl_c() => {} }
-    undo();
-    std::process::exit(Exit::Interrupted as i32)
+/// Reads the input on another thread, so that this one hears signals.
+pub(super) async fn filled(
+    mut store: Store,
+    fill: impl FnOnce(&mut Store) -> Result<Work> + Send + 'static,
+) -> Result<(Store, Work)> {
+    tokio::task::spawn_blocking(move || fill(&mut store).map(|work| (store, work))).await?
 }
 
-/// On a terminal, remote sites log in here and in turn, so that their prompts do not mix.
-pub(super) async fn open_gateways(
+/// An ssh ignores Ctrl-C, so one that is still logging in must be ended from here.
+pub(super) async fn unless_interrupted<T>(
+    work: impl Future<Output = Result<T>>,
+    undo: impl FnOnce(),
+) -> Result<T> {
+    let signals = Signals::catch()?;
+    let exit = tokio::select! {
+        biased;
+        () = signals.interrupt.cancelled() => Exit::Interrupted,
+        () = signals.terminate.cancelled() => Exit::Terminated,
+        done = work => return done,
+    };
+    undo();
+    std::process::exit(exit as i32)
+}
+
+/// A remote site logs in when it is first asked something.
+pub(super) fn open_gateways(
     dir: &RunDir,
     record: &RunRecord,
     key: &str,
@@ -152,9 +180,6 @@ pub(super) async fn open_gateways(
             key.to_owned(),
             inbox,
         )?);
-        if std::fs::File::open("/dev/tty").is_ok() {
-            let _ = remote.log_in().await;
-        }
         gateways.push(Gateway::Far(remote));
     }
     Ok(gateways)
@@ -175,7 +200,16 @@ async fn survey(
     let mut deadline = None;
     while let Some((site, offer)) = match deadline {
         Some(deadline) => timeout_at(deadline, surveys.next()).await.ok().flatten(),
-        None => surveys.next().await,
+        None => match timeout(SURVEY_SILENCE, surveys.next()).await {
+            Ok(answer) => answer,
+            Err(_) => {
+                let silent = sites.iter().zip(&offers).filter(|(_, offer)| offer.is_none());
+                for (site, _) in silent.filter(|_| !prompts::is_any_open()) {
+                    say(format_args!("site {}: still waiting for it to answer", site.name));
+                }
+                surveys.next().await
+            }
+        },
     } {
         deadline = deadline.or(offer.is_ok().then(|| Instant::now() + SURVEY_PATIENCE));
         offers[site.0] = Some(offer);
@@ -201,6 +235,18 @@ impl Prepared {
         let ((news, told), handle) = (std::sync::mpsc::channel(), inbox.0.handle.clone());
         for (index, offer) in offers.into_iter().enumerate() {
             offer.into_iter().for_each(|offer| handle.send(Event::Surveyed(SiteId(index), offer)));
+        }
+        if detach.is_detached {
+            Signals::catch()?.interrupt.run_until_cancelled(prompts::answered()).await;
+        }
+        if !style.is_silent {
+            for neighbour in store.dir().neighbours() {
+                let news = news.clone();
+                tokio::task::spawn_local(async move {
+                    let warning = abandoned::warning(&neighbour).await?;
+                    news.send(News::Warn(warning)).ok()
+                });
+            }
         }
         style.hides_output |= detach.is_detached;
         store.keep_overflow(style.prints());
@@ -231,26 +277,48 @@ impl Prepared {
         });
 
         let (ending, status) = service.run().await;
-        // The pilots that were left can get no new core until this one has gone.
-        let patience =
-            if matches!(ending, Ending::Left(_)) { PRINTING_PATIENCE } else { Duration::MAX };
-        let was_printed =
-            service.linger(timeout(patience, reporter.finished())).await.unwrap_or(false);
+        let signals = Signals::catch()?;
+        let patience = || async {
+            // The pilots that were left can get no new core until this one has gone.
+            if !matches!(ending, Ending::Left(_)) {
+                signals.any().await;
+            }
+            tokio::time::sleep(PRINTING_PATIENCE).await;
+        };
+        let printing = async {
+            tokio::select! {
+                was_printed = reporter.finished() => Some(was_printed),
+                () = patience() => None,
+            }
+        };
+        let printed = service.linger(printing).await;
         let closed = service.close().await;
         let bad_line = feeder.and_then(FutureExt::now_or_never).and_then(|fed| fed.ok()?.err());
+        let mut last_words =
+            Vec::from_iter(closed.err().map(|problem| format!("warning: {problem}")));
         if let Some(problem) = &bad_line {
-            say(format_args!(
+            last_words.push(format!(
                 "error: {problem}\n  the tasks before that line were taken, and no others"
             ));
         }
-        if let Err(problem) = closed {
-            say(format_args!("warning: {problem}"));
+        if printed.is_none() {
+            last_words
+                .push("not all output was printed; `coaster output` has what was kept".to_owned());
+            last_words.into_iter().for_each(say_in_parting);
+        } else if !last_words.is_empty() {
+            tokio::select! {
+                _ = tokio::task::spawn_blocking(|| last_words.into_iter().for_each(say)) => {}
+                () = patience() => {}
+            }
         }
         Ok(match ending {
             Ending::Interrupted | Ending::Cancelled => Exit::Interrupted,
             Ending::Stopped(_) | Ending::Left(_) => Exit::Unfinished,
             Ending::Complete if bad_line.is_some() => Exit::BadInput,
-            Ending::Complete if !was_printed => Exit::Unfinished,
+            Ending::Complete if printed.is_none() && signals.interrupt.is_cancelled() => {
+                Exit::Interrupted
+            }
+            Ending::Complete if printed != Some(true) => Exit::Unfinished,
             Ending::Complete => Exit::of(status.tasks),
         })
     }

@@ -7,18 +7,19 @@ use std::time::Duration;
 
 use coaster_worker::link::{self, Reader};
 use coaster_worker::protocol::TaskId;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use super::reporter::{Style, summary, write_page};
+use super::reporter::{Style, summary, tell_of_gaps, write_page};
 use super::task_args::{TaskArgs, WantsArgs};
-use super::{Exit, intake, print, printed, say};
+use super::{Exit, intake, printed, say};
 use crate::engine::Tally;
+use crate::messages::say_in_parting;
 use crate::problem::{At, Problem, Result};
-use crate::service::{Answer, Query, Run, RunState, UNANSWERED};
-use crate::store::{Cursor, PrintOrder, RunDir, Selection};
+use crate::service::{Answer, Query, Run, RunState, UNANSWERED, catch_interrupt};
+use crate::store::{Bulk, Cursor, PrintOrder, RunDir, Selection};
 use crate::task::{Demands, NewTask, Origin, Samples, Tasks, Wants};
-use crate::text::{count, quote};
+use crate::text::quote;
 
 /// With the longest task and the largest environment, a batch still fits a frame.
 const BATCH_BYTES: usize = 256 << 10;
@@ -47,90 +48,90 @@ pub(super) async fn submit(
     let dir = RunDir::find(Some(&dir)).map_err(|problem| problem.remedy(&remedy))?;
     let origin = Origin { context: intake::context()?, defaults: wants.wants() };
     let (spool, total, demands) = spool(tasks.source()?.open()?, &origin.defaults)?;
-    let mut run = Run::open(dir).await?;
+    let mut run = if wait { Run::open_to_wait(dir).await? } else { Run::open(dir).await? };
     if !run.is_live() {
         return Err(Problem::new(format!("{} is not running", run.dir)).remedy(remedy));
     }
-    let mut interrupt = wait.then(|| signal(SignalKind::interrupt())).transpose()?;
-    let mut ours =
-        Selection { ids: Vec::new(), since: run.offer(demands).await?, order: style.order() };
-    let sent = send(&mut run, &origin, spool, total, &mut ours, !wait).await;
-    let ids = || ours.ids.iter().cloned().flatten();
-    if let Err(problem) = sent {
-        let accepted = ids().count() as u64;
-        say(format_args!(
-            "error: {problem}\n  the first {} of {total} were accepted",
-            count(accepted, "task")
-        ));
-        // A service that is still there has refused them, and so stored none.
-        let is_refusal = accepted == 0 && !problem.what.starts_with(UNANSWERED);
-        return Ok(if is_refusal { Exit::BadInput } else { Exit::Unfinished });
-    }
-    let Some(interrupt) = &mut interrupt else { return Ok(Exit::Success) };
-    let exit = tokio::select! {
-        exit = follow(&mut run, ours.clone(), total, style) => exit.unwrap_or_else(|problem| {
-            say(format_args!("error: {problem}\n  the tasks were submitted; see `coaster results`"));
-            Exit::Unfinished
-        }),
-        _ = interrupt.recv() => Exit::Interrupted,
+    let since = run.offer(demands).await?;
+    let last = stage(&mut run, &origin, spool, total).await?;
+    let interrupt = wait.then(|| catch_interrupt("its tasks may still run")).transpose()?;
+    let ids = match total {
+        0 => None,
+        _ => match run.submit(origin, last).await {
+            Ok(TaskId(first)) => Some(first..=first + (total as u32 - 1)),
+            Err(problem) if problem.what.starts_with(UNANSWERED) => {
+                say(format_args!("error: {problem}"));
+                return Ok(Exit::Unfinished);
+            }
+            Err(refusal) => return Err(refusal),
+        },
     };
+    let ours = Selection { ids: Vec::from_iter(ids), since, order: style.order() };
+    let ids = || ours.ids.iter().cloned().flatten();
+    let Some(interrupt) = interrupt else {
+        let mut stdout = BufWriter::new(std::io::stdout());
+        let written = ids().try_for_each(|id| writeln!(stdout, "{id}"));
+        return Ok(printed(written.and_then(|()| stdout.flush())).unwrap_or_else(submitted_but));
+    };
+    let followed =
+        interrupt.run_until_cancelled(follow(&mut run, ours.clone(), total, style)).await;
+    let exit = followed.unwrap_or(Ok(Exit::Interrupted)).unwrap_or_else(submitted_but);
     if exit == Exit::Interrupted {
         // A question may have been cut short on the old connection.
         let (mut run, ids) = (Run::open(run.dir).await?, Vec::from_iter(ids().map(TaskId)));
         for some in ids.chunks(100_000).rev() {
             run.cancel_tasks(some.to_vec()).await?;
         }
-        say("interrupted");
+        say_in_parting("interrupted");
     }
     Ok(exit)
 }
 
+fn submitted_but(problem: Problem) -> Exit {
+    say_in_parting(format_args!(
+        "error: {problem}\n  the tasks were submitted; see `coaster results`"
+    ));
+    Exit::Unfinished
+}
+
 /// Checks the whole input before any of it is submitted, in bounded memory.
 fn spool(tasks: Tasks, defaults: &Wants) -> Result<(File, u64, Demands)> {
-    let mut file = BufWriter::new(tempfile::tempfile().at("cannot make a temporary file")?);
+    let place = format!("a temporary file in {}", std::env::temp_dir().display());
+    let mut file = BufWriter::new(tempfile::tempfile().at(&place)?);
+    let mut bulk = Bulk::default();
     let (mut samples, mut total, mut frame) = (Samples::default(), 0, Vec::new());
     for task in tasks.stream {
         let task = task?;
+        bulk.add(std::slice::from_ref(&task), defaults)?;
         samples.add(&task.wants.or(defaults), task.line);
         frame.clear();
         link::encode(&task, &mut frame);
-        file.write_all(&frame)?;
+        file.write_all(&frame).at(&place)?;
         total += 1;
     }
-    let mut file = file.into_inner()?;
+    let mut file = file.into_inner().at(&place)?;
     file.rewind()?;
     Ok((file, total, samples.finish(&tasks.origin)))
 }
 
-async fn send(
-    run: &mut Run,
-    origin: &Origin,
-    spool: File,
-    mut left: u64,
-    ours: &mut Selection,
-    prints_ids: bool,
-) -> Result<()> {
+/// Sends all batches but the last, which it returns. The service stores none without that one.
+async fn stage(run: &mut Run, origin: &Origin, spool: File, mut left: u64) -> Result<Vec<NewTask>> {
     let mut spool = Reader::with_capacity(tokio::fs::File::from_std(spool), BATCH_BYTES);
     while left > 0 {
         let batch: Vec<NewTask> = spool.receive_batch().await?;
-        let size = batch.len() as u32;
-        let TaskId(mut first) = run.submit(origin.clone(), batch).await?;
-        let last = first + size - 1;
-        let ids: String =
-            (first..=last).filter(|_| prints_ids).map(|id| format!("{id}\n")).collect();
-        if let Some(before) = ours.ids.pop_if(|before| before.end() + 1 == first) {
-            first = *before.start();
+        left -= batch.len() as u64;
+        if left == 0 {
+            return Ok(batch);
         }
-        ours.ids.push(first..=last);
-        left -= u64::from(size);
-        print(ids)?;
+        run.stage(origin.clone(), batch).await?;
     }
-    Ok(())
+    Ok(Vec::new())
 }
 
 async fn follow(run: &mut Run, mut ours: Selection, total: u64, style: Style) -> Result<Exit> {
     let (mut tally, mut counted) = (Tally { queued: total, ..Tally::default() }, 0);
     let (mut cursor, began) = (Cursor::default(), Instant::now());
+    let mut has_lost_output = false;
     let has_ended =
         |answer| !matches!(answer, Answer::Status(status) if status.state == RunState::Running);
     loop {
@@ -159,10 +160,14 @@ async fn follow(run: &mut Run, mut ours: Selection, total: u64, style: Style) ->
             else {
                 return Err(Answer::unexpected());
             };
-            if let failed @ Err(_) = write_page(&page) {
+            cursor = page.next;
+            has_more = page.is_full;
+            has_lost_output |= !page.lost.is_empty();
+            // On another thread, so that a reader that has stalled cannot deafen us to Ctrl-C.
+            let write = move || write_page(&page).map(|()| tell_of_gaps(&page, "warning"));
+            if let failed @ Err(_) = spawn_blocking(write).await? {
                 return printed(failed).map(|_| Exit::Interrupted);
             }
-            (cursor, has_more) = (page.next, page.is_full);
         }
         if is_last {
             break;
@@ -171,7 +176,7 @@ async fn follow(run: &mut Run, mut ours: Selection, total: u64, style: Style) ->
             .await;
     }
     if tally.queued > 0 {
-        say(format_args!(
+        say_in_parting(format_args!(
             "error: {} ended before these tasks did; they run when it is served again",
             run.dir
         ));
@@ -184,7 +189,8 @@ async fn follow(run: &mut Run, mut ours: Selection, total: u64, style: Style) ->
         let before = TaskId(ours.ids.first().map_or(0, |first| first.start() - 1));
         let mut failures = run.rows(before, true).await?;
         failures.retain(|row| ours.ids.iter().any(|ids| ids.contains(&row.id.0)));
-        say(summary(&run.dir, tally, began.elapsed(), &failures, &warnings));
+        let summary = summary(&run.dir, tally, began.elapsed(), &failures, &warnings);
+        spawn_blocking(|| say(summary)).await?;
     }
-    Ok(Exit::of(tally))
+    Ok(if has_lost_output { Exit::Unfinished } else { Exit::of(tally) })
 }

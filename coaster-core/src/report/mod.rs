@@ -32,5 +32,5 @@ pub fn page(title: &str, body: &Markup) -> String {
             body { h1 { (title) } (body) }
         }
     };
-    page.into_string()
+    crate::text::printable(&page.into_string())
 }

@@ -3,13 +3,10 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use coaster_worker::access::{Owner, OwnerState, host_name};
-use coaster_worker::dial::dial;
 use coaster_worker::link::{self, Caller, Link};
 use coaster_worker::protocol::TaskId;
-use rustix::process::{Pid, test_kill_process};
 
-use super::ownership::STALE;
+use super::presence::{living_owner, reach};
 use super::requests::{Answer, Query, Request, RunState};
 use crate::problem::{Problem, Result};
 use crate::store::{Row, RunDir, Store};
@@ -18,6 +15,8 @@ use crate::task::{Demands, NewTask, Origin};
 const PAUSE: Duration = Duration::from_millis(50);
 /// A core that has ended still owns its run while a slow reader takes its output.
 const PRINTING_PATIENCE: Duration = Duration::from_secs(3);
+const DIALS: u32 = 8;
+const DIALLING_PATIENCE: Duration = Duration::from_secs(15);
 
 pub(crate) const UNANSWERED: &str =
     "the service ended before it answered, and may have stored more";
@@ -25,6 +24,7 @@ pub(crate) const UNANSWERED: &str =
 pub struct Run {
     pub dir: RunDir,
     way: Way,
+    waits: bool,
 }
 
 enum Way {
@@ -34,8 +34,12 @@ enum Way {
 
 impl Run {
     pub async fn open(dir: RunDir) -> Result<Run> {
-        let way = Way::find(&dir).await?;
-        Ok(Run { dir, way })
+        Ok(Run { way: Way::find(&dir, false).await?, dir, waits: false })
+    }
+
+    /// For a command that stays until tasks end. A crowded service may turn it away.
+    pub(crate) async fn open_to_wait(dir: RunDir) -> Result<Run> {
+        Ok(Run { way: Way::find(&dir, true).await?, dir, waits: true })
     }
 
     pub(crate) fn is_live(&self) -> bool {
@@ -102,6 +106,11 @@ impl Run {
         }
     }
 
+    /// Sends a batch ahead, which is stored only with the next `submit`.
+    pub(crate) async fn stage(&mut self, origin: Origin, tasks: Vec<NewTask>) -> Result<()> {
+        self.request(Request::Stage(origin, tasks)).await.map(drop)
+    }
+
     /// Returns the first task's id, once they are on disk.
     pub async fn submit(&mut self, origin: Origin, tasks: Vec<NewTask>) -> Result<TaskId> {
         match self.request(Request::Submit(origin, tasks)).await? {
@@ -133,23 +142,43 @@ impl Run {
                         return answer;
                     } else if matches!(request, Request::Submit(..)) {
                         return Err(Problem::new(UNANSWERED)
-                            .remedy("look at `coaster results` before you submit the rest again"));
+                            .remedy("look at `coaster results` before you submit them again"));
+                    } else if matches!(request, Request::Stage(..)) {
+                        return Err(Problem::new("the connection to the service broke"));
                     }
                 }
-                (Way::Ended(store), Request::Query(query)) => return query.answer(store),
+                (Way::Ended(store), Request::Query(query)) => {
+                    let mut answer = query.answer(store)?;
+                    // A full disk takes no last word in the store.
+                    if let Answer::Status(status) = &mut answer
+                        && status.state == RunState::Dead
+                        && let Some(reason) =
+                            self.dir.access().owner().ok().and_then(|(_, owner)| owner.reason)
+                    {
+                        status.state = RunState::Stopped;
+                        status.reason = Some(reason);
+                    }
+                    return Ok(answer);
+                }
                 (Way::Ended(_), Request::CancelTasks(_)) => {
                     return Ok(Answer::Unfinished(Vec::new()));
                 }
                 (Way::Ended(_), Request::CancelRun | Request::Stop { .. }) => {
                     return Ok(Answer::Done);
                 }
-                (Way::Ended(_), Request::Login(..) | Request::Offer(_) | Request::Submit(..)) => {
+                (
+                    Way::Ended(_),
+                    Request::Login(..)
+                    | Request::Offer(_)
+                    | Request::Stage(..)
+                    | Request::Submit(..),
+                ) => {
                     return Err(Problem::new(format!("{} is not running", self.dir)));
                 }
             }
             // The run may have ended under us.
             tokio::time::sleep(PAUSE).await;
-            self.way = Way::find(&self.dir).await?;
+            self.way = Way::find(&self.dir, self.waits).await?;
         }
         Err(Problem::new(format!("the core of {} keeps breaking the connection", self.dir)))
     }
@@ -162,49 +191,31 @@ impl Answer {
 }
 
 impl Way {
-    async fn find(dir: &RunDir) -> Result<Way> {
+    async fn find(dir: &RunDir, waits: bool) -> Result<Way> {
         let access = dir.access();
-        let mut tries = 0;
-        while let Some(owner) = living_owner(dir)? {
-            match dial(&owner, &access.key()?).await {
-                Ok((mut link, _)) => {
-                    let _ = link::send(&mut link.writer, &Caller::Client).await;
+        let (mut tries, began) = (0, Instant::now());
+        while let Some(owner) = living_owner(dir).await? {
+            match reach(&owner, &access).await {
+                Ok(mut link) => {
+                    let caller = if waits { Caller::Waiter } else { Caller::Client };
+                    let _ = link::send(&mut link.writer, &caller).await;
                     return Ok(Way::Live(Box::new(link)));
                 }
-                // It may be just ending.
-                Err(_) if tries < 2 => tries += 1,
+                // It may be just ending, or have a crowd at its door.
+                Err(_) if tries < DIALS && began.elapsed() < DIALLING_PATIENCE => tries += 1,
                 Err(error) => {
                     return Err(Problem::new(format!(
                         "{dir} is owned by process {} on {}: {error}",
                         owner.pid, owner.host
                     ))
                     .remedy(format!(
-                        "run this command on {}; if that process is dead, wait a minute",
+                        "it lives; run this command on {}, with the release that started it",
                         owner.host
                     )));
                 }
             }
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(50..150))).await;
         }
         Ok(Way::Ended(Box::new(Store::read(dir)?)))
     }
-}
-
-pub(crate) fn living_owner(dir: &RunDir) -> Result<Option<Owner>> {
-    let access = dir.access();
-    // A run that was copied without its private folder can still be read.
-    if !access.0.exists() || access.newest()?.is_none() {
-        return Ok(None);
-    }
-    let (number, owner) = access.owner()?;
-    let age =
-        std::fs::metadata(access.owner_path(number))?.modified()?.elapsed().unwrap_or_default();
-    let is_alive = if owner.host == host_name() {
-        // The port tells it from another process with a reused id, and from a zombie.
-        Pid::from_raw(owner.pid as i32).is_some_and(|pid| test_kill_process(pid).is_ok())
-            && std::net::TcpStream::connect(("127.0.0.1", owner.port)).is_ok()
-    } else {
-        age < STALE
-    };
-    Ok((owner.state == OwnerState::Running && is_alive).then_some(owner))
 }

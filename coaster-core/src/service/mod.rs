@@ -6,39 +6,47 @@ mod agent;
 mod client;
 mod connections;
 mod door;
+mod fence;
 mod gateway;
+mod listening;
 mod local;
 mod offer;
 mod ownership;
+mod presence;
 mod process;
 pub mod remote;
 mod requests;
+mod signals;
 mod staging;
 mod storage;
+mod submission;
 mod survey;
 
 use std::time::Duration;
 
 pub(crate) use agent::{Agent, paths_for};
 pub use client::Run;
-pub(crate) use client::{UNANSWERED, living_owner};
+pub(crate) use client::UNANSWERED;
 use coaster_worker::files::Shelf;
 use coaster_worker::protocol::{ToWorker, WorkerId};
 use connections::{Budget, Connections, Reception, Traffic};
+use fence::{Fence, Loss};
 use gateway::Call;
 pub(crate) use gateway::Gateway;
 pub use offer::offer_of;
 pub(crate) use ownership::Ownership;
+pub(crate) use presence::{Vacancy, living_owner};
 pub use process::is_on_path;
 pub use remote::Remote;
 pub(crate) use requests::{Answer, Query, RunState, RunStatus};
 use requests::{Reply, Request};
+pub(crate) use signals::{Signals, catch_interrupt};
 use staging::Stager;
 use storage::Job;
 pub(crate) use storage::Storage;
+use submission::Submission;
 pub use survey::is_missing;
 pub(crate) use survey::{Survey, installed_scheduler, survey};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
@@ -66,6 +74,8 @@ enum Input {
     /// From the stager.
     Send(WorkerId, ToWorker),
     Request(Request, Reply),
+    Submit(Submission, Reply),
+    Warn(String),
     /// The store has answered a request, and the engine has its part to add.
     Answered {
         found: Result<Answer>,
@@ -124,7 +134,7 @@ pub struct Service {
     gateways: Vec<Gateway>,
     stager: Stager,
     ownership: Ownership,
-    fence: ownership::Fence,
+    fence: Fence,
     news: std::sync::mpsc::Sender<News>,
     ending: Option<Ending>,
 }
@@ -141,19 +151,30 @@ impl Service {
         let handle = inbox.handle.clone();
         let epoch = (Instant::now(), Time::now());
         let [for_workers, for_clients] = [(); 2].map(|()| handle.clone());
+        let folder = store.dir().path().to_owned();
         let reception = Reception {
             budget: inbox.budget.clone(),
             traffic: Box::new(move |traffic| for_workers.input(Input::Traffic(traffic))),
             client: Box::new(move |link| {
-                drop(tokio::task::spawn_local(requests::serve_client(link, for_clients.clone())))
+                drop(tokio::task::spawn_local(requests::serve_client(
+                    link,
+                    for_clients.clone(),
+                    folder.clone(),
+                )))
             }),
         };
-        ownership.listen(reception, ownership::abdicate);
-        watch_signals(handle.clone())?;
+        let storage = Storage::start(store, handle.clone(), ownership.fence())?;
+        let keeper = storage.clone();
+        ownership.listen(reception, move |loss| match loss {
+            Loss::Superseded => fence::abdicate(),
+            // The store finds it out for itself, and ends the run.
+            Loss::Gone => keeper.send(vec![Job::Visit(Box::new(|_| ()))]),
+        });
+        pass_signals_on(Signals::catch()?, handle.clone());
         Ok(Service {
             engine: Engine::new(config, epoch.1),
             epoch,
-            storage: Storage::start(store, handle.clone(), ownership.fence())?,
+            storage,
             fence: ownership.fence(),
             handle,
             inputs,
@@ -199,8 +220,11 @@ impl Service {
         }
     }
 
-    pub(crate) async fn close(self) -> Result<()> {
+    pub(crate) async fn close(mut self) -> Result<()> {
         let closed = self.storage.close().await;
+        if let Some(Ending::Stopped(problem) | Ending::Left(problem)) = &self.ending {
+            self.ownership.give_reason(problem);
+        }
         if !matches!(self.ending, Some(Ending::Left(_))) {
             let keeps_logs = matches!(self.ending, Some(Ending::Stopped(_)));
             futures_util::future::join_all(
@@ -259,6 +283,8 @@ impl Service {
             }
             Input::Send(worker, message) => self.connections.send(worker, &message),
             Input::Request(request, answer) => return self.serve(request, answer),
+            Input::Submit(submission, answer) => self.submit(submission, answer),
+            Input::Warn(text) => drop(self.news.send(News::Warn(text))),
             Input::Answered { found, cancels, answer } => self.complete(found, cancels, answer),
         }
         None
@@ -301,29 +327,16 @@ impl Service {
     }
 }
 
-fn watch_signals(handle: Handle) -> Result<()> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    // With a handler, a limit on the size of files fails a write instead of killing us.
-    let _ = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
+fn pass_signals_on(Signals { interrupt, terminate }: Signals, handle: Handle) {
     let leaver = handle.clone();
     tokio::task::spawn_local(async move {
-        terminate.recv().await;
+        terminate.cancelled().await;
         leaver.send(Event::Leave(Problem::new("it got SIGTERM")));
     });
     tokio::task::spawn_local(async move {
-        interrupt.recv().await;
+        interrupt.cancelled().await;
         handle.send(Event::End(Ending::Interrupted));
-        // A wrapper may pass on a Ctrl-C that reached us already.
-        let _ = tokio::time::timeout(Duration::from_secs(1), async {
-            while interrupt.recv().await.is_some() {}
-        })
-        .await;
-        interrupt.recv().await;
-        eprintln!("coaster: interrupted again; pilots may be left in the queue");
-        std::process::exit(130);
     });
-    Ok(())
 }
 
 /// Runs `work` on this thread, with a few more for file access.

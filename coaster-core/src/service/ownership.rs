@@ -1,105 +1,107 @@
-//! Owning a run: the listening socket, and the owner file that leads workers and commands to it.
+//! Owning a run: the owner file that leads workers and commands to us, and its heartbeat.
 
-use std::collections::BTreeSet;
 use std::fs::File;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
-use coaster_worker::access::{Access, Owner, OwnerState, host_name};
+use coaster_worker::access::{Access, Owner, OwnerState, host_name, kernel};
 use coaster_worker::link::Key;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 use super::connections::Reception;
-use super::living_owner;
+use super::fence::{Fence, Loss};
+use super::listening::{addresses, listen};
+use super::presence::Vacancy;
 use crate::problem::{At, Problem, Result};
-use crate::site::{SchedulerKind, Site};
-use crate::store::RunDir;
+use crate::site::Site;
+use crate::store::{RunDir, Store};
+use crate::text::brief;
 
-const BEAT: Duration = Duration::from_secs(10);
-
-/// An owner on another host whose file is this old is taken for dead.
-pub(super) const STALE: Duration = Duration::from_secs(60);
+const BEAT: Duration = Duration::from_secs(1);
 
 pub struct Ownership {
     access: Access,
     number: u32,
     owner: Owner,
     key: Key,
+    fence: Fence,
+    /// The last owner was not seen to end.
+    may_have_rival: bool,
     listener: Option<TcpListener>,
-    superseded: Option<oneshot::Receiver<()>>,
+    lost: Option<oneshot::Receiver<Loss>>,
 }
 
 impl Ownership {
-    pub(crate) fn check_vacant(dir: &RunDir) -> Result<()> {
-        let Some(Owner { pid, host, .. }) = living_owner(dir)? else { return Ok(()) };
-        let remedy = match host == host_name() {
-            true => "end that first, with `coaster stop --drain` or SIGTERM",
-            false => "end that first; if it has died, try again a minute after its death",
-        };
-        Err(Problem::new(format!("{dir} is owned by process {pid} on {host}")).remedy(remedy))
+    pub(crate) fn fence(&self) -> Fence {
+        self.fence.clone()
     }
 
-    pub(super) fn fence(&self) -> Fence {
-        Fence { successor: self.access.owner_path(self.number + 1), passed: Instant::now() }
-    }
-
-    /// Takes the next number, unless the last owner lives. Of two that try at once, one fails.
-    pub(crate) fn claim(dir: &RunDir, sites: &[Site]) -> Result<Ownership> {
-        let access = dir.access();
-        let number = access.newest()?.unwrap_or(0) + 1;
-        Ownership::check_vacant(dir)?;
+    /// Takes the next number. Of two that try at once, one fails.
+    pub(crate) fn claim(dir: &RunDir, vacancy: Vacancy, sites: &[Site]) -> Result<Ownership> {
+        let (access, number) = (dir.access(), vacancy.number + 1);
+        let taken = || Problem::new(format!("another process has just taken {dir}"));
         if !access.0.join("key").exists() {
             access.write_key(&Key::generate_pem()?).at(access.0.display())?;
         }
         let addresses = addresses(sites)?;
-        let interface =
-            if addresses.is_empty() { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
-        let listener = listen(interface, sites)?;
+        let listener = listen(!addresses.is_empty(), sites)?;
         let owner = Owner {
             host: host_name(),
             pid: std::process::id(),
             port: listener.local_addr()?.port(),
             addresses,
             state: OwnerState::Running,
+            kernel: kernel(),
+            beat_ms: BEAT.as_millis() as u32,
+            reason: None,
         };
-        let key = access.key()?;
+        let (key, fence) = (access.key()?, Fence::new(&access, number)?);
+        if vacancy.last_beat.is_some() && vacancy.last_beat != access.heartbeat() {
+            return Err(taken());
+        }
         access.claim(number, &owner).map_err(|error| match error.kind() {
-            std::io::ErrorKind::AlreadyExists => {
-                Problem::new(format!("another process has just taken {dir}"))
-            }
+            std::io::ErrorKind::AlreadyExists => taken(),
             _ => Problem::new(error).at(access.0.display()),
         })?;
         // On its own thread, since a long input or a password prompt may hold this one up.
-        let ((notice, superseded), beating) = (oneshot::channel(), access.clone());
+        let ((notice, lost), path, guard) =
+            (oneshot::channel(), access.owner_path(number), fence.clone());
         std::thread::Builder::new()
             .name("heartbeat".to_owned())
-            .spawn(move || beat(&beating, number, notice))?;
+            .spawn(move || beat(&path, &guard, notice))?;
         Ok(Ownership {
             access,
             number,
-            owner,
+            // If we leave before the run has started again, it is stopped for the old reason.
+            owner: Owner { reason: vacancy.reason, ..owner },
             key,
+            fence,
+            may_have_rival: vacancy.last_beat.is_some(),
             listener: Some(listener),
-            superseded: Some(superseded),
+            lost: Some(lost),
         })
     }
 
-    /// `superseded` is called if a successor appears, as it may while this process is frozen.
-    pub(super) fn listen(&mut self, reception: Reception, superseded: impl FnOnce() + 'static) {
+    pub(crate) fn open_store(&self, dir: &RunDir) -> Result<Store> {
+        if self.may_have_rival {
+            Store::disown_files(dir)?;
+        }
+        Store::open(dir)
+    }
+
+    /// `on_loss` is called if the run stops being ours.
+    pub(super) fn listen(&mut self, reception: Reception, on_loss: impl FnOnce(Loss) + 'static) {
+        self.owner.reason = None;
         if let Some(listener) = self.listener.take() {
             tokio::task::spawn_local(super::door::accept(listener, self.key.clone(), reception));
         }
-        if let Some(notice) = self.superseded.take() {
-            tokio::task::spawn_local(async { notice.await.map(|()| superseded()) });
+        if let Some(notice) = self.lost.take() {
+            tokio::task::spawn_local(async { notice.await.map(on_loss) });
         }
     }
 
-    pub(crate) fn check_not_superseded(&self) {
-        if self.fence().successor.exists() {
-            abdicate();
-        }
+    pub(super) fn give_reason(&mut self, problem: &Problem) {
+        self.owner.reason = Some(brief(&problem.one_line(), 500));
     }
 
     /// Tells workers that no core will come for them.
@@ -108,13 +110,19 @@ impl Ownership {
     }
 }
 
-fn beat(access: &Access, number: u32, superseded: oneshot::Sender<()>) {
-    while !superseded.is_closed() && !access.owner_path(number + 1).exists() {
-        let file = File::options().write(true).open(access.owner_path(number));
-        let _ = file.and_then(|file| file.set_modified(SystemTime::now()));
+fn beat(path: &std::path::Path, fence: &Fence, lost: oneshot::Sender<Loss>) {
+    loop {
         std::thread::sleep(BEAT);
+        if lost.is_closed() {
+            return;
+        }
+        if let Some(loss) = fence.loss() {
+            let _ = lost.send(loss);
+            return;
+        }
+        let file = File::options().write(true).open(path);
+        let _ = file.and_then(|file| file.set_modified(SystemTime::now()));
     }
-    let _ = superseded.send(());
 }
 
 impl Drop for Ownership {
@@ -123,73 +131,8 @@ impl Drop for Ownership {
         if self.owner.state == OwnerState::Running {
             self.owner.state = OwnerState::Left;
         }
-        let _ = self.access.update(self.number, &self.owner);
-    }
-}
-
-/// Stops a thread that was frozen for so long that the run may have a new owner.
-#[derive(Clone)]
-pub(super) struct Fence {
-    successor: PathBuf,
-    passed: Instant,
-}
-
-impl Fence {
-    pub(super) fn pass(&mut self) {
-        let last = std::mem::replace(&mut self.passed, Instant::now());
-        if self.passed - last > BEAT && self.successor.exists() {
-            abdicate();
+        if self.fence.loss().is_none() {
+            let _ = self.access.update(self.number, &self.owner);
         }
     }
-}
-
-/// At once, since even closing the store would write to it.
-pub(super) fn abdicate() {
-    let _ = std::io::Write::write_all(
-        &mut std::io::stderr(),
-        b"coaster: error: another core has taken the run over\n",
-    );
-    std::process::exit(3)
-}
-
-/// Takes the first free port that every site allows.
-fn listen(interface: Ipv4Addr, sites: &[Site]) -> Result<TcpListener> {
-    let ranges = sites
-        .iter()
-        .filter(|site| site.ssh.is_none())
-        .filter_map(|site| Some(site.ports.clone()?.0));
-    let ports =
-        ranges.reduce(|a, b| *a.start().max(b.start())..=*a.end().min(b.end())).unwrap_or(0..=0);
-    let mut failure = Problem::new("the sites' `ports` have none in common");
-    for port in ports {
-        let socket = TcpSocket::new_v4()?;
-        socket.set_reuseaddr(true)?;
-        match socket
-            .bind(SocketAddr::new(interface.into(), port))
-            .and_then(|()| socket.listen(4096))
-        {
-            Ok(listener) => return Ok(listener),
-            Err(error) => failure = Problem::new(error).at(format_args!("port {port}")),
-        }
-    }
-    Err(failure.at("cannot listen for workers").remedy("widen `ports`"))
-}
-
-/// Where workers on other hosts should look for us. Empty if there will be none.
-fn addresses(sites: &[Site]) -> Result<Vec<String>> {
-    let mut addresses = BTreeSet::new();
-    for site in
-        sites.iter().filter(|site| site.scheduler != SchedulerKind::Local && site.ssh.is_none())
-    {
-        let mut own = if_addrs::get_if_addrs().at("cannot list this host's addresses")?;
-        own.retain(|interface| match &site.address {
-            _ if !interface.ip().is_ipv4() => false,
-            Some(name) => interface.name == *name,
-            None => !interface.is_loopback() && !interface.is_link_local(),
-        });
-        // What is not an interface's name is a host's name or an address.
-        addresses.extend(site.address.clone().filter(|_| own.is_empty()));
-        addresses.extend(own.iter().map(|interface| interface.ip().to_string()));
-    }
-    Ok(addresses.into_iter().collect())
 }

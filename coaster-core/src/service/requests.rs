@@ -1,13 +1,16 @@
 //! What commands may ask of a run, and how its owner answers.
 
+use std::io;
 use std::path::{Path, PathBuf};
 
 use coaster_worker::link::{self, Link};
 use coaster_worker::protocol::{Stream, TaskId};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
 
-use super::storage::Job;
+use super::storage::{Job, takes_no_more};
+use super::submission::{Draft, Submission};
 use super::{Gateway, Handle, Input, Service};
 use crate::engine::{Ending, Event, RunningTask, SiteStatus, State, Status, Tally};
 use crate::problem::{Problem, Result, unknown};
@@ -47,6 +50,8 @@ pub(super) enum Request {
     },
     /// Asks whether such tasks would be taken.
     Offer(Demands),
+    /// A batch that is kept aside until this connection's next `Submit`.
+    Stage(Origin, Vec<NewTask>),
     Submit(Origin, Vec<NewTask>),
     Login(String, Option<PathBuf>),
 }
@@ -118,8 +123,8 @@ impl Query {
     }
 }
 
-fn stored_status(store: &Store) -> Result<RunStatus> {
-    let (state, reason) = match store.ending()? {
+fn state_after(ending: Option<Ending>) -> (RunState, Option<String>) {
+    match ending {
         None => (RunState::Dead, None),
         Some(Ending::Complete) => (RunState::Finished, None),
         Some(Ending::Stopped(problem) | Ending::Left(problem)) => {
@@ -127,7 +132,11 @@ fn stored_status(store: &Store) -> Result<RunStatus> {
         }
         Some(Ending::Interrupted) => (RunState::Interrupted, None),
         Some(Ending::Cancelled) => (RunState::Cancelled, None),
-    };
+    }
+}
+
+fn stored_status(store: &Store) -> Result<RunStatus> {
+    let (state, reason) = state_after(store.ending()?);
     let pilots = store.pilots()?;
     let sites = store.run()?.sites.into_iter().map(|site| {
         let mut status = SiteStatus::default();
@@ -149,12 +158,48 @@ fn stored_status(store: &Store) -> Result<RunStatus> {
     })
 }
 
-pub(super) async fn serve_client(mut link: Link, handle: Handle) -> std::io::Result<()> {
+/// `folder` is the run's.
+pub(super) async fn serve_client(
+    mut link: Link,
+    handle: Handle,
+    folder: PathBuf,
+) -> io::Result<()> {
+    let mut draft = Draft::default();
     loop {
         let (sender, receiver) = oneshot::channel();
-        handle.input(Input::Request(link.reader.receive().await?, sender));
-        link::send(&mut link.writer, &receiver.await.ok()).await?;
+        match link.reader.receive().await? {
+            Request::Stage(origin, tasks) => {
+                let (earlier, folder) = (std::mem::take(&mut draft), folder.clone());
+                let added = spawn_blocking(move || earlier.add(&origin, &tasks, &folder)).await?;
+                let _ = sender.send(added.map(|longer| draft = longer).map(|()| Answer::Done));
+            }
+            Request::Submit(origin, tasks) => {
+                match std::mem::take(&mut draft).finish(origin.into(), tasks) {
+                    Ok(submission) => handle.input(Input::Submit(submission, sender)),
+                    Err(refusal) => drop(sender.send(Err(refusal))),
+                }
+            }
+            request => handle.input(Input::Request(request, sender)),
+        }
+        send_answer(&mut link, receiver.await.ok()).await?;
     }
+}
+
+async fn send_answer(link: &mut Link, answer: Option<Result<Answer>>) -> io::Result<()> {
+    let mut frame = Vec::new();
+    link::encode(&answer, &mut frame);
+    if frame.len() > link::MAX_FRAME {
+        let problem = Problem::new("the answer is too long to send")
+            .remedy("ask for less, or once the run has ended");
+        return link::send(&mut link.writer, &Some(Err::<Answer, _>(problem))).await;
+    }
+    link::write(&mut link.writer, &frame).await
+}
+
+/// Answers a client's first request with why it cannot stay.
+pub(super) async fn turn_away(mut link: Link, problem: Problem) -> io::Result<()> {
+    link.reader.receive::<Request>().await?;
+    send_answer(&mut link, Some(Err(problem))).await
 }
 
 impl Service {
@@ -169,9 +214,23 @@ impl Service {
                     RunStatus { state: RunState::Running, reason: None, job_prefix, status };
                 return reply(answer, Ok(Answer::Status(status)));
             }
+            // The store may have failed, and the engine knows why.
+            Request::Query(Query::Status)
+                if matches!(self.ending, Some(Ending::Stopped(_) | Ending::Left(_))) =>
+            {
+                let (state, reason) = state_after(self.ending.clone());
+                let (job_prefix, status) =
+                    (self.engine.job_prefix().to_owned(), self.engine.status());
+                return reply(
+                    answer,
+                    Ok(Answer::Status(RunStatus { state, reason, job_prefix, status })),
+                );
+            }
             Request::CancelRun => {
                 self.engine.handle(self.now(), Event::End(Ending::Cancelled));
-                return reply(answer, Ok(Answer::Done));
+                self.jobs.push(Job::Edit(Box::new(Store::note_cancelled_run)));
+                let stored = |store: Result<&Store>| drop(answer.send(store.map(|_| Answer::Done)));
+                return Some(Job::Visit(Box::new(stored)));
             }
             Request::Stop { drains } => {
                 self.storage.close_input();
@@ -184,22 +243,15 @@ impl Service {
             Request::Login(site, socket) => {
                 return reply(answer, self.login(&site, socket.as_deref()));
             }
-            Request::Offer(_) | Request::Submit(..) if !self.engine.is_running() => {
-                return reply(answer, Err(super::storage::takes_no_more()));
+            Request::Offer(_) if !self.engine.is_running() => {
+                return reply(answer, Err(takes_no_more()));
             }
             Request::Offer(demands) => match demands.check(|wants| self.engine.misfit(wants)) {
                 Ok(()) => (Query::Printouts, false),
                 Err(misfit) => return reply(answer, Err(misfit)),
             },
-            Request::Submit(origin, tasks) => {
-                let storage = self.storage.clone();
-                let stored = async move {
-                    let first = storage.add(origin.into(), tasks).await?;
-                    storage.sync().await.map(|()| Answer::Submitted(first))
-                };
-                tokio::task::spawn_local(async move { reply(answer, stored.await) });
-                return None;
-            }
+            // Each connection gathers these for itself.
+            Request::Stage(..) | Request::Submit(..) => return None,
             Request::Query(Query::Report(_)) if self.ending.is_none() => {
                 let ended = self.now().seconds();
                 let stint = |RunningTask { worker, cores, started, .. }| Stint {
@@ -212,13 +264,32 @@ impl Service {
                 (Query::Report(Some(self.engine.running_tasks().map(stint).collect())), false)
             }
             Request::Query(query) => (query, false),
-            Request::CancelTasks(ids) => (Query::Unfinished(ids), true),
+            Request::CancelTasks(ids) => {
+                let running = self.engine.running_tasks().map(|task| (task.id, task.attempts));
+                let (attempts, cancelled) = (running.collect(), ids.clone());
+                let note =
+                    move |store: &mut Store| store.note_cancelled_tasks(&cancelled, &attempts);
+                self.jobs.push(Job::Edit(Box::new(note)));
+                (Query::Unfinished(ids), true)
+            }
         };
         let handle = self.handle.clone();
         Some(Job::Visit(Box::new(move |store| {
             let found = store.and_then(|store| query.answer(store));
             handle.input(Input::Answered { found, cancels, answer });
         })))
+    }
+
+    pub(super) fn submit(&self, submission: Submission, answer: Reply) {
+        if !self.engine.is_running() {
+            return drop(answer.send(Err(takes_no_more())));
+        }
+        let storage = self.storage.clone();
+        let stored = async move {
+            let first = storage.submit(submission).await?;
+            storage.sync().await.map(|()| Answer::Submitted(first))
+        };
+        tokio::task::spawn_local(async move { answer.send(stored.await).is_ok() });
     }
 
     fn login(&self, name: &str, socket: Option<&Path>) -> Result<Answer> {
@@ -238,9 +309,6 @@ impl Service {
 
     pub(super) fn complete(&mut self, mut found: Result<Answer>, cancels: bool, answer: Reply) {
         match (cancels, &mut found) {
-            (true, Ok(Answer::Unfinished(_))) if self.ending.is_some() => {
-                found = Err(Problem::new("the run has just ended"));
-            }
             (true, Ok(Answer::Unfinished(tasks))) => {
                 self.engine.handle(self.now(), Event::CancelTasks(tasks.clone()));
             }

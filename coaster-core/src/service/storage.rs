@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use coaster_worker::protocol::{TaskId, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::Handle;
-use super::ownership::Fence;
-use crate::engine::{Event, Record};
+use super::fence::{Fence, Loss};
+use super::submission::{Draft, Submission};
+use super::{Handle, Input};
+use crate::engine::{Ending, Event, Record};
 use crate::problem::{Problem, Result};
 use crate::store::{Added, Store};
 use crate::task::{NewTask, Origin, ShapeId};
@@ -20,6 +21,7 @@ const GROUP_COMMIT: Duration = Duration::from_millis(50);
 const GROUP_BYTES: usize = 2 << 20;
 
 type Visit = Box<dyn FnOnce(Result<&Store>) + Send>;
+type Edit = Box<dyn FnOnce(&mut Store) -> Result<()> + Send>;
 
 pub(super) enum Job {
     Record(Record),
@@ -33,8 +35,9 @@ pub(super) enum Job {
         limit: usize,
     },
     Find(WorkerId, Vec<TaskId>),
-    Add(Arc<Origin>, Vec<NewTask>, oneshot::Sender<Result<TaskId>>),
-    EndOfStdin,
+    Add(Submission, oneshot::Sender<Result<TaskId>>),
+    /// A change that the engine has no part in.
+    Edit(Edit),
     CloseInput,
     /// Sees only what is on disk.
     Visit(Visit),
@@ -44,7 +47,7 @@ pub(super) enum Job {
 }
 
 #[derive(Clone)]
-pub(crate) struct Storage(mpsc::Sender<Vec<Job>>);
+pub(crate) struct Storage(mpsc::Sender<Vec<Job>>, Fence);
 
 impl Storage {
     pub(super) fn start(store: Store, handle: Handle, fence: Fence) -> Result<Storage> {
@@ -52,7 +55,8 @@ impl Storage {
         let keeper = Keeper {
             store,
             handle,
-            fence,
+            fence: fence.clone(),
+            is_evicted: false,
             is_input_closed: false,
             has_unsaved_tasks: false,
             due: None,
@@ -61,7 +65,12 @@ impl Storage {
             failure: None,
         };
         std::thread::Builder::new().name("store".to_owned()).spawn(move || keeper.run(&jobs))?;
-        Ok(Storage(sender))
+        Ok(Storage(sender, fence))
+    }
+
+    /// Whether the run's directory was deleted or moved.
+    pub(crate) fn has_lost_directory(&self) -> bool {
+        self.1.loss() == Some(Loss::Gone)
     }
 
     pub(super) fn send(&self, jobs: Vec<Job>) {
@@ -72,8 +81,12 @@ impl Storage {
 
     /// Adds tasks and tells the engine. Returns the first one's id.
     pub(crate) async fn add(&self, origin: Arc<Origin>, tasks: Vec<NewTask>) -> Result<TaskId> {
+        self.submit(Draft::default().finish(origin, tasks)?).await
+    }
+
+    pub(super) async fn submit(&self, submission: Submission) -> Result<TaskId> {
         let (sender, receiver) = oneshot::channel();
-        self.send(vec![Job::Add(origin, tasks, sender)]);
+        self.send(vec![Job::Add(submission, sender)]);
         receiver.await?
     }
 
@@ -85,7 +98,7 @@ impl Storage {
     }
 
     pub(crate) fn note_end_of_stdin(&self) {
-        self.send(vec![Job::EndOfStdin]);
+        self.send(vec![Job::Edit(Box::new(|store| store.set_meta("awaits_stdin", &false)))]);
     }
 
     /// Refuses all later tasks, and tells the engine.
@@ -119,6 +132,8 @@ struct Keeper {
     store: Store,
     handle: Handle,
     fence: Fence,
+    /// The store's paths may be another run's by now.
+    is_evicted: bool,
     is_input_closed: bool,
     has_unsaved_tasks: bool,
     due: Option<Instant>,
@@ -136,16 +151,15 @@ impl Keeper {
             let batch = match jobs.recv_timeout(wait) {
                 Ok(batch) => batch,
                 Err(RecvTimeoutError::Timeout) => Vec::new(),
-                Err(RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Disconnected) => return std::mem::forget(self.store),
             };
-            self.fence.pass();
             // What is waiting already joins this commit, within bounds.
             for job in batch.into_iter().chain(jobs.try_iter().take(64).flatten()) {
                 if let Job::Close(done) = job {
-                    let _ =
-                        done.send(if self.failure.is_none() { self.store.close() } else { Ok(()) });
+                    let _ = done.send(self.close());
                     return;
                 }
+                self.fence.pass();
                 self.work(job);
             }
             if self.bytes >= GROUP_BYTES || self.due.is_some_and(|due| due <= Instant::now()) {
@@ -180,25 +194,23 @@ impl Keeper {
                     self.handle.send(Event::Found(worker, tasks));
                 }
             }
-            Job::Add(_, _, done) if self.is_input_closed => drop(done.send(Err(takes_no_more()))),
-            Job::Add(origin, tasks, done) => {
+            Job::Add(_, done) if self.is_input_closed => drop(done.send(Err(takes_no_more()))),
+            Job::Add(submission, done) => {
                 let mut added = Added::new();
                 self.has_unsaved_tasks = true;
-                let first = self.healthy().and_then(|store| store.admit(&origin, &tasks)).and_then(
-                    |shapes| {
-                        let first =
-                            self.attempt(|store| store.insert(&origin, tasks, shapes, &mut added));
-                        first.ok_or(Problem::new("the tasks could not be stored"))
-                    },
-                );
+                let admitted = self.healthy().and_then(|store| store.admit(submission.bulk()));
+                let first = admitted.and_then(|()| {
+                    let first = self.attempt(|store| submission.insert(store, &mut added));
+                    first.ok_or_else(|| self.failure.clone().unwrap_or_else(takes_no_more))
+                });
                 added
                     .into_iter()
                     .for_each(|(shape, count)| self.handle.send(Event::Added { shape, count }));
                 self.commit_within(GROUP_COMMIT);
                 let _ = done.send(first);
             }
-            Job::EndOfStdin => {
-                self.attempt(|store| store.set_meta("awaits_stdin", &false));
+            Job::Edit(edit) => {
+                self.attempt(edit);
                 self.commit_within(GROUP_COMMIT);
             }
             Job::CloseInput => {
@@ -220,11 +232,48 @@ impl Keeper {
     }
 
     fn commit(&mut self) {
-        self.fence.pass();
         (self.due, self.bytes, self.has_unsaved_tasks) = (None, 0, false);
-        if let (Some(()), Some(mark)) = (self.attempt(Store::commit), self.mark.take()) {
+        let has_news = self.store.has_uncommitted();
+        self.check_tenure();
+        self.attempt(Store::commit);
+        // A successor that came meanwhile may not have this commit, so nobody may be told of it.
+        if has_news {
+            self.check_tenure();
+        }
+        if let Some(mark) = self.mark.take()
+            && self.failure.is_none()
+        {
             self.handle.send(Event::Committed(mark));
         }
+        if self.store.take_loss_of_output() {
+            let log = self.store.dir().output_log();
+            let warning = format!(
+                "{} was cut short or removed; the output that it held is lost",
+                log.display()
+            );
+            self.handle.input(Input::Warn(warning));
+        }
+    }
+
+    /// No successor could find the pilots of a run whose record has gone, so they are not left.
+    fn check_tenure(&mut self) {
+        if !self.is_evicted && (self.fence.check().is_err() || self.store.is_displaced()) {
+            self.is_evicted = true;
+            let problem = self.failure.insert(self.fence.gone()).clone();
+            self.handle.send(Event::End(Ending::Stopped(problem.clone())));
+            self.handle.send(Event::StoreFailed(problem));
+        }
+    }
+
+    fn close(mut self) -> Result<()> {
+        let was_evicted = self.is_evicted;
+        self.check_tenure();
+        if self.is_evicted {
+            // SQLite would remove its journal by name.
+            std::mem::forget(self.store);
+            return if was_evicted { Ok(()) } else { Err(self.fence.gone()) };
+        }
+        if self.failure.is_none() { self.store.close() } else { Ok(()) }
     }
 
     fn healthy(&mut self) -> Result<&mut Store> {
@@ -236,6 +285,10 @@ impl Keeper {
             Ok(value) => return Some(value),
             Err(failure) => failure,
         };
+        self.check_tenure();
+        if self.is_evicted {
+            return None;
+        }
         let problem = failure
             .at(format_args!(
                 "cannot keep the run's record in {}",

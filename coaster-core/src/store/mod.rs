@@ -4,7 +4,10 @@
 //! memory, which NFS and Lustre do not reliably give. Writes gather in one open transaction until
 //! [`Store::commit`].
 
+mod admission;
+mod cancellations;
 mod format;
+mod log;
 mod output;
 mod printing;
 mod records;
@@ -16,8 +19,10 @@ mod usage;
 
 use std::cell::RefCell;
 use std::fs::{File, OpenOptions};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+pub(crate) use admission::Bulk;
 use format::{APPLICATION_ID, FORMAT};
 pub use output::Cursor;
 pub(crate) use output::Page;
@@ -32,6 +37,7 @@ pub use tasks::Added;
 pub(crate) use usage::Stint;
 
 use crate::engine::{Config, Ending, State, Tally};
+use crate::place::is_replaced;
 use crate::problem::{At, Problem, Result};
 use crate::site::Settings;
 
@@ -62,33 +68,46 @@ impl RunRecord {
 pub struct Store {
     db: Connection,
     dir: RunDir,
-    log: output::Log,
+    log: log::Log,
     /// Knows nothing of running tasks: they count as queued.
     tally: Tally,
     cache: tasks::Cache,
     last_printout: i64,
     max_output: u64,
     overflows: RefCell<Option<output::Overflows>>,
-    /// Closing this would drop the lock.
-    _lock: Option<File>,
+    /// The database, if we own it. Closing this would drop the lock.
+    owned: Option<File>,
 }
 
 impl Store {
     pub fn create(dir: &RunDir, run: &RunRecord) -> Result<Store> {
-        let log =
-            OpenOptions::new().read(true).append(true).create_new(true).open(dir.output_log());
-        let db = connect(
-            &dir.database(),
-            OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE,
-        )?;
+        let create = |path: &Path| private_file().create_new(true).open(path).at(path.display());
+        let log = create(&dir.output_log())?;
+        create(&dir.database())?;
+        let made = || -> Result<_> {
+            let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+            let mut store = Store::fresh(db, dir, log, run)?;
+            store.owned = Some(keep_other_programs_out(&dir.database())?);
+            Ok(store)
+        };
+        made().at(dir.database().display())
+    }
+
+    /// One whose files have no names, so that nobody else can read them and nothing is ever left.
+    pub(crate) fn nameless(run: &RunRecord) -> Result<Store> {
+        let dir = RunDir::at(&std::env::temp_dir())?;
+        let made = || Store::fresh(Connection::open("")?, &dir, tempfile::tempfile()?, run);
+        made().at(&dir)
+    }
+
+    fn fresh(db: Connection, dir: &RunDir, log: File, run: &RunRecord) -> Result<Store> {
         // Until the first commit there is nothing to protect, and a large input loads faster.
         db.execute_batch(&format!(
             "PRAGMA journal_mode = OFF; BEGIN; PRAGMA application_id = {APPLICATION_ID};
              PRAGMA user_version = {FORMAT}; {}",
             include_str!("schema.sql")
         ))?;
-        let mut store = Store::new(db, dir, log?)?;
-        store._lock = Some(keep_other_programs_out(&dir.database())?);
+        let mut store = Store::new(db, dir, log)?;
         store.max_output = run.max_output;
         store.set_meta("run", run)?;
         Ok(store)
@@ -97,7 +116,8 @@ impl Store {
     /// Commits what was loaded, and makes every later commit safe against a crash.
     pub fn start_journal(&mut self) -> Result<()> {
         self.commit()?;
-        Ok(self.db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?)
+        let pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
+        self.db.execute_batch(pragmas).at(self.dir.database().display())
     }
 
     /// Opens a run that has no owner, and changes nothing in it.
@@ -105,7 +125,14 @@ impl Store {
         let open = || {
             let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
             format::disguise(&db)?;
-            let log = File::open(dir.output_log()).at(dir.output_log().display())?;
+            let log = match File::open(dir.output_log()) {
+                // The results can still be read, and the output is found to be lost.
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                    File::open("/dev/null")
+                }
+                log => log,
+            };
+            let log = log.at(dir.output_log().display())?;
             Store::new(db, dir, log).map_err(damaged)
         };
         open().at(dir.database().display())
@@ -118,11 +145,11 @@ impl Store {
             cache: tasks::Cache::read(&db)?,
             db,
             dir: dir.clone(),
-            log: output::Log::new(log)?,
+            log: log::Log::new(log)?,
             tally: Tally::default(),
             max_output: 0,
             overflows: RefCell::default(),
-            _lock: None,
+            owned: None,
         };
         store.tally = store.meta("tally")?.unwrap_or_default();
         store.max_output = store.meta::<RunRecord>("run")?.map_or(0, |run| run.max_output);
@@ -138,17 +165,30 @@ impl Store {
     }
 
     pub fn ending(&self) -> Result<Option<Ending>> {
+        Ok(match self.last_word()? {
+            Some(Ending::Complete) => Some(Ending::Complete),
+            _ if self.meta("is_cancelled")? == Some(true) => Some(Ending::Cancelled),
+            other => other,
+        })
+    }
+
+    /// How the last core ended, if it lived to say so.
+    pub(crate) fn last_word(&self) -> Result<Option<Ending>> {
         self.meta("ending")
+    }
+
+    /// Whether the database has lost its name, which may be another run's by now.
+    pub(crate) fn is_displaced(&self) -> bool {
+        self.owned.as_ref().is_some_and(|db| is_replaced(db, self.dir.database().metadata()))
     }
 
     pub fn tally(&self) -> Result<Tally> {
         let Tally { queued, cancelled, .. } = self.tally;
-        Ok(match self.ending()? {
-            Some(Ending::Cancelled) => {
-                Tally { queued: 0, cancelled: cancelled + queued, ..self.tally }
-            }
-            _ => self.tally,
-        })
+        let more = match self.ending()? {
+            Some(Ending::Cancelled) => queued,
+            _ => self.unsettled_cancellations()?.min(queued),
+        };
+        Ok(Tally { queued: queued - more, cancelled: cancelled + more, ..self.tally })
     }
 
     pub(crate) fn has_uncommitted(&self) -> bool {
@@ -158,11 +198,17 @@ impl Store {
     pub fn commit(&mut self) -> Result<()> {
         if self.has_uncommitted() {
             // The database must never point at output that a crash could lose.
-            self.log.sync().at(self.dir.output_log().display())?;
+            let log = self.dir.output_log();
+            self.log.sync(&log).at(log.display())?;
             self.set_meta("tally", &self.tally.clone())?;
-            self.db.execute_batch("COMMIT")?;
+            self.db.execute_batch("COMMIT").at(self.dir.database().display())?;
         }
         Ok(())
+    }
+
+    /// Whether the log has been found emptied or removed since this was last asked.
+    pub(crate) fn take_loss_of_output(&mut self) -> bool {
+        std::mem::take(&mut self.log.was_cut)
     }
 
     /// Leaves one plain file that any SQLite tool opens.
@@ -170,7 +216,7 @@ impl Store {
         self.keep_overflow(false);
         self.commit()?;
         // Any other mode would write a journal that a kill could leave for readers to trip on.
-        Ok(self.db.execute_batch("PRAGMA journal_mode = OFF")?)
+        self.db.execute_batch("PRAGMA journal_mode = OFF").at(self.dir.database().display())
     }
 
     fn begin(&self) -> Result<()> {
@@ -192,6 +238,12 @@ impl Store {
         replace.execute([key, &serde_json::to_string(value)?])?;
         Ok(())
     }
+}
+
+fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600);
+    options
 }
 
 fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {

@@ -2,49 +2,31 @@
 //!
 //! The log keeps only so much of each stream. The rest waits in a file of its own until it is printed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use bstr::BString;
+use coaster_worker::access::at;
 use coaster_worker::protocol::{Chunk, Stream, TaskId, WorkerId};
 use rusqlite::{OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
-use super::Store;
+use super::{Store, private_file};
 use crate::problem::{At, Result};
 use crate::units::Bytes;
 
 const PAGE_BYTES: usize = 1 << 20;
 
-pub(super) struct Log {
-    file: BufWriter<File>,
-    pub(super) end: i64,
-    synced: i64,
-}
-
-impl Log {
-    pub(super) fn new(file: File) -> io::Result<Log> {
-        let end = file.metadata()?.len() as i64;
-        Ok(Log { file: BufWriter::with_capacity(32 << 10, file), end, synced: end })
-    }
-
-    pub(super) fn sync(&mut self) -> io::Result<()> {
-        if self.synced < self.end {
-            self.file.flush()?;
-            self.file.get_ref().sync_data()?;
-            self.synced = self.end;
-        }
-        Ok(())
-    }
-}
+/// The position after a piece that is lost. What follows it would pass for whole output.
+const GIVEN_UP: i64 = i64::MAX;
 
 /// Names the output of one attempt: its task, its number and its worker.
 type Source = (u32, u32, i64);
 
-pub(super) type Overflows = BTreeSet<(Source, u8)>;
+/// The length of each stream's file.
+pub(super) type Overflows = BTreeMap<(Source, u8), u64>;
 
 /// How far a reader has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -55,38 +37,33 @@ pub struct Cursor {
     pub(super) within: (u8, i64),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Page {
     pub pieces: Vec<(Stream, BString)>,
     pub next: Cursor,
     /// There may be more to read at once.
     pub is_full: bool,
+    /// Tasks whose stored output is not what they wrote.
+    pub lost: BTreeSet<TaskId>,
+    /// Tasks whose output ends at `--max-output`.
+    pub cut: BTreeSet<TaskId>,
     bytes: usize,
 }
 
 impl Page {
     pub(super) fn at(next: Cursor) -> Page {
-        Page { pieces: Vec::new(), next, is_full: false, bytes: 0 }
+        Page { next, ..Page::default() }
     }
 
-    /// Returns whether there was room.
-    fn add(
-        &mut self,
-        stream: Stream,
-        position: i64,
-        file: &File,
-        offset: u64,
-        length: usize,
-    ) -> io::Result<bool> {
+    fn has_room(&mut self) -> bool {
         self.is_full = self.bytes >= PAGE_BYTES;
-        if !self.is_full {
-            let mut piece = vec![0; length];
-            file.read_exact_at(&mut piece, offset)?;
-            self.pieces.push((stream, piece.into()));
-            self.bytes += length;
-            self.next.within = (number(stream), position + length as i64);
-        }
-        Ok(!self.is_full)
+        !self.is_full
+    }
+
+    fn add(&mut self, stream: Stream, position: i64, piece: Vec<u8>) {
+        self.bytes += piece.len();
+        self.next.within = (number(stream), position + piece.len() as i64);
+        self.pieces.push((stream, piece.into()));
     }
 }
 
@@ -123,8 +100,7 @@ impl Store {
                 i64,
                 u32,
             ) = piece.try_into()?;
-            let mut bytes = vec![0; length as usize];
-            self.log.file.get_ref().read_exact_at(&mut bytes, offset as u64)?;
+            let bytes = self.log.read(offset, length)?.unwrap_or_default();
             let sum = checksum(((task, attempt, worker), stream), position, &bytes);
             self.write(
                 "UPDATE output SET checksum = ?
@@ -137,7 +113,9 @@ impl Store {
 
     /// Whether someone will print what the log does not keep. What waits for that now is dropped.
     pub(crate) fn keep_overflow(&self, is_wanted: bool) {
-        let _ = fs::remove_dir_all(self.dir.overflow());
+        if !self.is_displaced() {
+            let _ = fs::remove_dir_all(self.dir.overflow());
+        }
         self.overflows.replace(is_wanted.then(Overflows::new));
     }
 
@@ -145,14 +123,18 @@ impl Store {
         self.dir.overflow().join(format!("{task}.{attempt}.{worker}.{stream}"))
     }
 
-    fn has_overflow(&self, key: (Source, u8)) -> bool {
-        self.overflows.borrow().as_ref().is_some_and(|keys| keys.contains(&key))
+    /// The file and its length, if all that came beyond the limit is in it. It is opened each
+    /// time, since very many may wait for a slow reader.
+    fn whole_overflow(&self, key: (Source, u8)) -> Option<(File, u64)> {
+        let length = *self.overflows.borrow().as_ref()?.get(&key)?;
+        let file = private_file().open(self.overflow_path(key)).ok()?;
+        (file.metadata().ok()?.len() == length && !self.is_displaced()).then_some((file, length))
     }
 
     pub(super) fn forget_overflow(&self, task: u32) {
         if let Some(keys) = self.overflows.borrow_mut().as_mut() {
-            for key in
-                keys.extract_if(((task, 0, i64::MIN), 0)..((task + 1, 0, i64::MIN), 0), |_| true)
+            for (key, _) in
+                keys.extract_if(((task, 0, i64::MIN), 0)..((task + 1, 0, i64::MIN), 0), |_, _| true)
             {
                 let _ = fs::remove_file(self.overflow_path(key));
             }
@@ -169,18 +151,28 @@ impl Store {
         if !rest.is_empty() && *position <= limit {
             let mark = format!("\n[coaster: cut here, at the {} of --max-output]\n", Bytes(limit));
             self.append(key, limit, mark.as_bytes())?;
-            if self.overflows.get_mut().as_mut().is_some_and(|keys| keys.insert(key)) {
-                fs::create_dir_all(self.dir.overflow())?;
-            }
+            self.start_overflow(key)?;
         }
-        if !rest.is_empty() && self.has_overflow(key) {
-            // Opened each time, since very many may wait for a slow reader.
-            let file = File::options()
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .open(self.overflow_path(key))?;
-            file.write_all_at(rest, position.saturating_sub(limit))?;
+        if !rest.is_empty()
+            && let Some((file, length)) = self.whole_overflow(key)
+            && let offset = position.saturating_sub(limit)
+            && let Some(lengths) = self.overflows.get_mut()
+        {
+            lengths.insert(key, length.max(offset + rest.len() as u64));
+            file.write_all_at(rest, offset).at(self.overflow_path(key).display())?;
+        }
+        Ok(())
+    }
+
+    fn start_overflow(&mut self, key: (Source, u8)) -> Result<()> {
+        if !self.is_displaced()
+            && let Some(lengths) = self.overflows.get_mut()
+            && !lengths.contains_key(&key)
+        {
+            lengths.insert(key, 0);
+            let path = self.overflow_path(key);
+            let _ = fs::create_dir(self.dir.overflow());
+            private_file().create(true).truncate(true).open(&path).at(path.display())?;
         }
         Ok(())
     }
@@ -208,8 +200,7 @@ impl Store {
         ];
         // A worker that reconnects sends some chunks again.
         if length > 0 && insert.execute(values)? > 0 {
-            self.log.file.write_all(bytes).at(self.dir.output_log().display())?;
-            self.log.end += length;
+            self.log.append(bytes).map_err(|error| at(&self.dir.output_log(), &error))?;
         }
         Ok(())
     }
@@ -242,15 +233,17 @@ impl Store {
         with_overflow: bool,
     ) -> Result<()> {
         let (cursor, ours) = (page.next.within, number(stream));
-        if page.is_full || cursor.0 > ours {
+        if page.is_full || cursor >= (ours, GIVEN_UP) {
             return Ok(());
         }
         let (start, limit) = (if cursor.0 == ours { cursor.1 } else { 0 }, self.max_output as i64);
-        let overflow = with_overflow && self.has_overflow((source, ours));
-        let overflow =
-            overflow.then(|| File::open(self.overflow_path((source, ours)))).transpose()?;
+        let (key, task) = ((source, ours), TaskId(source.0));
+        let overflow = if with_overflow { self.whole_overflow(key) } else { None };
+        if start > limit && overflow.is_none() {
+            page.cut.insert(task);
+        }
         let mut select = self.db.prepare_cached(
-            "SELECT position, offset, length FROM output
+            "SELECT position, offset, length, checksum FROM output
              WHERE task = ? AND attempt = ? AND worker = ? AND stream = ? AND position BETWEEN ? AND ?
              ORDER BY position",
         )?;
@@ -258,20 +251,34 @@ impl Store {
         let last = limit - i64::from(overflow.is_some());
         let mut chunks = select.query(params![source.0, source.1, source.2, ours, start, last])?;
         while let Some(chunk) = chunks.next()? {
-            let (position, offset, length): (i64, i64, u32) = chunk.try_into()?;
-            let added =
-                page.add(stream, position, self.log.file.get_ref(), offset as u64, length as usize);
-            if !added.at(self.dir.output_log().display())? {
+            if !page.has_room() {
                 return Ok(());
             }
+            let (position, offset, length, sum): (i64, i64, u32, Option<i64>) = chunk.try_into()?;
+            let piece = self
+                .log
+                .read(offset, length)
+                .map_err(|error| at(&self.dir.output_log(), &error))?;
+            let is_whole =
+                |piece: &Vec<u8>| sum.is_none_or(|sum| sum == checksum(key, position, piece));
+            let Some(piece) = piece.filter(is_whole) else {
+                page.lost.insert(task);
+                page.next.within = (ours, GIVEN_UP);
+                return Ok(());
+            };
+            page.add(stream, position, piece);
+            if position == limit {
+                page.cut.insert(task);
+            }
         }
-        if let Some(file) = overflow {
-            let size = file.metadata()?.len();
+        if let Some((file, size)) = overflow {
             for offset in ((start - limit).max(0) as u64..size).step_by(PAGE_BYTES) {
-                let length = PAGE_BYTES.min((size - offset) as usize);
-                if !page.add(stream, limit + offset as i64, &file, offset, length)? {
+                if !page.has_room() {
                     break;
                 }
+                let mut piece = vec![0; PAGE_BYTES.min((size - offset) as usize)];
+                file.read_exact_at(&mut piece, offset).at(self.overflow_path(key).display())?;
+                page.add(stream, limit + offset as i64, piece);
             }
         }
         Ok(())

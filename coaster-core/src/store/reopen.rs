@@ -1,12 +1,13 @@
 //! Opening a run again: making sure that it is whole, and readying its unfinished tasks.
 
-use std::fs::OpenOptions;
+use std::fs::{self, File};
+use std::io;
 
-use coaster_worker::protocol::TaskId;
-use rusqlite::{OpenFlags, params};
+use coaster_worker::protocol::{Context, TaskId};
+use rusqlite::{OpenFlags, OptionalExtension, params};
 
-use super::tasks::{Extra, SubmissionId};
-use super::{Added, RunDir, Store, connect, damaged, keep_other_programs_out};
+use super::tasks::{Extra, SubmissionId, stored_env};
+use super::{Added, RunDir, Store, connect, damaged, keep_other_programs_out, private_file};
 use crate::engine::{Past, Tally};
 use crate::problem::{At, Result};
 use crate::task::{ShapeId, Wants};
@@ -40,10 +41,10 @@ impl Store {
     /// For the run's owner only. What it changes is undone unless it is committed.
     pub fn open(dir: &RunDir) -> Result<Store> {
         let open = || -> Result<_> {
-            let log = OpenOptions::new().read(true).append(true).open(dir.output_log())?;
+            let log = private_file().create(true).open(dir.output_log())?;
             let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_WRITE)?;
             let mut store = Store::new(db, dir, log)?;
-            store._lock = Some(keep_other_programs_out(&dir.database())?);
+            store.owned = Some(keep_other_programs_out(&dir.database())?);
             if store.db.pragma_query_value(None, "journal_mode", |row| row.get::<_, String>(0))?
                 != "wal"
             {
@@ -51,9 +52,28 @@ impl Store {
             }
             store.start_journal()?;
             store.migrate()?;
+            store.settle_cancellations()?;
             Ok(store)
         };
         open().at(dir.database().display())
+    }
+
+    /// Puts copies in the place of the database's files. An earlier owner that was only frozen
+    /// then holds files that nobody reads, even if it wakes in the middle of a write.
+    pub(crate) fn disown_files(dir: &RunDir) -> Result<()> {
+        let copy = dir.path().join("run.db.new");
+        for path in [dir.database(), dir.journal()].iter().filter(|path| path.exists()) {
+            let replace = || {
+                let mut file = private_file().create(true).truncate(true).open(&copy)?;
+                io::copy(&mut File::open(path)?, &mut file)?;
+                file.sync_all()?;
+                fs::rename(&copy, path)
+            };
+            replace().inspect_err(|_| drop(fs::remove_file(&copy))).at(copy.display())?;
+        }
+        // Some file systems cannot sync a folder.
+        let _ = File::open(dir.path()).and_then(|folder| folder.sync_all());
+        Ok(())
     }
 
     pub fn past(&self) -> Result<Past> {
@@ -78,6 +98,46 @@ impl Store {
         Ok(())
     }
 
+    /// Queues these tasks again, however they ended, with all their retries.
+    pub(crate) fn forget_results(&mut self, ids: &[TaskId]) -> Result<()> {
+        self.begin()?;
+        for &id in ids {
+            self.check_id(id)?;
+            self.write(
+                "REPLACE INTO histories SELECT task, max(r.attempts, ifnull(h.attempts, 0)), 0, 0
+                 FROM results r LEFT JOIN histories h USING (task) WHERE task = ?",
+                [id.0],
+            )?;
+            let delete = "DELETE FROM results WHERE task = ? RETURNING state";
+            if let Some(state) =
+                self.db.query_one(delete, [id.0], |row| row.get::<_, String>(0)).optional()?
+            {
+                *self.tally.of(super::state(&state)?) -= 1;
+                self.tally.queued += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Shows `change` what each submission with unfinished tasks shares, and keeps the
+    /// environment and the umask that it returns.
+    pub(crate) fn review_contexts(
+        &mut self,
+        mut change: impl FnMut(&Context) -> Option<Context>,
+    ) -> Result<()> {
+        self.begin()?;
+        let select = "SELECT DISTINCT submission FROM tasks
+            WHERE NOT EXISTS (SELECT 1 FROM results WHERE task = id)";
+        for id in self.all(select, |row| Ok(SubmissionId(row.get(0)?)))? {
+            if let Some(new) = change(&self.submission(id)?.0) {
+                let update = "UPDATE submissions SET env = ?, umask = ? WHERE id = ?";
+                self.write(update, params![stored_env(&new.env), new.umask, id.0])?;
+                self.cache.submissions.remove(&id);
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn cancel_unfinished(&mut self) -> Result<()> {
         self.begin()?;
         self.db.execute_batch(
@@ -96,7 +156,7 @@ impl Store {
         mut visit: impl FnMut(&Wants, TaskId),
     ) -> Result<Added> {
         self.begin()?;
-        self.db.execute_batch("DELETE FROM meta WHERE key = 'ending'")?;
+        self.db.execute_batch("DELETE FROM meta WHERE key IN ('ending', 'is_cancelled')")?;
         if *changes != Wants::default() {
             let defaults = self.all("SELECT id, defaults FROM submissions", |row| {
                 Ok((

@@ -87,9 +87,10 @@ impl Store {
         };
         let mut select = self.db.prepare_cached(&format!(
             "SELECT t.id, extra, command, state, exit_code, signal, error,
-                    coalesce(r.attempts, h.attempts, 0), site, pilot, node, started, ended,
-                    cpu_seconds, max_rss_bytes, warning
+                    ifnull(r.attempts, max(ifnull(h.attempts, 0), ifnull(c.attempts, 0))), site, pilot, node, started, ended,
+                    cpu_seconds, max_rss_bytes, warning, c.task NOT NULL
              FROM {source} ON r.task = t.id LEFT JOIN histories h ON h.task = t.id
+             LEFT JOIN cancellations c ON c.task = t.id
              LEFT JOIN workers w ON w.id = worker WHERE {filter}"
         ))?;
         let mut found = select.query([after.0])?;
@@ -99,6 +100,8 @@ impl Store {
             && let Some(row) = found.next()?
         {
             let state = row.get_ref(3)?.as_str_or_null()?.map(super::state);
+            let is_cancelled = self.owned.is_none() && row.get(16)?;
+            let unfinished = if is_cancelled { State::Cancelled } else { unfinished };
             let row = Row {
                 id: TaskId(row.get(0)?),
                 name: Extra::parse(row.get_ref(1)?.as_str_or_null()?)?.name,

@@ -2,15 +2,20 @@
 
 use std::fmt;
 use std::fs::{self, DirBuilder};
-use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use coaster_worker::access::Access;
 
+use crate::place;
 use crate::problem::{At, Problem, Result};
 
 const RUNS: &str = "coaster-runs";
+
+/// A folder of runs may also be one of very many files.
+const ENTRIES_SEARCHED: usize = 5000;
+const NEIGHBOURS: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct RunDir {
@@ -21,7 +26,7 @@ pub struct RunDir {
 
 impl RunDir {
     pub fn at(path: &Path) -> Result<RunDir> {
-        Ok(RunDir { shown: path.to_owned(), path: std::path::absolute(path).at(path.display())? })
+        Ok(RunDir { shown: path.to_owned(), path: place::absolute(path).at(path.display())? })
     }
 
     /// Makes a new run at `path`, or the next numbered one under `./coaster-runs`.
@@ -36,7 +41,7 @@ impl RunDir {
             loop {
                 number += 1;
                 let path = Path::new(RUNS).join(format!("{number:03}"));
-                match fs::create_dir(&path) {
+                match private_folder().create(&path) {
                     Ok(()) => return RunDir::create(Some(&path)),
                     Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                     Err(error) => return Err(unwritable(error).at(path.display())),
@@ -44,19 +49,59 @@ impl RunDir {
             }
         };
         let dir = RunDir::at(path)?;
-        fs::create_dir_all(path).map_err(unwritable).at(&dir)?;
-        let private = |path| DirBuilder::new().mode(0o700).create(path);
-        // Of two that start at once, only one makes this folder.
-        if fs::read_dir(path).at(&dir)?.next().is_some() || {
-            private(dir.access().0).is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
-        } {
-            return Err(Problem::new(format!("{dir} is already in use"))
-                .remedy("give --dir a new or empty directory, or leave it out"));
+        if let Some(parent) = dir.path.parent() {
+            fs::create_dir_all(parent).map_err(unwritable).at(&dir)?;
         }
-        private(dir.pilots()).map_err(unwritable).at(&dir)?;
-        // The store holds the submitter's environment, and with it their secrets.
-        fs::set_permissions(path, fs::Permissions::from_mode(0o700)).at(&dir)?;
+        private_folder().recursive(true).create(path).map_err(unwritable).at(&dir)?;
+        if fs::read_dir(path).at(&dir)?.next().is_some() {
+            return Err(dir.in_use());
+        }
+        dir.shut_others_out().map_err(unwritable).at(&dir)?;
+        // Of two that start at once, only one makes this folder.
+        match private_folder().create(dir.access().0) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Err(dir.in_use()),
+            made => made.and_then(|()| private_folder().create(dir.pilots())),
+        }
+        .map_err(unwritable)
+        .at(&dir)?;
         Ok(dir)
+    }
+
+    pub(crate) fn in_use(&self) -> Problem {
+        Problem::new(format!("{self} is already in use"))
+            .remedy("give --dir a new or empty directory, or leave it out")
+    }
+
+    /// The store holds the submitter's environment, and with it their secrets. The setgid bit
+    /// stays, since it decides whose quota the files count against.
+    fn shut_others_out(&self) -> io::Result<()> {
+        let mode = fs::metadata(&self.path)?.permissions().mode();
+        if mode & 0o777 == 0o700 {
+            return Ok(());
+        }
+        fs::set_permissions(&self.path, fs::Permissions::from_mode(mode & 0o7000 | 0o700))
+    }
+
+    /// Whether a core began a run here and got no further than its input. A database gets its
+    /// header with its first commit, and no pilot is ordered before that.
+    pub(crate) fn is_unstarted(&self) -> bool {
+        let names = |folder: &Path| {
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
+        };
+        let has_no_header = || {
+            let mut header = [0; 100];
+            match fs::File::open(self.database()).and_then(|db| db.read_at(&mut header, 0)) {
+                Ok(_) => header == [0; 100],
+                Err(error) => error.kind() == ErrorKind::NotFound,
+            }
+        };
+        self.access().owner_path(1).exists()
+            && names(&self.path)
+                .all(|name| ["access", "pilots", "run.db", "output.log"].contains(&&*name))
+            && !names(&self.pilots()).any(|name| name.ends_with(".log"))
+            && !fs::metadata(self.output_log()).is_ok_and(|log| log.len() > 0)
+            && has_no_header()
     }
 
     /// The run at `path`, or the newest under `./coaster-runs`.
@@ -86,17 +131,41 @@ impl RunDir {
         dated.into_iter().map(|(_, dir)| dir).collect()
     }
 
-    /// A run may have been copied without its private folders.
+    /// The last few other folders beside this one and under `./coaster-runs`, which may be runs.
+    pub(crate) fn neighbours(&self) -> Vec<RunDir> {
+        let mut folders = vec![Path::new(RUNS)];
+        folders.extend(self.shown.parent().filter(|parent| !parent.ends_with(RUNS)));
+        let mut found = Vec::new();
+        for folder in folders {
+            let entries = fs::read_dir(Path::new(".").join(folder)).into_iter().flatten().flatten();
+            let entries = entries.take(ENTRIES_SEARCHED);
+            let entries = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+            let mut names: Vec<_> = entries.map(|entry| entry.file_name()).collect();
+            names.sort_by(|a, b| (b.len(), b).cmp(&(a.len(), a)));
+            found.extend(
+                names.iter().take(NEIGHBOURS).flat_map(|name| RunDir::at(&folder.join(name))),
+            );
+        }
+        found.retain(|other| other.path != self.path);
+        found
+    }
+
+    /// A run may have been copied without its private folders, or their modes.
     pub(crate) fn make_folders(&self) -> Result<()> {
-        let make = |path: &PathBuf| {
-            DirBuilder::new().recursive(true).mode(0o700).create(path).at(path.display())
-        };
-        [self.access().0, self.pilots()].iter().try_for_each(make)
+        let make =
+            |path: &PathBuf| private_folder().recursive(true).create(path).at(path.display());
+        [self.access().0, self.pilots()].iter().try_for_each(make)?;
+        self.shut_others_out().at(self)
+    }
+
+    pub(crate) fn remove_record(&self) {
+        let _ = [self.database(), self.output_log()].map(fs::remove_file);
     }
 
     /// Takes back a run that never started.
     pub(crate) fn discard(&self) {
-        let _ = [self.database(), self.output_log()].map(fs::remove_file);
+        self.remove_record();
+        let _ = fs::remove_file(self.journal());
         let _ = [self.access().0, self.pilots()].map(fs::remove_dir_all);
         if self.shown.starts_with(RUNS) {
             let _ = [&self.path, Path::new(RUNS)].map(fs::remove_dir);
@@ -109,6 +178,10 @@ impl RunDir {
 
     pub(crate) fn database(&self) -> PathBuf {
         self.path.join("run.db")
+    }
+
+    pub(super) fn journal(&self) -> PathBuf {
+        self.path.join("run.db-wal")
     }
 
     pub(crate) fn output_log(&self) -> PathBuf {
@@ -128,6 +201,12 @@ impl RunDir {
     pub fn pilots(&self) -> PathBuf {
         self.path.join("pilots")
     }
+}
+
+fn private_folder() -> DirBuilder {
+    let mut builder = DirBuilder::new();
+    builder.mode(0o700);
+    builder
 }
 
 impl fmt::Display for RunDir {

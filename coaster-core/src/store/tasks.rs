@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bstr::{BString, ByteSlice};
-use coaster_worker::protocol::{Command, Context, Files, Program, TaskId};
+use coaster_worker::protocol::{Command, Context, Files, Program, TaskId, Variables};
 use rusqlite::{Connection, OptionalExtension, params};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::Store;
+use super::{Bulk, Store};
 use crate::engine::{History, Task};
-use crate::problem::{Problem, Result};
-use crate::task::{self, MAX_SHAPES, MAX_TASKS, NewTask, Origin, Shape, ShapeId, Wants};
+use crate::problem::{At, Problem, Result};
+use crate::task::{NewTask, Origin, Shape, ShapeId, Wants};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct SubmissionId(pub(super) i64);
@@ -21,8 +21,10 @@ pub(super) struct SubmissionId(pub(super) i64);
 pub type Added = BTreeMap<ShapeId, u64>;
 
 pub(super) struct Cache {
-    shapes: FxHashMap<Shape, ShapeId>,
-    submissions: FxHashMap<SubmissionId, (Arc<Context>, Arc<Wants>)>,
+    pub(super) shapes: FxHashMap<Shape, ShapeId>,
+    /// Those of the unfinished tasks, and perhaps more.
+    pub(super) shapes_in_use: FxHashSet<ShapeId>,
+    pub(super) submissions: FxHashMap<SubmissionId, (Arc<Context>, Arc<Wants>)>,
     last_submission: Option<SubmissionId>,
 }
 
@@ -83,6 +85,7 @@ impl Cache {
         })?;
         Ok(Cache {
             shapes: shapes.collect::<Result<_>>()?,
+            shapes_in_use: FxHashSet::default(),
             submissions: FxHashMap::default(),
             last_submission: None,
         })
@@ -98,12 +101,11 @@ impl Store {
         {
             return Ok(last);
         }
-        let env = context.env.iter().map(|(name, value)| [name, &b"="[..], value].concat());
         self.db.execute(
             "INSERT INTO submissions (directory, env, defaults, umask) VALUES (?, ?, ?, ?)",
             params![
                 context.directory.as_slice(),
-                nul_ended(env),
+                stored_env(&context.env),
                 serde_json::to_string(defaults)?,
                 context.umask
             ],
@@ -117,32 +119,26 @@ impl Store {
         tasks: Vec<NewTask>,
         added: &mut Added,
     ) -> Result<TaskId> {
-        let shapes = self.admit(origin, &tasks)?;
-        self.insert(origin, tasks, shapes, added)
+        let mut bulk = Bulk::default();
+        bulk.add(&tasks, &origin.defaults)?;
+        self.admit(&bulk)?;
+        let inserted = self.insert(origin, tasks, added);
+        inserted.at(format_args!("cannot store the tasks in {}", self.dir))
     }
 
-    /// The tasks' shapes, unless they are past a limit. Such a refusal does the store no harm.
-    pub(crate) fn admit(&mut self, origin: &Origin, tasks: &[NewTask]) -> Result<Vec<ShapeId>> {
+    /// Gives admitted tasks the next ids, of which it returns the first.
+    pub(crate) fn insert(
+        &mut self,
+        origin: &Origin,
+        tasks: Vec<NewTask>,
+        added: &mut Added,
+    ) -> Result<TaskId> {
         self.begin()?;
-        if self.tally.total() + tasks.len() as u64 > MAX_TASKS.into() {
-            return Err(task::too_many());
-        }
         let mut shapes = Vec::with_capacity(tasks.len());
         for alike in tasks.chunk_by(|a, b| a.wants == b.wants) {
             let shape = self.shape_id(alike[0].wants.or(&origin.defaults).shape())?;
             shapes.resize(shapes.len() + alike.len(), shape);
         }
-        Ok(shapes)
-    }
-
-    /// Gives the tasks the next ids, of which it returns the first.
-    pub fn insert(
-        &mut self,
-        origin: &Origin,
-        tasks: Vec<NewTask>,
-        shapes: Vec<ShapeId>,
-        added: &mut Added,
-    ) -> Result<TaskId> {
         let (submission, first) = (self.submission_id(origin)?, self.tally.total() + 1);
         let mut insert = self.db.prepare_cached("INSERT INTO tasks VALUES (?, ?, ?, ?, ?)")?;
         for (NewTask { name, program, wants, .. }, shape) in tasks.into_iter().zip(shapes) {
@@ -178,13 +174,8 @@ impl Store {
 
     pub(super) fn shape_id(&mut self, shape: Shape) -> Result<ShapeId> {
         if let Some(&id) = self.cache.shapes.get(&shape) {
+            self.cache.shapes_in_use.insert(id);
             return Ok(id);
-        }
-        if self.cache.shapes.len() >= MAX_SHAPES {
-            return Err(Problem::new(format!(
-                "tasks have more than {MAX_SHAPES} combinations of cores, memory, gpus, time and sites"
-            ))
-            .remedy("round their requests to fewer values"));
         }
         let id = ShapeId(self.cache.shapes.len() as u32);
         self.db.execute(
@@ -192,6 +183,7 @@ impl Store {
             params![id.0, serde_json::to_string(&shape)?],
         )?;
         self.cache.shapes.insert(shape, id);
+        self.cache.shapes_in_use.insert(id);
         Ok(id)
     }
 
@@ -304,6 +296,10 @@ pub(super) fn command(stored: &[u8]) -> Command {
         Some(0) => Command::Argv(words(stored).map(BString::from).collect()),
         _ => Command::Shell(stored.into()),
     }
+}
+
+pub(super) fn stored_env(env: &Variables) -> Vec<u8> {
+    nul_ended(env.iter().map(|(name, value)| [name, &b"="[..], value].concat()))
 }
 
 fn nul_ended(words: impl Iterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {

@@ -125,17 +125,18 @@ fn only_one_core_ever_owns_a_run() {
 }
 
 #[test]
-fn a_frozen_core_on_another_host_is_replaced_once_it_is_stale_and_then_gives_way() {
+fn a_frozen_core_on_another_host_is_replaced_once_its_heartbeat_stands_still_and_cannot_write() {
     let sandbox = Sandbox::new();
+    // Its clock is ahead, and it claims a quick heartbeat, which keeps the watch short.
     let script = format!(
-        r#"{}; kill -STOP $core; sed -i 's/"host":"[^"]*"/"host":"login2"/' r/access/owner.1
-        coaster resume r; [ $? = 2 ] || exit 9; touch -d '2 minutes ago' r/access/owner.1
-        coaster resume r -q & await 'coaster status r | grep reconnect'
-        kill -CONT $core; wait $core; echo $?; touch go; wait $!"#,
+        r#"{}; kill -STOP $core; exec 8<r/run.db
+        sed -i 's/"host":"[^"]*"/"host":"login2"/; s/"beat_ms":[0-9]*/"beat_ms":150/' r/access/owner.1
+        touch -d tomorrow r/access/owner.1; coaster resume r -q &
+        await "gone $! || coaster status r | grep reconnect"; [ /dev/fd/8 -ef r/run.db ] && echo same file
+        kill -CONT $core; gone $! && kill -INT $core; wait $core; echo $?; touch go; wait $!"#,
         started("-q")
     );
-    let ran =
-        sandbox.sh(&script).exits(0).says("a minute").says("another core has taken the run over");
+    let ran = sandbox.sh(&script).exits(0).says("another core has taken the run over");
     assert_eq!(ran.stdout, "3\n");
     assert_each_ran_once(&sandbox);
 }

@@ -175,3 +175,64 @@ fn a_host_with_no_scheduler_says_so_and_takes_no_queue() {
     sandbox.sh("coaster run -- true").exits(0).says("no scheduler was found there");
     sandbox.sh("coaster run --queue long -- true").exits(2).says("`queue` means nothing");
 }
+
+#[test]
+fn a_configuration_for_interactive_logins_is_overridden() {
+    let sandbox = installed("");
+    let config = "RemoteCommand tmux attach\nRequestTTY force\nSessionType none\nStdinNull yes\nForkAfterAuthentication yes";
+    // The real ssh only says what it would do, and connects to nothing.
+    let ssh = "#!/bin/bash\n/usr/bin/ssh -G -F ~/config \"$@\" >~/settings && exec ssh \"$@\"";
+    sandbox.write("config", config).write("../bin/my-ssh", ssh);
+    assert_eq!(sandbox.on("slurm", "coaster run -- echo ran").exits(0).stdout, "ran\n");
+    let settings = sandbox.read("settings");
+    for line in
+        ["requesttty false", "sessiontype default", "stdinnull no", "forkafterauthentication no"]
+    {
+        assert!(settings.contains(line), "{settings}");
+    }
+}
+
+#[test]
+fn a_login_that_hangs_on_a_terminal_delays_no_other_site() {
+    for hang in ["exec sleep 300", "read </dev/tty"] {
+        let sandbox = installed("[site.near]\nscheduler = 'local'");
+        sandbox.write("../bin/my-ssh", format!("#!/bin/bash\n{hang}"));
+        let script = "mkfifo keys; script -qec 'timeout --foreground 30 coaster run -- touch ran' /dev/null <>keys; [ -e ran ]";
+        sandbox.sh(script).exits(0);
+    }
+}
+
+#[test]
+fn logins_prompt_in_turn_and_one_that_hangs_is_passed_over() {
+    let site = |name| {
+        format!(
+            "[site.{name}]\nssh = '{name}'\nssh_command = 'my-ssh'\nremote_command = 'coaster'\nscheduler = 'local'\n"
+        )
+    };
+    let ssh = r#"#!/bin/bash
+        host=${@: -2:1}; [ $host = hung ] && exec sleep 300
+        { echo asks >>~/turns; read; echo answered >>~/turns; } </dev/tty; exec bash -c "${@: -1}""#;
+    let sandbox = laptop("");
+    sandbox
+        .write("sites.toml", ["hung", "one", "two"].map(site).concat())
+        .write("../bin/my-ssh", ssh);
+    sandbox.write(
+        "t.jsonl",
+        ["one", "two"]
+            .map(|name| format!("{{\"command\": \"true\", \"sites\": [\"{name}\"]}}\n"))
+            .concat(),
+    );
+    sandbox.ok("mkfifo keys; exec 9<>keys; (for n in 1 3; do await \"[ \\$(wc -l <turns) -ge $n ]\"; echo >&9; done) &
+        script -qec 'timeout --foreground 40 coaster run t.jsonl' /dev/null <&9; code=$?; kill $! 2>/dev/null; exit $code");
+    assert_eq!(sandbox.read("turns"), "asks\nanswered\nasks\nanswered\n");
+}
+
+#[test]
+fn a_relay_on_another_login_node_is_kept_whatever_its_clock_says() {
+    let script = format!(
+        r#"coaster run -- 'touch ~/up; until [ -e ~/go ]; do sleep 0.02; done' 2>said & await '[ -e up ]'; cd far*/.coaster/*/access
+        sed -i 's/"host":"[^"]*"/"host":"login2"/; s/"addresses":[^]]*]/"addresses":["127.0.0.2"]/' owner.1; touch -d '1 hour ago' owner.1
+        cd; {CUT}; await 'grep "connected again" said'; ls far*/.coaster/*/access; touch go; wait $!"#
+    );
+    assert_eq!(installed("").on("slurm", &script).exits(0).stdout, "key\nowner.1\n");
+}

@@ -105,3 +105,38 @@ fn stop_fails_if_the_service_dies_first() {
         touch go; coaster resume s && exit $code";
     Sandbox::new().sh(script).exits(3).says("ended before its tasks did").says("keeps it open");
 }
+
+#[test]
+fn a_refused_submission_stores_nothing_and_finished_kinds_do_not_count() {
+    let sandbox = Sandbox::new();
+    let kinds = |cores: std::ops::Range<u32>| -> String {
+        let padding = "x".repeat(200);
+        cores.map(|n| format!("{{\"command\": \"true {padding}\", \"cores\": {n}}}\n")).collect()
+    };
+    sandbox
+        .write("a.jsonl", kinds(2..3000))
+        .write("b.jsonl", kinds(3000..6000))
+        .write("all.jsonl", kinds(2..6000));
+    let script = "coaster serve --dir s --scheduler manual --detach >/dev/null
+        submit() { coaster submit --dir s \"$@\" | tail -n 1; echo \"${PIPESTATUS[0]} $(coaster results s | wc -l)\"; }
+        submit all.jsonl; submit a.jsonl; submit b.jsonl; submit -- echo
+        coaster cancel s --task $(seq 2998); submit b.jsonl; coaster cancel s";
+    let ran = sandbox.sh(script).exits(0).says("more than 4096 combinations");
+    assert_eq!(ran.stdout, "2 0\n2998\n0 2998\n2 2998\n2999\n0 2999\n5999\n0 5999\n");
+}
+
+#[test]
+fn waiting_clients_leave_files_for_workers_and_commands() {
+    let sandbox = Sandbox::new();
+    let script =
+        "(ulimit -n 80; coaster serve --dir s --scheduler manual --detach >/dev/null); touch codes
+        for n in $(seq 60); do (coaster submit --dir s --wait -q -- true; echo $? >>codes) & done
+        for _ in $(seq 1500); do
+            taken=$(coaster results s | wc -l; exit ${PIPESTATUS[0]}) || break
+            [ $((taken + $(wc -l <codes))) = 60 ] && break
+        done
+        coaster worker --access s/access & await '[ $(wc -l <codes) = 60 ]'; coaster stop s
+        [ $(grep -c 0 codes) = $taken ] && sort -u codes";
+    let ran = sandbox.sh(script).exits(0).says("may open 80 files (`ulimit -n`)");
+    assert_eq!(ran.stdout, "0\n2\n");
+}

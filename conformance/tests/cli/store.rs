@@ -97,8 +97,11 @@ fn a_run_of_format_1_opens_whole_and_goes_on() {
     );
     let status = &json_lines(&sandbox.ok("coaster status r --json"))[0];
     assert_eq!((&status["state"], &status["tasks"]["queued"]), (&"dead".into(), &2.into()));
+    sandbox.ok(&format!("coaster report r && diff -r '{fixture}' r"));
     let printed = sandbox.on("slurm", "coaster resume r --failed").exits(1).stdout;
     assert_eq!(sorted(&printed), ["a b", "attempt 1 in /usr with x"]);
+    assert_eq!(sandbox.ok("coaster output r --task 1"), "hello é\n");
+    sandbox.sh("printf X 1<>r/output.log; coaster output r --task 1").exits(3).says("is lost");
 }
 
 #[test]
@@ -107,4 +110,16 @@ fn many_cut_outputs_can_wait_for_their_turn() {
     sandbox.ok("ulimit -n 100; coaster run -k -j2 --dir r --max-output 1K --range 1-200 -- \
         'seq 999; : >{}; [ {} != 1 ] || await \"[ -e 200 ]\"' >out; [ ! -e r/overflow ]");
     assert_eq!(sandbox.read("out").lines().count(), 200 * 999);
+}
+
+#[test]
+fn on_a_disk_with_no_byte_left_errors_name_the_place_and_status_keeps_the_reason() {
+    let script = "mkdir disk; mount -t tmpfs -o size=1m none disk
+        coaster run -j1 --dir disk/big --range 1-999999 -- echo 2>&1 | grep -c 'disk/big.*full'
+        coaster run -j1 --dir disk/r -- 'mkdir once && cat /dev/zero >disk/filler; seq 9999' 2>disk/said; echo $?
+        coaster status disk/r; rm disk/filler; coaster resume disk/r | wc -l";
+    let sandbox = Sandbox::new();
+    let shown = sandbox.write("t", script).ok("unshare -rm bash t");
+    assert!(shown.starts_with("1\n3\ndisk/r: stopped: ") && shown.ends_with("\n9999\n"), "{shown}");
+    assert!(shown.contains("/work/disk/r/output.log: No space left"), "{shown}");
 }

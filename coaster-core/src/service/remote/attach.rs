@@ -2,30 +2,34 @@
 //! ssh to it. The relay is found as workers find it, so it may be on another login node.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use coaster_worker::access::Owner;
-use coaster_worker::dial::dial;
 use coaster_worker::link::{self, Caller, Link, Reader};
 use coaster_worker::protocol::VERSION;
 use tokio::io::{BufReader, copy_buf};
 
 use super::wire::{MARK, Setup};
+use crate::place;
 use crate::problem::{At, Problem, Result};
-use crate::service::living_owner;
+use crate::service::presence::{living_owner, reach};
 use crate::store::RunDir;
 
 const BUFFER: usize = 256 << 10;
 const UNUSED_PROGRAMS_LAST: Duration = Duration::from_hours(30 * 24);
 
 pub(crate) async fn attach(workdir: &Path) -> Result<()> {
-    println!("\n{MARK}hello {VERSION}");
+    writeln!(io::stdout(), "\n{MARK}hello {VERSION}")?;
     let mut stdin = Reader::new(tokio::io::stdin());
     let setup: Setup = stdin.receive().await?;
-    let workdir = std::path::absolute(workdir)?;
+    // A shell that is no login shell knows its home only with the links resolved.
+    if let Some(home) = std::env::home_dir() {
+        place::prefer_name(&home);
+    }
+    let workdir = place::absolute(workdir)?;
     let dir = RunDir::at(&workdir.join(".coaster").join(&setup.name))?;
     dir.make_folders()?;
     fs::write(dir.path().join("site.json"), setup.site).at(&dir)?;
@@ -33,13 +37,13 @@ pub(crate) async fn attach(workdir: &Path) -> Result<()> {
         .write_key(&setup.key)
         .or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
         .at(&dir)?;
-    let owner = match living_owner(&dir)? {
+    let owner = match living_owner(&dir).await? {
         Some(owner) => owner,
         None => start_relay(&workdir, &dir).await?,
     };
-    let Link { reader, mut writer } = dial(&owner, &dir.access().key()?).await?.0;
+    let Link { reader, mut writer } = reach(&owner, &dir.access()).await?;
     link::send(&mut writer, &Caller::Client).await?;
-    println!("{MARK}ready");
+    writeln!(io::stdout(), "{MARK}ready")?;
     let (mut up, mut down) = (
         BufReader::with_capacity(BUFFER, reader.into_inner()),
         BufReader::with_capacity(BUFFER, stdin.into_inner()),
@@ -53,7 +57,7 @@ pub(crate) async fn attach(workdir: &Path) -> Result<()> {
 
 /// Through a login shell, since that is where a cluster's commands get onto `PATH`.
 async fn start_relay(workdir: &Path, dir: &RunDir) -> Result<Owner> {
-    let program = std::env::current_exe()?;
+    let program = place::program()?;
     let _ = remove_unused_programs(&workdir.join(".coaster"), &program);
     let path = dir.path().join("relay.log");
     let log = File::create(&path).at(path.display())?;
@@ -66,7 +70,7 @@ async fn start_relay(workdir: &Path, dir: &RunDir) -> Result<Owner> {
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn().at("bash")?;
     loop {
         let has_ended = relay.try_wait()?.is_some();
-        if let Some(owner) = living_owner(dir)? {
+        if let Some(owner) = living_owner(dir).await? {
             return Ok(owner);
         } else if has_ended {
             return Err(Problem::new(format!(

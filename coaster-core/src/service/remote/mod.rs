@@ -4,6 +4,7 @@
 //! others.
 
 mod attach;
+pub(crate) mod prompts;
 mod relay;
 pub mod ssh;
 mod wire;
@@ -165,9 +166,15 @@ impl Remote {
     }
 
     async fn connect(&self, is_attended: bool) -> Result<Connection, Failure> {
-        let opened = Connection::open(&self.site, is_attended)
-            .map_err(|error| Failure { problem: error.into(), is_refusal: false });
-        opened?.bootstrap(&self.site, &self.setup, is_attended).await
+        let turn = if is_attended { prompts::take_turn().await } else { None };
+        let connection = Connection::open(&self.site, is_attended)
+            .map_err(|error| Failure { problem: error.into(), is_refusal: false })?;
+        let ssh = connection.client.as_ref().and_then(|client| client.child.id());
+        let login = connection.bootstrap(&self.site, &self.setup, is_attended);
+        match turn.zip(ssh) {
+            Some((turn, ssh)) => turn.attend(ssh, login).await,
+            None => login.await,
+        }
     }
 
     async fn keep_up(

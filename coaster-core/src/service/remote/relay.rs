@@ -16,10 +16,11 @@ use tokio::time::{sleep, timeout};
 
 use super::wire::{FromRelay, LINK_SILENCE, Outgoing, ToRelay, pump};
 use crate::engine::{JobRef, JobState, Listing, Poll};
+use crate::place::private_tempdir;
 use crate::problem::{At, Result};
 use crate::service::connections::{Budget, ConnectionId, Reception, Traffic};
 use crate::service::gateway::{Call, Response};
-use crate::service::{Agent, Ownership, installed_scheduler, paths_for};
+use crate::service::{Agent, Ownership, Vacancy, installed_scheduler, paths_for};
 use crate::site::{Settings, Site};
 use crate::store::RunDir;
 
@@ -58,9 +59,12 @@ pub async fn serve(path: &Path) -> Result<()> {
     let _ = rustix::process::setsid();
     let (dir, to_core) = (RunDir::at(path)?, ToCore::default());
     let site = read_site(&dir)?;
-    let scratch =
-        tempfile::Builder::new().prefix("coaster-").tempdir().at("cannot make a cache")?;
-    let mut ownership = Ownership::claim(&dir, &[Site { ssh: None, ..site.clone() }])?;
+    let scratch = private_tempdir().at("cannot make a cache")?;
+    let mut ownership = Ownership::claim(
+        &dir,
+        Vacancy::confirm(&dir).await?,
+        &[Site { ssh: None, ..site.clone() }],
+    )?;
     let sender = to_core.clone();
     let fetcher = Rc::new(Fetcher::new(move |(), transfer| {
         tell(&sender, (FromRelay::Transfer(transfer), None))
@@ -84,7 +88,7 @@ pub async fn serve(path: &Path) -> Result<()> {
         client: Box::new(move |link| drop(cores.send(link))),
     };
     let notice = superseded.clone();
-    ownership.listen(reception, move || notice.notify_one());
+    ownership.listen(reception, move |_| notice.notify_one());
     let mut core = None;
     let keeps_logs = loop {
         let attend = async {
@@ -104,6 +108,7 @@ pub async fn serve(path: &Path) -> Result<()> {
             link = arrivals.recv() => link,
         };
     };
+    ownership.fence().check()?;
     ownership.end();
     if keeps_logs {
         // A new login starts afresh, and no secret stays behind.

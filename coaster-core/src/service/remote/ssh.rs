@@ -30,6 +30,19 @@ mkdir -p "${p%/*}" && head -c "$size" >"$p.$$" && [ $(wc -c <"$p.$$") -eq "$size
 /// For each step after the login, and for the login too if nobody is there to answer a prompt.
 const STEP_LIMIT: Duration = Duration::from_mins(2);
 
+/// What a configuration that was written for interactive logins must not do to ours. The first
+/// lets an older ssh pass over those that it does not know.
+const OVERRIDES: [&str; 8] = [
+    "IgnoreUnknown=*",
+    "ConnectTimeout=20",
+    "RemoteCommand=none",
+    "RequestTTY=no",
+    "SessionType=default",
+    "StdinNull=no",
+    "ForkAfterAuthentication=no",
+    "ExitOnForwardFailure=no",
+];
+
 const NETWORK_TROUBLE: [&str; 8] = [
     "resolve",
     "timed out",
@@ -49,7 +62,8 @@ pub type Sockets = [std::os::unix::net::UnixStream; 2];
 pub(super) fn argv(site: &Site, is_attended: bool) -> Vec<String> {
     // A configuration that silences ssh would hide a refusal, which must not be tried again.
     let unattended = ["-o", "BatchMode=yes", "-o", "LogLevel=INFO"].iter().filter(|_| !is_attended);
-    let options = ["-T", "-x", "-o", "ConnectTimeout=20"].iter().chain(unattended);
+    let overrides = OVERRIDES.iter().flat_map(|option| [&"-o", option]);
+    let options = ["-T", "-x"].iter().chain(overrides).chain(unattended);
     let script = BOOTSTRAP.replace('\n', " ").replace("MARK", MARK);
     site.ssh_command
         .iter()
@@ -197,7 +211,11 @@ impl Connection {
     ) -> Result<()> {
         let mut program = Vec::new();
         loop {
-            let limit = if is_attended && step.is_empty() { Duration::MAX } else { STEP_LIMIT };
+            let limit = if is_attended && step.is_empty() && super::prompts::terminal().is_some() {
+                Duration::MAX
+            } else {
+                STEP_LIMIT
+            };
             let line =
                 timeout(limit, self.next_mark()).await.or(Err(Problem::new("timed out")))??;
             let (name, detail) = line.split_once(' ').unwrap_or((&line, ""));

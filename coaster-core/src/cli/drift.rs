@@ -1,0 +1,109 @@
+//! What has changed since a run was started, and is not being used: its task files, and the
+//! user's environment.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use bstr::{BStr, BString, ByteSlice};
+use coaster_worker::protocol::Context;
+
+use super::{intake, say};
+use crate::place;
+use crate::problem::Result;
+use crate::store::Store;
+use crate::task::Source;
+use crate::text::quote;
+
+const NAMES_SHOWN: usize = 8;
+
+/// These differ from one shell to the next, and a user does not mean anything by them.
+const OF_THE_SESSION: &str = "_ PWD OLDPWD SHLVL TERM COLORTERM COLUMNS LINES LS_COLORS DISPLAY \
+    XAUTHORITY WINDOW WINDOWID STY TERMCAP HOST HOSTNAME MAIL GPG_TTY KRB5CCNAME MOTD_SHOWN PS1";
+const SESSION_PREFIXES: [&str; 6] = ["SSH_", "XDG_SESSION_", "DBUS_", "TMUX", "TERM_", "VSCODE_"];
+
+/// The files that the tasks or their items come from.
+pub(super) fn files_of(source: &Source) -> Vec<PathBuf> {
+    let mut files: Vec<PathBuf> = match source {
+        Source::File { path, .. } => vec![path.clone()],
+        Source::Template { words, .. } => {
+            let groups = words.chunk_by(|_, word| !word.starts_with(b":::"));
+            let names = groups.filter(|group| group[0] == "::::").flat_map(|group| &group[1..]);
+            names.map(|name| OsStr::from_bytes(name).into()).collect()
+        }
+    };
+    files.retain(|path| path != "-" && !path.starts_with("/dev") && !path.starts_with("/proc"));
+    files
+}
+
+/// Absent for what cannot be read again, such as a pipe.
+fn digest(path: &Path) -> Option<String> {
+    let file = std::fs::File::open(Some(path).filter(|path| path.is_file())?).ok()?;
+    Some(blake3::Hasher::new().update_reader(file).ok()?.finalize().to_string())
+}
+
+pub(super) fn note_files(store: &mut Store, files: &[PathBuf]) -> Result<()> {
+    let noted = files
+        .iter()
+        .filter_map(|path| Some((place::absolute(path).ok()?.to_str()?.to_owned(), digest(path)?)));
+    store.set_meta("task_files", &noted.collect::<Vec<_>>())
+}
+
+pub(super) fn warn_of_files(store: &Store) -> Result<()> {
+    for (path, then) in store.meta::<Vec<(String, String)>>("task_files")?.unwrap_or_default() {
+        if digest(Path::new(&path)).is_some_and(|now| now != then) {
+            say(format_args!(
+                "warning: {} has changed, and is not read again: the run keeps the commands that it \
+                 started with\n  help: to use it, give it, or just its mended lines, to a new `coaster run`",
+                quote(path)
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn is_of_the_session(name: &BString) -> bool {
+    OF_THE_SESSION.split(' ').any(|known| name == known)
+        || SESSION_PREFIXES.iter().any(|prefix| name.starts_with_str(prefix))
+}
+
+fn chosen(context: &Context) -> BTreeMap<&BStr, &BStr> {
+    let chosen = context.env.iter().filter(|(name, _)| !is_of_the_session(name));
+    chosen.map(|(name, value)| (name.as_bstr(), value.as_bstr())).collect()
+}
+
+/// Names the variables, and never shows a value, which may be a secret.
+pub(super) fn warn_of_environment(store: &mut Store) -> Result<()> {
+    let (context, mut changed) = (intake::context()?, BTreeSet::new());
+    let now = chosen(&context);
+    store.review_contexts(|stored| {
+        let then = chosen(stored);
+        let names = now.keys().chain(then.keys()).filter(|&name| now.get(name) != then.get(name));
+        changed.extend(names.map(|name| name.to_string()));
+        None
+    })?;
+    if changed.is_empty() {
+        return Ok(());
+    }
+    let mut names = Vec::from_iter(changed.iter().take(NAMES_SHOWN).cloned()).join(", ");
+    if changed.len() > NAMES_SHOWN {
+        names += &format!(" and {} more", changed.len() - NAMES_SHOWN);
+    }
+    say(format_args!(
+        "warning: your environment has changed ({names}), and is not being used: tasks keep the one \
+         that the run started with\n  help: to use it, resume with --current-env"
+    ));
+    Ok(())
+}
+
+/// Tasks keep their directory, and so the variable that names it.
+pub(super) fn take_environment(store: &mut Store) -> Result<()> {
+    let mut now = intake::context()?;
+    now.env.retain(|(name, _)| name != "PWD");
+    store.review_contexts(|stored| {
+        let mut new = now.clone();
+        new.env.extend(stored.env.iter().filter(|(name, _)| name == "PWD").cloned());
+        Some(new)
+    })
+}
