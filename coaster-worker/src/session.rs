@@ -1,6 +1,6 @@
 //! The worker's life: find the core, obey it, find it again when the link breaks, and leave.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::convert::Infallible;
 use std::io;
 use std::path::Path;
@@ -38,6 +38,7 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
         runner: &runner,
         dismissed: Notify::new(),
         is_leaving: Cell::new(false),
+        first_key: OnceCell::new(),
     };
     let deadline = options.time_left().and_then(|left| Instant::now().checked_add(left));
     let (tasks, talk) = (runner.run(), session.stay_in_touch());
@@ -73,6 +74,7 @@ struct Session<'a> {
     runner: &'a Runner,
     dismissed: Notify,
     is_leaving: Cell<bool>,
+    first_key: OnceCell<String>,
 }
 
 impl Session<'_> {
@@ -120,6 +122,10 @@ impl Session<'_> {
     /// No link means that the run has ended.
     async fn connect(&self) -> io::Result<Option<Link>> {
         let (_, owner) = self.access.owner()?;
+        if self.access.pem().is_ok_and(|key| *self.first_key.get_or_init(|| key.clone()) != key) {
+            let words = "the run's directory is now another run's";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, words));
+        }
         match owner.state {
             OwnerState::Ended => Ok(None),
             OwnerState::Left => {

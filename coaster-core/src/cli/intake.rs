@@ -1,8 +1,6 @@
 //! Getting tasks into the store: a file whole before the run starts, and stdin as it comes.
 
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -20,13 +18,7 @@ const BATCH: usize = 512;
 
 /// The submitter's directory and environment.
 pub(super) fn context() -> Result<Context> {
-    let real = std::env::current_dir().at("the current directory")?;
-    // The shell's name for it, links and all, is the one more likely to hold on other nodes.
-    let identity = |path: &PathBuf| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    let named = std::env::var_os("PWD").map(PathBuf::from);
-    let directory = named
-        .filter(|named| named.is_absolute() && identity(named) == identity(&real))
-        .unwrap_or(real);
+    let directory = crate::place::directory().at("the current directory")?;
     let is_inside_job = current_job().is_some();
     let env = std::env::vars_os()
         .filter(|(name, _)| !is_job_variable(&name.to_string_lossy(), is_inside_job));

@@ -14,6 +14,7 @@ use super::local::LocalPilots;
 use super::process::{ask, run};
 use super::survey::{Survey, survey};
 use crate::engine::{JobRef, Listing, Order, Poll, Refusal, RefusalKind, Trace};
+use crate::place;
 use crate::problem::{At, Problem, Result};
 use crate::scheduler::{self, Argv, Paths, Request, current_job};
 use crate::site::{Offer, SchedulerKind, Site};
@@ -49,8 +50,8 @@ pub(crate) fn paths_for(dir: &RunDir) -> Result<Paths> {
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     Ok(Paths {
-        worker: vec![text(&std::env::current_exe()?)?, "worker".to_owned()],
-        directory: text(&std::env::current_dir()?)?,
+        worker: vec![text(&place::program()?)?, "worker".to_owned()],
+        directory: text(&place::directory()?)?,
         access: text(&dir.access().0)?,
         pilots: text(&dir.pilots())?,
         search_paths: variables
@@ -89,7 +90,8 @@ impl Agent {
         let draft = format!("{path}.new");
         fs::write(&draft, script).and_then(|()| fs::rename(&draft, &path)).at(&path)?;
         if let (SchedulerKind::Here, Some(kind)) = (self.site().scheduler, current_job()) {
-            fs::write(self.here_script(), scheduler::here_script(&self.site(), kind, &self.paths))?;
+            fs::write(self.here_script(), scheduler::here_script(&self.site(), kind, &self.paths))
+                .at(self.here_script())?;
         }
         Ok(offer)
     }
@@ -149,11 +151,10 @@ impl Agent {
         else {
             let is_here = site.scheduler == SchedulerKind::Here;
             let script = if is_here { self.here_script() } else { self.paths.node_script(&site) };
-            let log = File::options()
-                .append(true)
-                .create(true)
-                .open(format!("{}/{}.log", self.paths.pilots, order.first));
-            let job = log.and_then(|log| self.local.start(order.first, &script, log, is_here));
+            let path = format!("{}/{}.log", self.paths.pilots, order.first);
+            let log =
+                File::options().append(true).create(true).open(&path).at(&path).map_err(cannot)?;
+            let job = self.local.start(order.first, &script, log, is_here);
             return job.at("cannot start a worker with bash").map_err(cannot);
         };
         let write = async {

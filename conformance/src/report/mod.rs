@@ -111,7 +111,7 @@ pub(crate) fn table(rows: &[Row]) -> String {
 }
 
 pub(crate) fn json(rows: &[Row]) -> String {
-    format!("{:#}\n", serde_json::json!({ "checks": rows }))
+    coaster_core::text::printable_json(&format!("{:#}\n", serde_json::json!({ "checks": rows })))
 }
 
 pub(crate) fn junit(rows: &[Row]) -> Result<String> {
