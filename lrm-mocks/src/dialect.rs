@@ -224,6 +224,18 @@ pub(crate) struct Step {
     pub(crate) wait: Option<std::time::Duration>,
     /// The tasks are killed if the launcher dies while the job runs.
     pub(crate) die_with_launcher: bool,
+    /// The rest go on when the node of a task is lost and the job is not.
+    pub(crate) survives: bool,
+    /// It waits until other steps leave it these CPUs.
+    pub(crate) claims: Vec<Claim>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Claim {
+    pub(crate) node: usize,
+    pub(crate) cpus: u32,
+    /// The job's CPUs on the node.
+    pub(crate) out_of: u32,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -339,3 +339,35 @@ fn sge_has_projects_and_consumables_as_recorded() {
         );
     });
 }
+
+#[test]
+fn slurm_has_limits_and_defaults_as_recorded() {
+    // The mock checks a held job's nodes too, has one QOS, and knows its own cluster without a database.
+    let unlike = [
+        "-H -c8",
+        "-H -N1",
+        "-H --hint",
+        "-H --threads",
+        "--test-only -M",
+        "squeue -M other",
+        "-M test",
+        "show assoc",
+    ];
+    assert_site("slurm", "slurm-24.11", &unlike, |command, settings| {
+        let changes = [
+            ("accounting", "extra.accounting=true"),
+            ("def-mem", "extra.def_mem_per_cpu_mb=256"),
+            ("core-spec", "extra.core_spec=2"),
+            ("threads", "extra.threads_per_core=2"),
+            ("qos-cpus", "extra.qos_max_cpus_per_user=4"),
+            ("qos-min-nodes", "extra.qos_min_nodes=2"),
+            ("deny-on-limit", "extra.deny_on_limit=true"),
+            ("no-default-account", "extra.max_submit_jobs=0"),
+        ];
+        *settings = changes
+            .iter()
+            .filter(|change| command.contains(change.0))
+            .map(|change| change.1)
+            .collect();
+    });
+}

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use super::server::{Alarm, Peer, Server, Streams};
 use super::wire::{Order, Target};
 use crate::cluster::HEAD;
-use crate::dialect::{Call, Ended, Failure, Process, Reply, Scope, Stage, Step};
+use crate::dialect::{Call, Claim, Ended, Failure, Process, Reply, Scope, Stage, Step};
 use crate::model::{End, Event, Exit, JobId, State};
 
 /// A job that has processes.
@@ -89,6 +89,10 @@ impl Server {
     }
 
     pub(super) fn launch(&mut self, peer: Peer, call: Call, mut step: Step, streams: &Streams) {
+        if !step.claims.iter().all(|claim| self.has_cpus(step.job, claim)) {
+            self.queued_steps.insert(peer, (call, step, streams.clone()));
+            return;
+        }
         let (tasks, job, stdin) = (std::mem::take(&mut step.tasks), step.job, step.stdin);
         if tasks.is_empty() || job.is_some_and(|job| !self.running.contains_key(&job)) {
             let reply = match tasks.is_empty() {
@@ -100,6 +104,19 @@ impl Server {
         self.launches.insert(peer, Launch { call, step, ends: vec![None; tasks.len()] });
         for (rank, task) in tasks.into_iter().enumerate() {
             self.spawn(task, job, Some((peer, rank)), stdin && rank == 0, streams);
+        }
+    }
+
+    fn has_cpus(&self, job: Option<JobId>, wanted: &Claim) -> bool {
+        let steps =
+            self.launches.values().map(|launch| &launch.step).filter(|step| step.job == job);
+        let claims = steps.flat_map(|step| &step.claims).filter(|claim| claim.node == wanted.node);
+        claims.map(|claim| claim.cpus).sum::<u32>() + wanted.cpus <= wanted.out_of
+    }
+
+    pub(super) fn launch_queued_steps(&mut self) {
+        for (peer, (call, step, streams)) in std::mem::take(&mut self.queued_steps) {
+            self.launch(peer, call, step, &streams);
         }
     }
 
@@ -185,7 +202,16 @@ impl Server {
     pub(super) fn lose_node(&mut self, node: usize) {
         let name = self.cluster.node_name(node);
         self.signal_tasks(Signal::KILL, Target::Tree, |task| task.node == name);
+        let on_node = self.tasks.values().filter(|task| task.node == name);
+        let steps: BTreeSet<Peer> = on_node.filter_map(|task| Some(task.rank?.0)).collect();
         self.cluster.model.lose_node(node);
+        for peer in steps {
+            let Some(Launch { step, .. }) = self.launches.get(&peer) else { continue };
+            let job = step.job.and_then(|job| self.cluster.model.job(job));
+            if !step.survives && job.is_some_and(|job| job.state == State::Running) {
+                self.kill_step(peer);
+            }
+        }
     }
 
     pub(super) fn ended(&mut self, id: u64, result: Result<Exit, Failure>) {

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use super::jobs::{Launch, Running, Task};
 use super::wire::{self, Order, ToServer};
 use crate::cluster::{Cluster, strikes};
-use crate::dialect::{Call, Reply, Role};
+use crate::dialect::{Call, Reply, Role, Step};
 use crate::model::{Exit, JobId, Time};
 
 /// A client's stdin, stdout and stderr.
@@ -45,6 +45,8 @@ pub(super) struct Server {
     pub(super) alarms: BTreeSet<(Time, Alarm)>,
     pub(super) running: BTreeMap<JobId, Running>,
     pub(super) launches: BTreeMap<Peer, Launch>,
+    /// Steps that wait for CPUs.
+    pub(super) queued_steps: BTreeMap<Peer, (Call, Step, Streams)>,
     pub(super) tasks: BTreeMap<u64, Task>,
     pub(super) last_id: u64,
     outboxes: BTreeMap<Peer, Sender<(Order, Streams)>>,
@@ -72,6 +74,7 @@ pub(super) fn start(
         alarms: BTreeSet::new(),
         running: BTreeMap::new(),
         launches: BTreeMap::new(),
+        queued_steps: BTreeMap::new(),
         tasks: BTreeMap::new(),
         last_id: LOCAL,
         outboxes: BTreeMap::new(),
@@ -129,6 +132,7 @@ impl Server {
             }
             self.ring();
             self.act();
+            self.launch_queued_steps();
             self.release_waiters();
         }
     }
@@ -190,6 +194,7 @@ impl Server {
         self.delayed.remove(&peer);
         self.submitting.remove(&peer);
         self.waiting.remove(&peer);
+        self.queued_steps.remove(&peer);
         self.launcher_died(peer);
         if let Some(node) = name.and_then(|name| self.cluster.model.node_named(&name)) {
             self.agents.retain(|_, agent| *agent != peer);

@@ -244,7 +244,10 @@ impl Model {
     /// Takes a node out of service and stops the jobs on it.
     pub fn lose_node(&mut self, node: usize) {
         self.pool.change(node, |node| node.lost = true);
-        let hit = self.jobs().filter(|job| job.shares.iter().any(|share| share.node == node));
+        let hit = self.jobs().filter(|job| {
+            let vital = if job.request.survives { 1 } else { usize::MAX };
+            job.shares.iter().take(vital).any(|share| share.node == node)
+        });
         for id in hit.map(|job| job.id).collect::<Vec<_>>() {
             self.stop(id, End::NodeLost);
         }

@@ -19,6 +19,10 @@ impl Node {
     pub(crate) fn used_cores(&self) -> u32 {
         self.spec.cores - self.free.cores
     }
+
+    pub(crate) fn used_memory_mb(&self) -> u64 {
+        self.spec.memory_mb - self.free.memory_mb
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -137,6 +137,8 @@ pub struct Request {
     pub warn_after: Option<Duration>,
     /// Queue the job again if one of its nodes is lost.
     pub requeue: bool,
+    /// Go on without a lost node, unless it is the script's.
+    pub survives: bool,
 }
 
 impl Request {
@@ -153,6 +155,7 @@ impl Request {
             grace: None,
             warn_after: None,
             requeue: false,
+            survives: false,
         }
     }
 }

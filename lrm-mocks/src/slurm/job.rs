@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::text;
+use super::{CLUSTER, shape, text};
 use crate::cluster::{Cluster, HEAD};
 use crate::dialect::{Env, Process, set};
-use crate::model::{Array, End, Exit, Job, Obstacle, State, Time};
+use crate::model::{Array, End, Exit, Job, Obstacle, Request, State, Time};
 
 fn is_last(job: &Job) -> bool {
     job.request.array.as_ref().is_none_or(|array| array.indices.last() == job.id.index.as_ref())
@@ -91,7 +91,17 @@ pub(super) fn reason(cluster: &Cluster, job: &Job) -> String {
     }
 }
 
-fn pending_reason(cluster: &Cluster, job: &Job) -> &'static str {
+/// Every partition that a pending job may run in.
+pub(super) fn partitions(cluster: &Cluster, job: &Job) -> String {
+    let submission = cluster.submission(job.id.number);
+    submission
+        .attr("partition")
+        .filter(|_| job.state == State::Pending)
+        .unwrap_or(&job.request.queue)
+        .into()
+}
+
+fn pending_reason<'a>(cluster: &Cluster, job: &'a Job) -> &'a str {
     let model = &cluster.model;
     let holds_nodes = |job: &&Job| !job.is_done() && job.state != State::Pending;
     let reached = |most: Option<u32>, jobs: &mut dyn Iterator<Item = &Job>| {
@@ -100,15 +110,24 @@ fn pending_reason(cluster: &Cluster, job: &Job) -> &'static str {
     let throttle = job.request.array.as_ref().and_then(|array| array.limit);
     let up = model.nodes().iter().filter(|node| !node.lost).count();
     let first = || model.jobs().find(|job| job.state == State::Pending && job.blocked.is_none());
-    match job.blocked {
+    // A job that waits for room in one partition shows what is wrong with another.
+    let elsewhere = job.request.alternatives.iter().find_map(|name| {
+        model.obstacle(&Request { queue: name.clone(), ..Request::clone(&job.request) })
+    });
+    if let Some(Obstacle::Other(reason)) = &job.blocked {
+        return reason;
+    }
+    match job.blocked.clone().or(elsewhere) {
         Some(Obstacle::Held) => "JobHeldUser",
         Some(Obstacle::QueueStopped) => "PartitionDown",
         Some(Obstacle::QueueTime) => "PartitionTimeLimit",
         Some(Obstacle::QueueNodes) => "PartitionNodeLimit",
+        Some(Obstacle::Rejected) => "BeginTime",
         Some(Obstacle::Starved) => "Priority",
         Some(_) => "PartitionConfig",
         None if reached(throttle, &mut model.elements(job.id.number)) => "JobArrayTaskLimit",
         None if reached(model.policy().max_running, &mut model.jobs()) => "QOSMaxJobsPerUserLimit",
+        None if model.exceeds_running_cores(&job.request) => "QOSMaxCpuPerUserLimit",
         None if up < model.nodes().len() && width(cluster, job) > up => {
             "Nodes required for job are DOWN, DRAINED or reserved for jobs in higher priority partitions"
         }
@@ -130,7 +149,17 @@ pub(super) fn node_list(cluster: &Cluster, job: &Job) -> String {
 
 /// The CPUs on each node.
 pub(super) fn cpus(cluster: &Cluster, job: &Job) -> Vec<u32> {
-    cluster.model.grant(job).into_iter().map(|(_, cores)| cores).collect()
+    let stride = stride(cluster, job);
+    cluster.model.grant(job).into_iter().map(|(_, cores)| cores / stride).collect()
+}
+
+pub(super) fn stride(cluster: &Cluster, job: &Job) -> u32 {
+    shape::stride(cluster, &cluster.submission(job.id.number).attrs)
+}
+
+/// What `--mem-per-cpu` or the default comes to.
+pub(super) fn memory_per_cpu(cluster: &Cluster, job: &Job) -> Option<u64> {
+    cluster.submission(job.id.number).attr("mem-per-cpu").and_then(text::parse_megabytes)
 }
 
 pub(super) fn run_time(cluster: &Cluster, job: &Job) -> Time {
@@ -233,14 +262,18 @@ fn environment(cluster: &Cluster, job: &Job) -> Env {
     let env = &mut all;
     let per_task = submission.attr("cpus-per-task").and_then(|cpus| cpus.parse().ok()).unwrap_or(1);
     let tasks: Vec<u32> = match submission.attr("ntasks") {
-        Some(_) => job.shares.iter().map(|share| share.cores.len() as u32 / per_task).collect(),
+        Some(_) => job
+            .shares
+            .iter()
+            .map(|share| share.cores.len() as u32 / per_task / stride(cluster, job))
+            .collect(),
         None => cpus.iter().map(|cpus| cpus / per_task).collect(),
     };
     env.entry("TMPDIR".into()).or_insert("/tmp".into());
     set_node(env, cluster, job, 0, cpus[0]);
     set(env, "ENVIRONMENT", "BATCH");
     set(env, "HOSTNAME", cluster.node_name(job.shares[0].node));
-    set(env, "SLURM_CLUSTER_NAME", "test");
+    set(env, "SLURM_CLUSTER_NAME", CLUSTER);
     set(env, "SLURM_GTIDS SLURM_LOCALID SLURM_NODEID SLURM_PROCID SLURM_PRIO_PROCESS", 0);
     set(env, "SLURM_JOB_ID SLURM_JOBID", own_id(cluster, job));
     set(env, "SLURM_JOB_CPUS_PER_NODE", text::counts(&cpus));
@@ -261,12 +294,19 @@ fn environment(cluster: &Cluster, job: &Job) -> Env {
         ("SLURM_NTASKS SLURM_NPROCS", attr("ntasks")),
         ("SLURM_NTASKS_PER_NODE", attr("ntasks-per-node")),
         ("SLURM_CPUS_PER_TASK", attr("cpus-per-task")),
+        ("SLURM_TRES_PER_TASK", attr("cpus-per-task").map(|cpus| format!("cpu={cpus}"))),
+        ("SLURM_HINT", attr("hint")),
+        ("SLURM_THREADS_PER_CORE", (stride(cluster, job) > 1).then(|| "1".into())),
+        ("SLURM_JOB_QOS", attr("qos")),
+        ("SLURM_MEM_PER_CPU", memory_per_cpu(cluster, job).map(|size| size.to_string())),
         ("SLURM_JOB_ACCOUNT", attr("account")),
         ("SLURM_MEM_PER_NODE", attr("mem").map(|_| job.shares[0].memory_mb.to_string())),
         ("SLURM_RESTART_COUNT", (job.restarts > 0).then(|| job.restarts.to_string())),
     ];
     for (names, value) in optional {
-        value.into_iter().for_each(|value| set(env, names, value));
+        if let Some(value) = value {
+            set(env, names, value);
+        }
     }
     if let Some((Array { indices, .. }, index)) = job.request.array.as_ref().zip(job.id.index) {
         set(env, "SLURM_ARRAY_JOB_ID", job.id.number);

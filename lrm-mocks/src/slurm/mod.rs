@@ -1,24 +1,66 @@
 //! Slurm, as 24.11 was recorded.
 
+mod accounting;
 mod job;
+mod sacctmgr;
 mod sbatch;
 mod scancel;
 mod scontrol;
+mod shape;
 mod sinfo;
 mod squeue;
 mod srun;
 mod text;
 
 use rustix::process::Signal;
+use serde::Deserialize;
 
 use crate::cluster::Cluster;
 use crate::dialect::{
     Answer, Call, Dialect, Ended, Failure, Outage, Process, Reply, Role, Scope, Stage, unsupported,
 };
 use crate::getopt::{self, Options};
-use crate::model::{End, Exit, Job, JobId, State};
+use crate::model::{End, Exit, Job, JobId, NodeSpec, Policy, Queue, State};
+use crate::profile::Profile;
 
 pub(crate) struct Slurm;
+
+const CLUSTER: &str = "test";
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Extra {
+    def_mem_per_cpu_mb: Option<u64>,
+    /// The cores of each node that are kept for the system.
+    core_spec: u32,
+    /// A node's `cores` are then its threads.
+    threads_per_core: Option<u32>,
+    mpi_default: Option<String>,
+    /// False before 20.02.
+    has_me: Option<bool>,
+    /// Any of the keys below implies it.
+    accounting: bool,
+    /// The first is the default. Without any, every name is taken.
+    accounts: Vec<String>,
+    qos_max_cpus_per_user: Option<u32>,
+    qos_min_nodes: Option<u32>,
+    deny_on_limit: bool,
+    max_submit_jobs: Option<u32>,
+}
+
+impl Extra {
+    fn threads(&self) -> u32 {
+        self.threads_per_core.unwrap_or(1)
+    }
+}
+
+fn extra(cluster: &Cluster) -> Extra {
+    cluster.profile.extra().unwrap_or_default()
+}
+
+fn version(cluster: &Cluster) -> &'static str {
+    if extra(cluster).has_me == Some(false) { "19.05.5" } else { "24.11.5" }
+}
 
 impl Dialect for Slurm {
     fn commands(&self) -> &'static [(&'static str, Role)] {
@@ -34,9 +76,41 @@ impl Dialect for Slurm {
         ]
     }
 
+    fn validate(&self, profile: &Profile) -> Result<(), String> {
+        let (site, cpus) = (profile.extra::<Extra>()?, profile.nodes.cores);
+        if !cpus.is_multiple_of(site.threads()) {
+            return Err("nodes.cores must be a multiple of extra.threads_per_core".into());
+        } else if site.core_spec >= cpus / site.threads() {
+            return Err("extra.core_spec leaves no core for jobs".into());
+        }
+        Ok(())
+    }
+
+    fn configure(
+        &self,
+        profile: &Profile,
+        nodes: &mut [NodeSpec],
+        queues: &mut [Queue],
+        policy: &mut Policy,
+    ) {
+        let site: Extra = profile.extra().unwrap_or_default();
+        for node in nodes {
+            node.cores = node.cores.saturating_sub(site.core_spec.saturating_mul(site.threads()));
+        }
+        for (queue, given) in queues.iter_mut().zip(&profile.queues) {
+            queue.min_nodes = given.min_nodes;
+        }
+        policy.max_running_cores = site.qos_max_cpus_per_user;
+    }
+
+    fn probe_name(&self, call: &Call) -> Option<&'static str> {
+        let is_test = call.command == "sbatch" && call.args.iter().any(|arg| arg == "--test-only");
+        is_test.then_some("sbatch --test-only")
+    }
+
     fn call(&self, cluster: &mut Cluster, call: &Call) -> Answer {
         if call.args.first().is_some_and(|arg| arg == "--version" || arg == "-V") {
-            return Ok(Reply::out("slurm-wlm 24.11.5\n"));
+            return Ok(Reply::out(format!("slurm-wlm {}\n", version(cluster))));
         }
         job::number_elements(cluster);
         match call.command.as_str() {
@@ -46,6 +120,8 @@ impl Dialect for Slurm {
             "sinfo" => sinfo::call(cluster, call),
             "scontrol" => scontrol::call(cluster, call),
             "srun" => srun::call(cluster, call),
+            "sacctmgr" if accounting::is_on(&extra(cluster)) => sacctmgr::call(cluster, call),
+            "sacct" if accounting::is_on(&extra(cluster)) => Err(unsupported(call, "job records")),
             "sacct" => Err(Reply::fail(1, "Slurm accounting storage is disabled")),
             _ => Err(Reply::fail(
                 1,
@@ -61,6 +137,9 @@ impl Dialect for Slurm {
             _ => ("Socket timed out on send/recv operation", 140),
         };
         match (call.command.as_str(), call.args.last().map_or("", String::as_str)) {
+            _ if self.probe_name(call).is_some() => {
+                Reply::fail(1, format!("allocation failure: {why}"))
+            }
             ("sbatch", _) => Reply::fail(1, format!("{}{why}", sbatch::FAILED)),
             ("sinfo", _) => Reply::fail(1, format!("slurm_load_partitions: {why}")),
             ("scancel", id) if id.starts_with(|c: char| c.is_ascii_digit()) => {
@@ -123,6 +202,48 @@ fn parse(
         let message = format!("{command}: {error}\nTry \"{command} --help\" for more information");
         Reply::fail(if runs_a_program { 255 } else { 1 }, message)
     })
+}
+
+/// The options of a command that only asks, or cancels. Its variables are `names`.
+fn query(
+    cluster: &Cluster,
+    call: &Call,
+    spec: &str,
+    names: &str,
+) -> Result<(Options, Vec<String>), Reply> {
+    let mut spec = format!("{spec} M:clusters=");
+    if extra(cluster).has_me == Some(false) {
+        spec = spec.replace(" me ", " ");
+    }
+    let mut options = from_env(call, &format!("{names} SLURM_CLUSTERS:clusters"));
+    let operands = parse(call, &spec, &call.args, &mut options)?;
+    check_cluster(call, &options).map_err(|mut reply| {
+        reply.stderr += &format!("{}: fatal: Could not get cluster information\n", call.command);
+        reply
+    })?;
+    Ok((options, operands))
+}
+
+fn check_cluster(call: &Call, options: &Options) -> Result<(), Reply> {
+    if passes(options, "clusters", &[CLUSTER, "all"]) {
+        return Ok(());
+    }
+    let (command, name) = (&call.command, &options["clusters"]);
+    let message = format!(
+        "{command}: error: No cluster '{name}' known by database.\n\
+         {command}: error: '{name}' can't be reached now, or it is an invalid entry for --cluster.  \
+         Use 'sacctmgr list clusters' to see available clusters."
+    );
+    Err(Reply::fail(1, message))
+}
+
+/// What stands above a table's rows.
+fn table_top(options: &Options, heading: String) -> String {
+    match options.contains_key("clusters") {
+        _ if options.contains_key("noheader") => String::new(),
+        true => format!("CLUSTER: {CLUSTER}\n{heading}"),
+        false => heading,
+    }
 }
 
 /// The options that variables set. `names` has words such as `SBATCH_TIMELIMIT:time`.

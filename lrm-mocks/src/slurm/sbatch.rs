@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::{count, from_env, job, parse, text, unsupported};
+use super::{CLUSTER, accounting, check_cluster, from_env, job, parse, shape, text, unsupported};
 use crate::cluster::{Cluster, Submission};
 use crate::dialect::{Answer, Call, Env, Reply, Scope};
 use crate::getopt::Options;
-use crate::model::{Array, Chunk, Obstacle, PerSlot, Refusal, Request, Shape};
+use crate::model::{Array, Obstacle, Refusal, Request, State};
 
 const OPTIONS: &str = "a:array= A:account= b:begin= c:cpus-per-task= C:constraint= comment= \
     d:dependency= D:chdir= e:error= exclusive? export= get-user-env? G:gpus= gpus-per-node= \
-    gpus-per-task= gres= H:hold hint= i:input= J:job-name= k:no-kill? L:licenses= m:distribution= \
+    gpus-per-task= gres= H:hold hint= i:input= J:job-name= k:no-kill? L:licenses= m:distribution= M:clusters= \
     mail-type= mail-user= mem= mem-per-cpu= mincpus= n:ntasks= N:nodes= nice? no-requeue \
     ntasks-per-core= ntasks-per-node= tasks-per-node= o:output= open-mode= p:partition= parsable \
     propagate? q:qos= Q:quiet requeue reservation= s:oversubscribe signal= t:time= test-only \
@@ -24,23 +24,26 @@ const VARIABLES: &str = "SBATCH_ACCOUNT:account SBATCH_ARRAY_INX:array SBATCH_CO
     SBATCH_GPUS_PER_NODE:gpus-per-node SBATCH_GRES:gres SBATCH_JOB_NAME:job-name \
     SBATCH_MEM_PER_CPU:mem-per-cpu SBATCH_MEM_PER_NODE:mem SBATCH_NO_REQUEUE:no-requeue \
     SBATCH_OUTPUT:output SBATCH_PARTITION:partition SBATCH_QOS:qos SBATCH_RESERVATION:reservation \
-    SBATCH_SIGNAL:signal SBATCH_TIMELIMIT:time SBATCH_WAIT:wait";
+    SBATCH_SIGNAL:signal SBATCH_TIMELIMIT:time SBATCH_WAIT:wait \
+    SLURM_CLUSTERS:clusters SBATCH_CLUSTERS:clusters SLURM_HINT:hint SBATCH_HINT:hint \
+    SBATCH_THREADS_PER_CORE:threads-per-core SBATCH_NO_KILL:no-kill";
 
 pub(super) const FAILED: &str = "sbatch: error: Batch job submission failed: ";
-const NO_SUCH_NODES: &str = "Requested node configuration is not available";
+pub(super) const NO_SUCH_NODES: &str = "Requested node configuration is not available";
+const BAD_PARTITION: &str = "Invalid partition name specified";
 const BAD_ARRAY: &str = "Invalid job array specification";
 
-fn error(code: i32, lines: &str) -> Reply {
+pub(super) fn error(code: i32, lines: &str) -> Reply {
     let lines: Vec<_> = lines.lines().map(|line| format!("sbatch: error: {line}")).collect();
     Reply::fail(code, lines.join("\n"))
 }
 
-fn invalid(option: &str) -> Reply {
+pub(super) fn invalid(option: &str) -> Reply {
     error(255, &format!("Invalid --{option} specification"))
 }
 
 /// The controller's refusal: perhaps some detail, then its reason.
-fn refuse(options: &Options, detail: &str, reason: &str) -> Reply {
+pub(super) fn refuse(options: &Options, detail: &str, reason: &str) -> Reply {
     let is_test = options.contains_key("test-only");
     let is_told = !detail.is_empty() && (!is_test || reason != NO_SUCH_NODES);
     let detail = if is_told { error(1, detail).stderr } else { String::new() };
@@ -67,14 +70,23 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
         }
     };
     let mut options = directives(call, &script)?;
-    options.extend(from_env(call, VARIABLES));
-    options.extend(given);
+    for stronger in [from_env(call, VARIABLES), given] {
+        // One way to ask for memory replaces the other.
+        if stronger.keys().any(|name| name.starts_with("mem")) {
+            options.retain(|name, _| !name.starts_with("mem"));
+        }
+        options.extend(stronger);
+    }
+    check_cluster(call, &options)?;
     if let Some(tasks) = options.remove("tasks-per-node") {
         options.insert("ntasks-per-node".into(), tasks);
     }
     let mut reply = Reply::default();
-    let request = request(cluster, call, &mut options, &mut reply.stderr)?;
+    let mut request = request(cluster, call, &mut options, &mut reply.stderr)?;
+    accounting::admit(cluster, &mut options, &mut request)
+        .map_err(|(detail, reason)| refuse(&options, detail, reason))?;
     if options.contains_key("test-only") {
+        cluster.admit(call, &script, &request).map_err(|why| refusal(&options, why))?;
         return test_only(cluster, &options, &request);
     }
     options.extend(path.map(|path| ("command".into(), call.cwd.join(path).display().to_string())));
@@ -87,10 +99,12 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
         attrs: options.clone(),
     };
     let number = cluster.submit(call, submission, request).map_err(|why| refusal(&options, why))?;
+    let place =
+        |lead| options.get("clusters").map(|_| format!("{lead}{CLUSTER}")).unwrap_or_default();
     if options.contains_key("parsable") {
-        reply.stdout = format!("{number}\n");
+        reply.stdout = format!("{number}{}\n", place(";"));
     } else if !options.contains_key("quiet") {
-        reply.stdout = format!("Submitted batch job {number}\n");
+        reply.stdout = format!("Submitted batch job {number}{}\n", place(" on cluster "));
     }
     reply.wait_for = options.contains_key("wait").then_some(number);
     Ok(reply)
@@ -167,18 +181,29 @@ fn request(
     options: &mut Options,
     warnings: &mut String,
 ) -> Result<Request, Reply> {
-    let shape = shape(cluster, call, options, warnings)?;
-    let get = |name: &str| options.get(name).map(String::as_str);
     let model = &cluster.model;
-    let mut request = Request::new(get("partition").unwrap_or(cluster.default_queue()), shape);
-    request.exclusive = get("exclusive") == Some("");
+    let names = options.get("partition").map_or(cluster.default_queue(), String::as_str);
+    let mut partitions: Vec<String> = names.split(',').map(String::from).collect();
+    let is_exclusive = options.get("exclusive").is_some_and(String::is_empty);
+    let takes_nodes =
+        is_exclusive || model.queue(&partitions[0]).is_some_and(|queue| queue.exclusive);
+    let shape = shape::shape(cluster, call, options, takes_nodes, warnings)?;
+    let get = |name: &str| options.get(name).map(String::as_str);
+    let unknown = partitions.iter().find(|name| model.queue(name).is_none()).cloned();
+    let mut request = Request::new(partitions.remove(0), shape);
+    request.alternatives = partitions;
+    request.exclusive = is_exclusive;
+    request.survives = get("no-kill").is_some_and(|value| value != "off");
     request.requeue = get("no-requeue").is_none();
     request.blocked = get("hold").map(|_| Obstacle::Held);
     request.walltime = get("time")
         .map(|time| text::parse_time(time).ok_or_else(|| invalid("time")))
         .transpose()?;
-    let queue =
-        model.queue(&request.queue).ok_or_else(|| refusal(options, Refusal::UnknownQueue))?;
+    model.choose_queue(&mut request);
+    let Some(queue) = model.queue(&request.queue).filter(|_| unknown.is_none()) else {
+        let detail = format!("invalid partition specified: {}", unknown.unwrap_or_default());
+        return Err(refuse(options, &detail, BAD_PARTITION));
+    };
     if let Some(signal) = get("signal") {
         let (.., lead) = parse_warning(signal).ok_or_else(|| invalid("signal"))?;
         let limit = request.walltime.or(queue.default_time).or(queue.max_time);
@@ -194,11 +219,14 @@ fn request(
     let unknown_job = |list: &str| {
         list.split([':', ',']).filter_map(|id| id.parse().ok()).any(|id| cluster.ids(id).is_empty())
     };
+    let asked = request.shape.chunks()[0].cores / shape::stride(cluster, options);
     let (detail, reason) = match model.obstacle(&request) {
         _ if get("constraint").is_some() => ("", "Invalid feature specification"),
         _ if get("reservation").is_some() => ("", "Requested reservation is invalid"),
         _ if get("nodelist").is_some_and(unknown_node) => ("", "Invalid node name specified"),
         _ if get("dependency").is_some_and(unknown_job) => ("", "Job dependency problem"),
+        // The detail is given only for more CPUs than a node has, not for more than a job can use.
+        Some(Obstacle::NodeCores) if asked <= cluster.profile.nodes.cores => ("", NO_SUCH_NODES),
         Some(Obstacle::NodeCores) => ("CPU count per node can not be satisfied", NO_SUCH_NODES),
         Some(Obstacle::NodeMemory) => ("Memory specification can not be satisfied", NO_SUCH_NODES),
         Some(Obstacle::NodeGpus | Obstacle::ClusterSize) => ("", NO_SUCH_NODES),
@@ -219,88 +247,14 @@ fn array(cluster: &Cluster, spec: &str) -> Option<Array> {
     fits.then_some(Array { indices, limit: (limit > 0).then_some(limit) })
 }
 
-/// Also leaves the number of tasks in `options`, where the request implies one.
-fn shape(
-    cluster: &Cluster,
-    call: &Call,
-    options: &mut Options,
-    warnings: &mut String,
-) -> Result<Shape, Reply> {
-    let [nodes, tasks, per_node, cpus, least] =
-        ["nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "mincpus"]
-            .map(|name| count(call, options, name));
-    let (mut nodes, mut tasks, per_node, cpus) = (nodes?, tasks?, per_node?, cpus?.unwrap_or(1));
-    if let Some((wanted, tasks)) = nodes.zip(tasks).filter(|(nodes, tasks)| nodes > tasks) {
-        *warnings += &format!(
-            "sbatch: warning: can't run {tasks} processes on {wanted} nodes, setting nnodes to {tasks}\n"
-        );
-        nodes = Some(tasks);
-    }
-    if let Some(per_node) = per_node {
-        let width = *nodes.get_or_insert(tasks.map_or(1, |tasks| tasks.div_ceil(per_node)));
-        let most = width.saturating_mul(per_node);
-        if *tasks.get_or_insert(most) > most {
-            return Err(refuse(options, "", NO_SUCH_NODES));
-        }
-    }
-    options.extend(tasks.map(|tasks| ("ntasks".into(), tasks.to_string())));
-    let width = nodes.unwrap_or(1);
-    let tasks_on_node = tasks.unwrap_or(1).div_ceil(width);
-    let cores = tasks_on_node.saturating_mul(cpus).max(least?.unwrap_or(1));
-    let size = |name| {
-        options.get(name).map(|text| text::parse_megabytes(text).ok_or_else(|| invalid(name)))
-    };
-    let node = &cluster.profile.nodes;
-    let memory_mb = match (size("mem").transpose()?, size("mem-per-cpu").transpose()?) {
-        (Some(0), _) => node.memory_mb,
-        (Some(memory), _) => memory,
-        (None, each) => each.unwrap_or(0).saturating_mul(cores.min(node.cores).into()),
-    };
-    let gpus = gpus(options, width, tasks_on_node).filter(|&gpus| gpus == 0 || node.gpus > 0);
-    let gpus = gpus.ok_or_else(|| error(1, "Invalid generic resource (gres) specification"))?;
-    Ok(match tasks {
-        Some(count) if per_node.is_none_or(|each| width.saturating_mul(each) != count) => {
-            let each = Chunk { count, cores: cpus, memory_mb, gpus };
-            Shape::Slots {
-                each,
-                per_slot: PerSlot::default(),
-                nodes,
-                round_robin: per_node.is_some(),
-            }
-        }
-        _ => Shape::Chunks {
-            chunks: vec![Chunk { count: width, cores, memory_mb, gpus }],
-            scatter: true,
-        },
-    })
-}
-
-/// GPUs on each node.
-fn gpus(options: &Options, nodes: u32, tasks_on_node: u32) -> Option<u32> {
-    let number = |text: &str| text.rsplit(':').next()?.parse::<u32>().ok();
-    let given = |name| options.get(name).map_or(Some(0), |text| number(text));
-    let gres = match options.get("gres").map(String::as_str) {
-        None | Some("none") => 0,
-        Some(gres) if gres.split(':').next() == Some("gpu") => number(gres).unwrap_or(1),
-        Some(_) => return None,
-    };
-    let per_task = given("gpus-per-task")?.saturating_mul(tasks_on_node);
-    Some(gres.max(given("gpus-per-node")?).max(given("gpus")?.div_ceil(nodes)).max(per_task))
-}
-
 fn refusal(options: &Options, why: Refusal) -> Reply {
-    let policy =
-        "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)";
     let (detail, reason) = match why {
-        Refusal::UnknownQueue => {
-            let name = options.get("partition").map_or("", String::as_str);
-            (format!("invalid partition specified: {name}"), "Invalid partition name specified")
-        }
+        Refusal::UnknownQueue => (String::new(), BAD_PARTITION),
         Refusal::QueueClosed => {
             (String::new(), "Required partition not available (inactive or drain)")
         }
         Refusal::QueueJobLimit(_) | Refusal::UserJobLimit(_) => {
-            ("QOSMaxSubmitJobPerUserLimit".into(), policy)
+            ("QOSMaxSubmitJobPerUserLimit".into(), accounting::VIOLATION)
         }
         Refusal::ArrayLimit(_) => (String::new(), BAD_ARRAY),
         Refusal::NodeCount => (String::new(), "Node count specification invalid"),
@@ -309,16 +263,36 @@ fn refusal(options: &Options, why: Refusal) -> Reply {
     refuse(options, &detail, reason)
 }
 
+/// It sees neither a partition's time limit, nor that it is down, nor a QOS that only keeps jobs waiting.
 fn test_only(cluster: &mut Cluster, options: &Options, request: &Request) -> Answer {
-    cluster.model.admit(request).map_err(|why| refusal(options, why))?;
-    if cluster.model.obstacle(request) == Some(Obstacle::QueueNodes) {
-        return Err(refuse(options, "", NO_SUCH_NODES));
-    }
-    let width = cluster.model.width(&request.shape).unwrap_or(1) as usize;
-    let (number, now) =
-        (cluster.model.take_number(), job::date(cluster, Some(cluster.model.now())));
-    let (cores, nodes) =
-        (request.shape.cores(), text::host_list(&cluster.profile.nodes.prefix, 0..width));
-    let place = format!("{cores} processors on nodes {nodes} in partition {}", request.queue);
-    Ok(Reply::fail(0, format!("sbatch: Job {number} to start at {now} using {place}")))
+    let (number, model) = (cluster.model.take_number(), &cluster.model);
+    let names = options.get("partition").map_or(cluster.default_queue(), String::as_str);
+    let width = model.width(&request.shape).unwrap_or(1);
+    let queue = names.split(',').filter_map(|name| model.queue(name)).find(|queue| {
+        !queue.closed
+            && queue.min_nodes <= Some(width)
+            && queue.max_nodes.is_none_or(|most| width <= most)
+    });
+    let queue = queue.ok_or_else(|| refuse(options, "", NO_SUCH_NODES))?;
+    let request = Request { exclusive: request.exclusive || queue.exclusive, ..request.clone() };
+    // A guess: the first end of a running job, and then the partition's share of each pending one.
+    let running = model.jobs().filter(|job| !job.is_done() && job.state != State::Pending);
+    let first_end = running
+        .filter_map(job::end_time)
+        .min()
+        .unwrap_or(model.now() + Duration::from_hours(365 * 24));
+    let ahead = model.jobs().filter(|job| {
+        job.state == State::Pending
+            && job.request.queue == queue.name
+            && job.blocked != Some(Obstacle::Held)
+    });
+    let work = ahead
+        .map(|job| job.request.walltime.unwrap_or_default().as_secs() * job.request.shape.cores());
+    let cpus: u64 = model.nodes().iter().map(|node| u64::from(node.spec.cores)).sum();
+    let start = if model.has_room(&request) { model.now() } else { first_end };
+    let start = job::date(cluster, Some(start + Duration::from_secs(work.sum::<u64>() / cpus)));
+    let nodes = text::host_list(&cluster.profile.nodes.prefix, 0..width as usize);
+    let place =
+        format!("{} processors on nodes {nodes} in partition {}", model.cost(&request), queue.name);
+    Ok(Reply::fail(0, format!("sbatch: Job {number} to start at {start} using {place}")))
 }

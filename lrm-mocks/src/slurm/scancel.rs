@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 
 use super::job::{self, Selector};
-use super::{parse, passes, text};
+use super::{passes, query, text};
 use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Reply, Scope};
 use crate::getopt::Options;
@@ -17,8 +17,7 @@ pub(super) fn error(id: &str, why: &str) -> String {
 }
 
 pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
-    let mut options = Options::new();
-    let operands = parse(call, OPTIONS, &call.args, &mut options)?;
+    let (options, operands) = query(cluster, call, OPTIONS, "")?;
     let has = |name: &str| options.contains_key(name);
     let invalid = |what: String| Reply::fail(1, format!("scancel: error: {what}"));
     let signal = |name: &String| {

@@ -1,10 +1,9 @@
 //! `scontrol`: the main fields of jobs, partitions and nodes; host lists; hold and release.
 
 use super::job::{self, Selector};
-use super::{parse, sinfo, squeue, text, unsupported};
+use super::{CLUSTER, accounting, extra, query, sinfo, squeue, text, unsupported, version};
 use crate::cluster::{Cluster, HEAD};
 use crate::dialect::{Answer, Call, Reply};
-use crate::getopt::Options;
 use crate::model::{Job, Node, Obstacle, Queue, State};
 
 pub(super) fn ping(state: &str) -> Reply {
@@ -12,8 +11,7 @@ pub(super) fn ping(state: &str) -> Reply {
 }
 
 pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
-    let mut options = Options::new();
-    let words = parse(call, "a:all d:details o:oneliner Q:quiet", &call.args, &mut options)?;
+    let (options, words) = query(cluster, call, "a:all d:details o:oneliner Q:quiet", "")?;
     let word = |at: usize| words.get(at).map(String::as_str);
     let (model, name) = (&cluster.model, word(2));
     let wanted = |actual: &str| name.is_none_or(|name| name == actual);
@@ -46,9 +44,12 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
             .filter(|queue| wanted(&queue.name))
             .map(|queue| show_partition(cluster, queue))
             .collect(),
-        ("show", "node" | "nodes") => {
-            model.nodes().iter().filter(|node| wanted(&node.spec.name)).map(show_node).collect()
-        }
+        ("show", "node" | "nodes") => model
+            .nodes()
+            .iter()
+            .filter(|node| wanted(&node.spec.name))
+            .map(|node| show_node(cluster, node))
+            .collect(),
         _ => return Err(unsupported(call, &format!("`{}`", words.join(" ")))),
     };
     if records.is_empty() {
@@ -111,7 +112,7 @@ fn show_job(cluster: &Cluster, job: &Job) -> Vec<String> {
             date(job.started),
             date(job::end_time(job))
         ),
-        format!("Partition={} AllocNode:Sid={HEAD}:0", request.queue),
+        format!("Partition={} AllocNode:Sid={HEAD}:0", job::partitions(cluster, job)),
         format!("NodeList={nodes}"),
         format!(
             "NumNodes={} NumCPUs={cpus} NumTasks={} CPUs/Task={} ReqB:S:C:T=0:0:*:*",
@@ -119,6 +120,10 @@ fn show_job(cluster: &Cluster, job: &Job) -> Vec<String> {
             number("ntasks"),
             number("cpus-per-task")
         ),
+        match job::memory_per_cpu(cluster, job) {
+            Some(size) => format!("MinMemoryCPU={size}M"),
+            None => format!("MinMemoryNode={}", submission.attr("mem").unwrap_or("0")),
+        },
         format!("Command={}", attr("command")),
         format!("WorkDir={}", job::work_dir(cluster, job).display()),
         format!("StdErr={}", stderr.display()),
@@ -135,39 +140,80 @@ fn show_partition(cluster: &Cluster, queue: &Queue) -> Vec<String> {
     let most = queue.max_nodes.map_or("UNLIMITED".into(), |most| most.to_string());
     let longest = text::long_time(queue.max_time.unwrap_or(text::UNLIMITED));
     let cpus = all.len() * cluster.profile.nodes.cores as usize;
+    let (usable, memory) =
+        (cluster.model.nodes()[0].spec.cores as usize, cluster.profile.nodes.memory_mb);
     vec![
         format!("PartitionName={}", queue.name),
+        "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL".into(),
         format!("AllocNodes=ALL Default={default} QoS=N/A"),
         format!("DefaultTime={}", queue.default_time.map_or("NONE".into(), text::long_time)),
         format!(
-            "MaxNodes={most} MaxTime={longest} MinNodes={}",
-            cluster.model.policy().min_nodes.unwrap_or(0)
+            "MaxNodes={most} MaxTime={longest} MinNodes={} LLN=NO MaxCPUsPerNode=UNLIMITED",
+            queue.min_nodes.or(cluster.model.policy().min_nodes).unwrap_or(0)
         ),
         format!("Nodes={nodes}"),
         format!("OverSubscribe={sharing}"),
         format!("State={} TotalCPUs={cpus} TotalNodes={}", state.to_uppercase(), all.len()),
+        // The cluster's DefMemPerCPU does not show here.
+        "DefMemPerNode=UNLIMITED MaxMemPerNode=UNLIMITED".into(),
+        format!(
+            "TRES=cpu={0},mem={1}M,node={2},billing={0}",
+            usable * all.len(),
+            memory * all.len() as u64,
+            all.len()
+        ),
     ]
 }
 
-fn show_node(node: &Node) -> Vec<String> {
-    let spec = &node.spec;
-    vec![
-        format!("NodeName={} CoresPerSocket={}", spec.name, spec.cores),
-        format!("CPUAlloc={0} CPUEfctv={1} CPUTot={1}", sinfo::allocated(node), spec.cores),
+fn show_node(cluster: &Cluster, node: &Node) -> Vec<String> {
+    let (spec, site, cpus) = (&node.spec, extra(cluster), cluster.profile.nodes.cores);
+    let partitions: Vec<_> = cluster.model.queues().iter().map(|queue| &*queue.name).collect();
+    let lines = [
+        format!("NodeName={} CoresPerSocket={}", spec.name, cpus / site.threads()),
+        format!("CPUAlloc={} CPUEfctv={} CPUTot={cpus}", sinfo::allocated(node), spec.cores),
         if spec.gpus > 0 { format!("Gres=gpu:{}", spec.gpus) } else { "Gres=(null)".into() },
-        format!("RealMemory={} Sockets=1 Boards=1", spec.memory_mb),
-        format!("State={} ThreadsPerCore=1", sinfo::state(node)[1].to_uppercase()),
-    ]
+        format!(
+            "RealMemory={} AllocMem={} Sockets=1 Boards=1",
+            spec.memory_mb,
+            node.used_memory_mb()
+        ),
+    ];
+    let kept = (site.core_spec > 0).then(|| {
+        let list = text::ranges(&(spec.cores..cpus).collect::<Vec<_>>());
+        format!("CoreSpecCount={} CPUSpecList={list}", site.core_spec)
+    });
+    let more = [
+        format!("State={} ThreadsPerCore={}", sinfo::state(node)[1].to_uppercase(), site.threads()),
+        format!("Partitions={}", partitions.join(",")),
+        format!("CfgTRES=cpu={0},mem={1}M,billing={0}", spec.cores, spec.memory_mb),
+    ];
+    lines.into_iter().chain(kept).chain(more).collect()
 }
 
 fn config(cluster: &Cluster) -> String {
-    let scheduler = &cluster.profile.scheduler;
+    let (scheduler, site) = (&cluster.profile.scheduler, extra(cluster));
+    let [enforced, storage] = match accounting::is_on(&site) {
+        true => ["associations,limits,qos", "accounting_storage/slurmdbd"],
+        false => ["none", "(null)"],
+    };
+    let (default_memory, consumed) = match site.def_mem_per_cpu_mb {
+        Some(size) => (("DefMemPerCPU", size.to_string()), "CR_CORE_MEMORY"),
+        None => (("DefMemPerNode", "UNLIMITED".into()), "CR_CORE"),
+    };
     let settings = [
-        ("ClusterName", "test".into()),
+        ("AccountingStorageEnforce", enforced.into()),
+        ("AccountingStorageType", storage.into()),
+        ("ClusterName", CLUSTER.into()),
+        default_memory,
+        ("EnforcePartLimits", "NO".into()),
         ("KillWait", format!("{} sec", scheduler.grace.0.as_secs())),
         ("MaxArraySize", cluster.model.policy().max_array.unwrap_or(4_000_001).to_string()),
+        ("MaxMemPerNode", "UNLIMITED".into()),
         ("MinJobAge", format!("{} sec", scheduler.keep_finished.0.as_secs())),
-        ("SLURM_VERSION", "24.11.5".into()),
+        ("MpiDefault", site.mpi_default.unwrap_or("(null)".into())),
+        ("SelectType", "select/cons_tres".into()),
+        ("SelectTypeParameters", consumed.into()),
+        ("SLURM_VERSION", version(cluster).into()),
     ];
     let now = job::date(cluster, Some(cluster.model.now()));
     let lines = settings.map(|(name, value)| format!("{name:23} = {value}\n"));

@@ -1,6 +1,6 @@
 //! `sinfo`: one row for each group of nodes that the format cannot tell apart.
 
-use super::{from_env, parse, passes, text};
+use super::{extra, passes, query, table_top, text};
 use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Reply};
 use crate::model::{Node, Queue};
@@ -10,7 +10,7 @@ const OPTIONS: &str =
 
 const HEADINGS: &str = "P:PARTITION R:PARTITION a:AVAIL l:TIMELIMIT L:DEFAULTTIME s:JOB_SIZE \
     h:OVERSUBSCRIBE D:NODES F:NODES(A/I/O/T) N:NODELIST n:HOSTNAMES c:CPUS C:CPUS(A/I/O/T) m:MEMORY \
-    z:S:C:T X:SOCKETS Y:CORES Z:THREADS f:AVAIL_FEATURES G:GRES t:STATE T:STATE";
+    z:S:C:T X:SOCKETS Y:CORES Z:THREADS f:AVAIL_FEATURES G:GRES t:STATE T:STATE B:MAX_CPUS_PER_NODE";
 
 /// The nodes of one partition, or of several that print alike.
 struct Row<'a> {
@@ -20,8 +20,8 @@ struct Row<'a> {
 }
 
 pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
-    let mut options = from_env(call, "SINFO_FORMAT:format SINFO_PARTITION:partition");
-    parse(call, OPTIONS, &call.args, &mut options)?;
+    let (options, _) =
+        query(cluster, call, OPTIONS, "SINFO_FORMAT:format SINFO_PARTITION:partition")?;
     let by_node = options.contains_key("Node");
     let format = match options.get("format") {
         Some(format) => format,
@@ -52,7 +52,7 @@ pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
     if by_node {
         rows.sort_by_key(|row| row.nodes[0]);
     }
-    let mut table = if options.contains_key("noheader") { String::new() } else { heading };
+    let mut table = table_top(&options, heading);
     for Row { queue, nodes, .. } in rows {
         table +=
             &text::row(format, |letter| field(cluster, queue, &nodes, letter)).map_err(invalid)?;
@@ -81,7 +81,9 @@ pub(super) fn field(
     letter: char,
 ) -> Option<String> {
     let node = &cluster.model.nodes()[group[0]];
-    let spec = &node.spec;
+    // Cores that are kept for the system are counted, and look idle.
+    let (spec, cpus) = (&node.spec, cluster.profile.nodes.cores);
+    let threads = || extra(cluster).threads();
     let tally = |size: u32, used: fn(&Node) -> u32| {
         let up = group.iter().map(|&node| &cluster.model.nodes()[node]).filter(|node| !node.lost);
         let (used, usable) = (up.clone().map(used).sum::<u32>(), up.count() as u32 * size);
@@ -95,7 +97,10 @@ pub(super) fn field(
         'a' => if queue.stopped { "down" } else { "up" }.into(),
         'l' => queue.max_time.map_or("infinite".into(), text::short_time),
         'L' => queue.default_time.map_or("n/a".into(), text::short_time),
-        's' => match (cluster.model.policy().min_nodes.unwrap_or(1), queue.max_nodes) {
+        's' => match (
+            queue.min_nodes.or(cluster.model.policy().min_nodes).unwrap_or(1),
+            queue.max_nodes,
+        ) {
             (least, None) => format!("{least}-infinite"),
             (least, Some(most)) if least == most => most.to_string(),
             (least, Some(most)) => format!("{least}-{most}"),
@@ -103,11 +108,14 @@ pub(super) fn field(
         'h' => if queue.exclusive { "EXCLUSIVE" } else { "NO" }.into(),
         'D' => group.len().to_string(),
         'F' => tally(1, |node| allocated(node).min(1)),
-        'C' => tally(spec.cores, allocated),
+        'C' => tally(cpus, allocated),
         'N' | 'n' => text::host_list(&cluster.profile.nodes.prefix, group.iter().copied()),
-        'c' | 'Y' => spec.cores.to_string(),
-        'X' | 'Z' => "1".into(),
-        'z' => format!("1:{}:1", spec.cores),
+        'B' => "UNLIMITED".into(),
+        'c' => cpus.to_string(),
+        'X' => "1".into(),
+        'Y' => (cpus / threads()).to_string(),
+        'Z' => threads().to_string(),
+        'z' => format!("1:{}:{}", cpus / threads(), threads()),
         'm' => spec.memory_mb.to_string(),
         'G' if spec.gpus > 0 => format!("gpu:{}", spec.gpus),
         'G' | 'f' => "(null)".into(),

@@ -1,7 +1,7 @@
 //! `squeue`: filters, folds pending elements into one row, and formats.
 
 use super::job::{self, Selector};
-use super::{from_env, parse, passes, text, unsupported};
+use super::{passes, query, table_top, text, unsupported};
 use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Reply};
 use crate::getopt::Options;
@@ -34,8 +34,7 @@ fn error(message: String) -> Reply {
 }
 
 pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
-    let mut options = from_env(call, VARIABLES);
-    let operands = parse(call, OPTIONS, &call.args, &mut options)?;
+    let (options, operands) = query(cluster, call, OPTIONS, VARIABLES)?;
     if options.contains_key("json") {
         return Err(unsupported(call, "--json"));
     }
@@ -53,7 +52,7 @@ pub(super) fn call(cluster: &Cluster, call: &Call) -> Answer {
     let format = format(&options)?;
     let invalid = |letter| error(format!("Invalid job format specification: {letter}"));
     let heading = text::row(&format, |letter| text::heading(HEADINGS, letter)).map_err(invalid)?;
-    let mut table = if options.contains_key("noheader") { String::new() } else { heading };
+    let mut table = table_top(&options, heading);
     let together = |a: &&Job, b: &&Job| {
         let folds = |job: &Job| job.state == State::Pending && job.restarts == 0;
         !options.contains_key("array") && a.id.number == b.id.number && folds(a) && folds(b)
@@ -150,8 +149,9 @@ fn field(cluster: &Cluster, call: &Call, row: &[&Job], letter: char) -> Option<S
         'q' => attr("qos"),
         'k' => attr("comment"),
         'o' => attr("command"),
+        'm' if let Some(size) = job::memory_per_cpu(cluster, job) => format!("{size}M"),
         'm' => submission.attr("mem").unwrap_or("0").into(),
-        'P' => job.request.queue.clone(),
+        'P' => job::partitions(cluster, job),
         't' => job::state(job)[0].into(),
         'T' => job::state(job)[1].into(),
         'r' => job::reason(cluster, job),

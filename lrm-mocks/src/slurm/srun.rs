@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::job;
-use super::{count, from_env, parse, text, unsupported};
+use super::{count, extra, from_env, parse, text, unsupported};
 use crate::cluster::Cluster;
-use crate::dialect::{Answer, Call, Ended, Process, Reply, Step, set};
+use crate::dialect::{Answer, Call, Claim, Ended, Env, Process, Reply, Step, set};
 use crate::getopt::Options;
 use crate::model::{Exit, Job, State};
 
@@ -15,11 +15,14 @@ const OPTIONS: &str = "c:cpus-per-task= cpu-bind= cpu_bind= D:chdir= e:error= ex
     ntasks-per-node= o:output= overlap O:overcommit Q:quiet u:unbuffered v:verbose w:nodelist= W:wait= whole";
 
 const VARIABLES: &str = "SLURM_JOB_ID:jobid SLURM_NTASKS:ntasks SLURM_CPUS_PER_TASK:cpus-per-task \
-    SRUN_CPUS_PER_TASK:cpus-per-task SLURM_KILL_BAD_EXIT:kill-on-bad-exit SLURM_WAIT:wait";
+    SRUN_CPUS_PER_TASK:cpus-per-task SLURM_KILL_BAD_EXIT:kill-on-bad-exit SLURM_WAIT:wait \
+    SLURM_OVERLAP:overlap SLURM_EXACT:exact SLURM_MPI_TYPE:mpi SLURM_NO_KILL:no-kill";
 
 pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
-    let mut options = from_env(call, VARIABLES);
-    let argv = parse(call, OPTIONS, &call.args, &mut options)?;
+    let mut given = Options::new();
+    let argv = parse(call, OPTIONS, &call.args, &mut given)?;
+    let mut options = inherited(call, &given)?;
+    options.extend(given);
     if argv.is_empty() {
         return Err(Reply::fail(1, "srun: fatal: No command given to execute."));
     }
@@ -39,6 +42,12 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
     let number = cluster.notes.get(&key).and_then(|steps| steps.parse().ok()).unwrap_or(0u32);
     let wait =
         options.get("wait").and_then(|seconds| seconds.parse().ok()).filter(|&seconds| seconds > 0);
+    let cpus = job::cpus(cluster, job);
+    let claim = |part: &Part| Claim {
+        node: job.shares[part.position].node,
+        cpus: part.cpus,
+        out_of: cpus[part.position],
+    };
     let step = Step {
         job: Some(job.id),
         tasks: tasks(cluster, call, job, &options, &layout, number, &argv),
@@ -46,9 +55,35 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
         kill_on_failure: options.get("kill-on-bad-exit").is_some_and(|value| value != "0"),
         wait: wait.map(Duration::from_secs),
         die_with_launcher: true,
+        survives: options.get("no-kill").is_some_and(|value| value != "off"),
+        claims: layout.iter().filter(|_| !options.contains_key("overlap")).map(claim).collect(),
     };
     cluster.notes.insert(key, (number + 1).to_string());
     Ok(Reply { stderr: warnings, ..Reply::run(step) })
+}
+
+/// The options that the variables of the job, or of an outer step, stand for.
+fn inherited(call: &Call, given: &Options) -> Result<Options, Reply> {
+    let fatal = |words: &str| Err(Reply::fail(1, format!("srun: fatal: {words}")));
+    let mut options = from_env(call, VARIABLES);
+    let tres = call.var("SLURM_TRES_PER_TASK").unwrap_or_default();
+    let tres_cpus = tres.split(',').find_map(|item| item.strip_prefix("cpu="));
+    if let Some(cpus) = tres_cpus.filter(|_| !given.contains_key("cpus-per-task")) {
+        if let Some(other) = call.var("SLURM_CPUS_PER_TASK").filter(|other| *other != cpus) {
+            return fatal(&format!(
+                "cpus-per-task set by two different environment variables \
+                 SLURM_CPUS_PER_TASK={other} != SLURM_TRES_PER_TASK={tres}"
+            ));
+        }
+        options.entry("cpus-per-task".into()).or_insert(cpus.into());
+    }
+    let memory = call.var("SLURM_MEM_PER_CPU").and(call.var("SLURM_MEM_PER_NODE"));
+    if memory.is_some() && !given.keys().any(|name| name.starts_with("mem")) {
+        return fatal(
+            "SLURM_MEM_PER_CPU, SLURM_MEM_PER_GPU, and SLURM_MEM_PER_NODE are mutually exclusive.",
+        );
+    }
+    Ok(options)
 }
 
 /// A step's part of the job's node at `position`.
@@ -93,7 +128,8 @@ fn layout(
             format!("srun: error: Only allocated {have} nodes asked for {nodes}"),
         ));
     }
-    let width = nodes.unwrap_or(have);
+    let told = call.var("SLURM_JOB_NUM_NODES").and_then(|nodes| nodes.parse().ok());
+    let width = nodes.or(told).unwrap_or(have).clamp(1, have);
     let total = tasks.unwrap_or(width.saturating_mul(per_node.unwrap_or(1)));
     if let Some(each) = per_node.take_if(|each| width.saturating_mul(*each) < total) {
         *warnings += &format!(
@@ -156,11 +192,20 @@ fn tasks(
     {
         env.extend(options.get(option).map(|value| (name.into(), value.clone())));
     }
+    if let Some(cpus) = options.get("cpus-per-task") {
+        set(&mut env, "SLURM_TRES_PER_TASK", format!("cpu={cpus}"));
+    }
+    set(&mut env, "SLURM_DISTRIBUTION", "cyclic");
+    set(&mut env, "SLURM_LAUNCH_NODE_IPADDR SLURM_SRUN_COMM_HOST", "127.0.0.1");
+    set(&mut env, "SLURM_SRUN_COMM_PORT SLURM_STEP_LAUNCHER_PORT", 0);
+    let mpi = options.get("mpi").cloned().or(extra(cluster).mpi_default);
+    let has_pmix = mpi.as_ref().is_some_and(|mpi| mpi.starts_with("pmix"));
+    env.extend(mpi.map(|mpi| ("SLURM_MPI_TYPE".into(), mpi)));
     let mut tasks = Vec::new();
     for (node_id, part) in layout.iter().enumerate() {
         let node = cluster.node_name(job.shares[part.position].node);
         let ranks = tasks.len()..tasks.len() + part.tasks as usize;
-        job::set_node(&mut env, cluster, job, part.position, part.cpus);
+        job::set_node(&mut env, cluster, job, part.position, part.cpus * job::stride(cluster, job));
         set(&mut env, "SLURM_NODEID", node_id);
         set(
             &mut env,
@@ -170,6 +215,9 @@ fn tasks(
         for (local, rank) in ranks.enumerate() {
             set(&mut env, "SLURM_LOCALID", local);
             set(&mut env, "SLURM_PROCID", rank);
+            if has_pmix {
+                set_pmix(&mut env, &format!("{}.{step}", job::own_id(cluster, job)), node, rank);
+            }
             let file = |name| {
                 options
                     .get(name)
@@ -188,6 +236,23 @@ fn tasks(
         }
     }
     tasks
+}
+
+/// No server stands behind these.
+fn set_pmix(env: &mut Env, step: &str, node: &str, rank: usize) {
+    set(env, "PMIX_GDS_MODULE", "shmem2,hash");
+    set(env, "PMIX_HOSTNAME", node);
+    set(env, "PMIX_NAMESPACE", format!("slurm.pmix.{step}"));
+    set(env, "PMIX_RANK", rank);
+    set(env, "PMIX_SECURITY_MODE", "munge,native");
+    set(env, "PMIX_SERVER_TMPDIR", format!("/var/lib/slurm/slurmd/{node}/pmix.{step}/"));
+    let addresses =
+        "PMIX_SERVER_URI2 PMIX_SERVER_URI21 PMIX_SERVER_URI3 PMIX_SERVER_URI4 PMIX_SERVER_URI41";
+    set(env, addresses, "pmix-server.1;tcp4://127.0.0.1:0");
+    set(env, "PMIX_VERSION", "5.0.7a1");
+    set(env, "OMPI_MCA_orte_precondition_transports", "0000000300000000-0000000300000000");
+    set(env, "SLURM_PMIXP_ABORT_AGENT_PORT", 0);
+    set(env, "SLURM_PMIX_MAPPING_SERV", "(vector,(0,1,1))");
 }
 
 pub(super) fn ended(ends: &[Ended]) -> Reply {

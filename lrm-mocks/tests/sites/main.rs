@@ -5,6 +5,7 @@
 mod faults;
 mod pbs;
 mod sge;
+mod slurm;
 
 use std::process::Command;
 use std::time::Duration;
