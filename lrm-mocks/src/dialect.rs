@@ -228,6 +228,10 @@ pub(crate) struct Step {
     pub(crate) survives: bool,
     /// It waits until other steps leave it these CPUs.
     pub(crate) claims: Vec<Claim>,
+    /// Once it runs, it keeps no other step from those CPUs.
+    pub(crate) overlaps: bool,
+    /// It fails with these words rather than wait.
+    pub(crate) if_busy: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug)]

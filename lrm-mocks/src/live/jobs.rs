@@ -90,6 +90,9 @@ impl Server {
 
     pub(super) fn launch(&mut self, peer: Peer, call: Call, mut step: Step, streams: &Streams) {
         if !step.claims.iter().all(|claim| self.has_cpus(step.job, claim)) {
+            if let Some(words) = step.if_busy {
+                return self.tell(peer, Order::Reply(Reply::fail(1, words)));
+            }
             self.queued_steps.insert(peer, (call, step, streams.clone()));
             return;
         }
@@ -108,8 +111,11 @@ impl Server {
     }
 
     fn has_cpus(&self, job: Option<JobId>, wanted: &Claim) -> bool {
-        let steps =
-            self.launches.values().map(|launch| &launch.step).filter(|step| step.job == job);
+        let steps = self
+            .launches
+            .values()
+            .map(|launch| &launch.step)
+            .filter(|step| step.job == job && !step.overlaps);
         let claims = steps.flat_map(|step| &step.claims).filter(|claim| claim.node == wanted.node);
         claims.map(|claim| claim.cpus).sum::<u32>() + wanted.cpus <= wanted.out_of
     }

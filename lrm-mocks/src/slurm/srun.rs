@@ -48,7 +48,17 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
         cpus: part.cpus,
         out_of: cpus[part.position],
     };
+    let overlaps = options.contains_key("overlap");
+    // Memory that is counted by the CPU stays with the step that holds the CPU.
+    let needs_memory = job::memory_per_cpu(cluster, job).is_some() && !options.contains_key("mem");
+    let if_busy = match overlaps {
+        true => Some("Memory required by task is not available"),
+        false => options.get("immediate").map(|_| "Requested nodes are busy"),
+    };
     let step = Step {
+        overlaps,
+        if_busy: if_busy
+            .map(|why| format!("srun: error: Unable to create step for job {id}: {why}")),
         job: Some(job.id),
         tasks: tasks(cluster, call, job, &options, &layout, number, &argv),
         stdin: options.get("input").is_none_or(|input| input != "none"),
@@ -56,7 +66,7 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
         wait: wait.map(Duration::from_secs),
         die_with_launcher: true,
         survives: options.get("no-kill").is_some_and(|value| value != "off"),
-        claims: layout.iter().filter(|_| !options.contains_key("overlap")).map(claim).collect(),
+        claims: layout.iter().filter(|_| !overlaps || needs_memory).map(claim).collect(),
     };
     cluster.notes.insert(key, (number + 1).to_string());
     Ok(Reply { stderr: warnings, ..Reply::run(step) })

@@ -71,6 +71,15 @@ fn a_step_waits_for_cpus_unless_it_overlaps() {
 }
 
 #[test]
+fn memory_for_each_cpu_is_shared_only_by_an_outer_step_that_overlaps() {
+    let job = "srun --overlap srun echo shared; srun srun --overlap true 2>&1 | head -1";
+    assert_eq!(
+        job_output("slurm", &["extra.def_mem_per_cpu_mb=256"], "sbatch", job),
+        "shared\nsrun: error: Unable to create step for job 1: Memory required by task is not available\n"
+    );
+}
+
+#[test]
 fn a_job_and_its_step_can_outlive_a_node() {
     let job = r#"exec >$PIPE; mkfifo $PIPE.lost
         srun $1 sh -c 'echo up; read _ <$PIPE.lost; echo $SLURMD_NODENAME'; echo end"#;
