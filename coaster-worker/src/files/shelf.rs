@@ -1,5 +1,6 @@
 //! The giving end: listing a task's declared paths, and reading pieces of what was listed.
 
+use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -12,7 +13,7 @@ use walkdir::WalkDir;
 
 use super::{Blob, Entry, PIECE, Result, about, as_path, blocking};
 
-/// A listing travels as one frame.
+/// Files, and as many folders. A listing travels as one frame.
 const MAX_ENTRIES: usize = 10_000;
 const MAX_NAME_BYTES: usize = 4 << 20;
 
@@ -47,7 +48,8 @@ impl Shelf {
     /// Links are followed as long as they stay under `root`.
     pub fn list(&self, root: &Path, declared: &[BString]) -> Result<Vec<Entry>> {
         let root = root.canonicalize().map_err(about(root))?;
-        let (mut entries, mut name_bytes) = (Vec::new(), 0);
+        let mut entries = BTreeMap::new();
+        let (mut files, mut folders, mut name_bytes) = (0, 0, 0);
         for found in declared
             .iter()
             .flat_map(|path| WalkDir::new(root.join(as_path(path))).follow_links(true))
@@ -62,6 +64,11 @@ impl Shelf {
                 about(&within(error.path().unwrap_or(&root)))(why)
             })?;
             let path = within(found.path());
+            let name = BString::from(path.as_os_str().as_bytes());
+            // One declared path may lie within another.
+            if entries.contains_key(&name) {
+                continue;
+            }
             let source = found.path().canonicalize().map_err(about(&path))?;
             let file = source.metadata().map_err(about(&path))?;
             if !source.starts_with(&root) {
@@ -71,10 +78,16 @@ impl Shelf {
             }
             let source = source.as_os_str().as_bytes();
             name_bytes += source.len() + path.as_os_str().len();
-            if entries.len() == MAX_ENTRIES || name_bytes > MAX_NAME_BYTES {
-                return Err(format!(
-                    "more than the limit of {MAX_ENTRIES} files; pack them into an archive"
-                ));
+            *(if file.is_file() { &mut files } else { &mut folders }) += 1;
+            let excess = if files > MAX_ENTRIES {
+                Some(format!("{MAX_ENTRIES} files"))
+            } else if folders > MAX_ENTRIES {
+                Some(format!("{MAX_ENTRIES} folders"))
+            } else {
+                (name_bytes > MAX_NAME_BYTES).then(|| "4 MiB of file names".to_owned())
+            };
+            if let Some(limit) = excess {
+                return Err(format!("more than the limit of {limit}; pack them into an archive"));
             }
             let blob = || {
                 Arc::new(Blob {
@@ -83,16 +96,10 @@ impl Shelf {
                     seal: self.seal(source, &file),
                 })
             };
-            entries.push(Entry {
-                path: path.as_os_str().as_bytes().into(),
-                mode: file.mode() & 0o777,
-                content: file.is_file().then(blob),
-            });
+            let (mode, content) = (file.mode() & 0o777, file.is_file().then(blob));
+            entries.insert(name.clone(), Entry { path: name, mode, content });
         }
-        // One declared path may lie within another.
-        entries.sort_by(|a, b| a.path.cmp(&b.path));
-        entries.dedup_by(|a, b| a.path == b.path);
-        Ok(entries)
+        Ok(entries.into_values().collect())
     }
 
     pub async fn read(self, blob: Arc<Blob>, offset: u64) -> Result<BString> {
