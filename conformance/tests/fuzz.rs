@@ -8,7 +8,7 @@ use std::time::Duration;
 use coaster_core::engine::Poll;
 use coaster_core::scheduler::{self, Asking, Pending, Replies, Reply};
 use coaster_core::site::{self, Facts, Settings};
-use coaster_core::task::Source;
+use coaster_core::task::{Reading, Source, Warnings};
 use coaster_worker::link::{self, Caller, Reader};
 use coaster_worker::protocol::*;
 use fastrand::Rng;
@@ -82,6 +82,9 @@ fn task_lines_and_templates() {
         r#"{"command": ["a", 1], "name": "n", "cwd": "d", "env": {"A": 1}, "cores": 2, "gpus": "1", "retries": 3}"#,
         r#"{"command": "a", "memory": "1.5G", "time": "1-02:03:04", "timeout": "1h30m", "sites": ["s"], "inputs": "i", "outputs": ["o/p"]}"#,
         "dock \"{/.}\" '{1}' $({//}) >{.}.log {#} {2/}\n:::\nd/a.b\nc\n:::\nx",
+        "cat <<'E' <<-F; a[{}]=$((1+{})) `x \\`{}\\`` ${v:-{%}} # {}\n:::\na b",
+        "sh\n-c\ncase {} in a) trap 'x {}' 0; [[ {} -gt 1 ]];; esac\n{%}\n:::\n1",
+        "#!/bin/sh\n#SBATCH -n 1\ncd a; sbatch 'b c' $LAUNCHER_JID\n#DISBATCH BARRIER",
         "cp\n{}\n{.}.{#}\n:::\na.b",
     ];
     let folder = tempfile::tempdir().unwrap();
@@ -99,7 +102,8 @@ fn task_lines_and_templates() {
             std::fs::write(&path, input).unwrap();
             Source::File { path: path.clone(), is_json: input.starts_with(b"{") }
         };
-        source.open().is_ok_and(|tasks| {
+        let reading = Reading { run: None, may_stream: false, warnings: Warnings::to(drop) };
+        source.open(&reading).is_ok_and(|tasks| {
             tasks.stream.take(50).all(|task| task.map(|task| task.wants.shape()).is_ok())
         })
     });

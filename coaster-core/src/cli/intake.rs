@@ -1,20 +1,25 @@
 //! Getting tasks into the store: a file whole before the run starts, and stdin as it comes.
 
 use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use coaster_worker::protocol::Context;
-use tokio::sync::mpsc;
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, mpsc};
 
+use super::say;
 use super::start::{More, Work};
 use crate::problem::{At, Result};
 use crate::scheduler::{current_job, is_job_variable};
 use crate::service::Storage;
 use crate::store::{Added, Store};
-use crate::task::{NewTask, Origin, Samples, Tasks, Wants, beware_of_signals};
+use crate::task::{NewTask, Origin, Reading, Samples, Tasks, Wants, Warnings, beware_of_signals};
 
 const BATCH: usize = 512;
+/// A batch ends at this weight too, and no more than this waits on its way from stdin.
+const BATCH_BYTES: usize = 1 << 20;
 
 /// The submitter's directory and environment.
 pub(super) fn context() -> Result<Context> {
@@ -30,13 +35,17 @@ pub(super) fn context() -> Result<Context> {
     })
 }
 
+pub(super) fn reading(run: Option<&Path>, may_stream: bool) -> Reading<'_> {
+    let warnings = Warnings::to(|problem| say(format_args!("warning: {problem}")));
+    Reading { run, may_stream, warnings }
+}
+
 /// Of stdin it reads only the first task, so that plainly wrong input starts no pilot.
 pub(super) fn read(mut tasks: Tasks, defaults: Wants, store: &mut Store) -> Result<Work> {
     let origin = Origin { context: context()?, defaults };
     let (mut added, mut samples) = (Added::new(), Samples::default());
     let is_whole = loop {
-        let batch = tasks.stream.by_ref().take(if tasks.is_stdin { 1 } else { BATCH });
-        let batch: Vec<NewTask> = batch.collect::<Result<_>>()?;
+        let batch = next_batch(&mut tasks)?;
         let is_last = batch.is_empty();
         for alike in batch.chunk_by(|a, b| a.wants == b.wants) {
             samples.add(&alike[0].wants.or(&origin.defaults), alike[0].line);
@@ -55,21 +64,40 @@ pub(super) fn read(mut tasks: Tasks, defaults: Wants, store: &mut Store) -> Resu
     })
 }
 
+fn next_batch(tasks: &mut Tasks) -> Result<Vec<NewTask>> {
+    let (mut batch, mut weight) = (Vec::new(), 0);
+    for task in tasks.stream.by_ref().take(if tasks.is_stdin { 1 } else { BATCH }) {
+        let task = task?;
+        weight += task.weight();
+        batch.push(task);
+        if weight >= BATCH_BYTES {
+            break;
+        }
+    }
+    Ok(batch)
+}
+
 /// Feeds the run from stdin. A bad line ends the input; the tasks before it still run.
 pub(super) async fn stream(tasks: Tasks, origin: Arc<Origin>, storage: Storage) -> Result<()> {
     let (sender, mut receiver) = mpsc::channel(BATCH);
     let feed = async {
         let was_signalled = beware_of_signals()?;
+        let (room, runtime) = (Arc::new(Semaphore::new(BATCH_BYTES)), Handle::current());
         let read = move || {
-            tasks.stream.into_iter().try_for_each(|task| sender.blocking_send(task).map_err(drop))
+            for task in tasks.stream {
+                let weight = task.as_ref().map_or(0, NewTask::weight).min(BATCH_BYTES);
+                let share = runtime.block_on(room.clone().acquire_many_owned(weight as u32));
+                if sender.blocking_send((task, share)).is_err() {
+                    break;
+                }
+            }
         };
         std::thread::Builder::new().name("stdin".to_owned()).spawn(read)?;
         let mut lines = Vec::new();
         while receiver.recv_many(&mut lines, BATCH).await > 0 {
             let mut batch = Vec::new();
-            let read = lines
-                .drain(..)
-                .try_for_each(|task: Result<NewTask>| task.map(|task| batch.push(task)));
+            let read =
+                lines.drain(..).try_for_each(|(task, _share)| task.map(|task| batch.push(task)));
             storage.add(origin.clone(), batch).await?;
             read?;
         }

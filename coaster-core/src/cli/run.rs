@@ -15,7 +15,6 @@ use crate::place;
 use crate::problem::Result;
 use crate::service::{Ownership, Signals, Vacancy};
 use crate::store::{RunDir, RunRecord, Store};
-use crate::task::Tasks;
 use crate::units::{Bytes, Time};
 
 #[derive(clap::Args)]
@@ -105,14 +104,14 @@ pub(super) async fn run(
 ) -> Result<Exit> {
     let source = tasks.source()?;
     let files = drift::files_of(&source);
-    let tasks = source.open()?;
+    // A detached run gives its stdin up.
+    let tasks =
+        source.open(&intake::reading(dir.as_deref(), !is_dry && !core.detach.is_detached))?;
     let record = new_record(&core, &keeping)?;
     if is_dry {
         let dir = RunDir::at(&dir.unwrap_or("coaster-runs/NNN".into()))?;
         return unless_interrupted(dry_run(&dir, &record, tasks, wants.wants()), || ()).await;
     }
-    // A detached run gives its stdin up.
-    let tasks = Tasks { is_stdin: tasks.is_stdin && !core.detach.is_detached, ..tasks };
     let fill = move |store: &mut Store| {
         let work = intake::read(tasks, wants.wants(), store)?;
         drift::note_files(store, &files).map(|()| work)

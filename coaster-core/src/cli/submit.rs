@@ -47,7 +47,8 @@ pub(super) async fn submit(
         format!("start it with `coaster serve --dir {} --detach`", quote(dir.to_string_lossy()));
     let dir = RunDir::find(Some(&dir)).map_err(|problem| problem.remedy(&remedy))?;
     let origin = Origin { context: intake::context()?, defaults: wants.wants() };
-    let (spool, total, demands) = spool(tasks.source()?.open()?, &origin.defaults)?;
+    let tasks = tasks.source()?.open(&intake::reading(Some(dir.path()), false))?;
+    let (spool, total, demands) = spool(tasks, &origin.defaults)?;
     let mut run = if wait { Run::open_to_wait(dir).await? } else { Run::open(dir).await? };
     if !run.is_live() {
         return Err(Problem::new(format!("{} is not running", run.dir)).remedy(remedy));

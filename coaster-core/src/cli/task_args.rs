@@ -18,7 +18,7 @@ pub(super) struct TaskArgs {
     /// One shell command a line; `-` is stdin; *.jsonl is JSON Lines
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// A command template with {} {.} {/} {//} {/.} {1} {#}, then any `::: ITEM…` or `:::: FILE…`.
+    /// A command template with {} {.} {/} {//} {/.} {1} {#} {%}, then any `::: ITEM…` or `:::: FILE…`.
     /// One word is shell text; several are a program and its arguments
     #[arg(last = true, value_name = "COMMAND", conflicts_with = "files")]
     template: Vec<OsString>,
@@ -59,18 +59,24 @@ pub(super) struct WantsArgs {
 }
 
 impl TaskArgs {
-    pub(super) fn source(self) -> Result<Source> {
-        match <[PathBuf; 1]>::try_from(self.files) {
-            Ok([path]) => Ok(Source::File { path, is_json: self.jsonl }),
-            Err(files) if !files.is_empty() => Err(Problem::new("more than one task file")
-                .remedy("put `--` before a command, as in `coaster run -- gzip {} ::: *.dat`, or join files with `cat`")),
-            Err(_) if self.template.is_empty() => Err(Problem::new("no tasks")
-                .remedy("give a file of commands, or a template as in `coaster run --range 1-10 -- echo {}`")),
-            Err(_) => {
-                let [words, inputs, outputs] = [self.template, self.input, self.output].map(|words| words.into_iter().map(|word| word.into_vec().into()).collect());
-Ok(Source::Template { words, range: self.range, files: Files { inputs, outputs } })
-            }
+    pub(super) fn source(mut self) -> Result<Source> {
+        if self.files.len() > 1 {
+            return Err(Problem::new("more than one task file").remedy(
+                "put `--` before a command, as in `coaster run -- gzip {} ::: *.dat`, \
+                 or join files with `cat`",
+            ));
         }
+        if let Some(path) = self.files.pop() {
+            return Ok(Source::File { path, is_json: self.jsonl });
+        }
+        if self.template.is_empty() {
+            return Err(Problem::new("no tasks").remedy(
+                "give a file of commands, or a template as in `coaster run --range 1-10 -- echo {}`",
+            ));
+        }
+        let [words, inputs, outputs] = [self.template, self.input, self.output]
+            .map(|words| words.into_iter().map(|word| word.into_vec().into()).collect());
+        Ok(Source::Template { words, range: self.range, files: Files { inputs, outputs } })
     }
 }
 

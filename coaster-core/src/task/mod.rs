@@ -1,19 +1,28 @@
 //! Tasks as users give them: lines of a file, JSON Lines, or a template with its items.
 
+mod foreign;
+mod items;
+mod job_scripts;
 mod json;
 mod lines;
+mod outputs;
 mod samples;
+mod shells;
 mod source;
+mod spool;
 mod template;
+mod warnings;
 
 use std::time::Duration;
 
 use coaster_worker::files::{as_path, stays_inside};
 use coaster_worker::protocol::{Command, Files, Program, Size};
 pub(crate) use lines::beware_of_signals;
+pub(crate) use outputs::is_part_of_record;
 pub(crate) use samples::{Demands, Samples};
 use serde::{Deserialize, Serialize};
-pub use source::{Source, Tasks};
+pub use source::{Reading, Source, Tasks};
+pub use warnings::Warnings;
 
 use crate::problem::{Problem, Result};
 
@@ -134,8 +143,7 @@ impl NewTask {
             Command::Argv(argv) => argv,
         };
         if words.iter().any(|word| word.contains(&0)) {
-            return Err(Problem::new("the command holds a NUL byte")
-                .remedy("if this is UTF-16 without a byte order mark, save it as UTF-8"));
+            return Err(holds_nul());
         }
         let total: usize = words.iter().map(|word| word.len()).sum();
         if total > MAX_LINE || words.iter().any(|word| word.len() > MAX_WORD) {
@@ -145,9 +153,21 @@ impl NewTask {
         let program = Program { command, cwd: None, env: Vec::new(), files: None };
         Ok(NewTask { name: None, program, wants: Wants::default(), line })
     }
-}
 
-impl NewTask {
+    /// Roughly the bytes that it takes in memory.
+    pub(crate) fn weight(&self) -> usize {
+        let Program { command, cwd, env, files } = &self.program;
+        let words = match command {
+            Command::Shell(line) => std::slice::from_ref(line),
+            Command::Argv(argv) => argv,
+        };
+        let paths = files.iter().flat_map(|files| files.inputs.iter().chain(&files.outputs));
+        let variables = env.iter().flat_map(|(name, value)| [name, value]);
+        let texts = words.iter().chain(cwd).chain(paths).chain(variables).map(|text| text.len());
+        let labels = self.name.iter().chain(&self.wants.sites).map(String::len);
+        size_of::<NewTask>() + texts.chain(labels).map(|length| length + 48).sum::<usize>()
+    }
+
     pub(crate) fn with_files(mut self, files: Files) -> Result<NewTask> {
         if let Some(path) = files
             .inputs
@@ -163,6 +183,11 @@ impl NewTask {
         self.program.files = (files != Files::default()).then(|| Box::new(files));
         Ok(self)
     }
+}
+
+fn holds_nul() -> Problem {
+    Problem::new("the command holds a NUL byte")
+        .remedy("if this is UTF-16 without a byte order mark, save it as UTF-8")
 }
 
 pub(crate) fn too_many() -> Problem {

@@ -8,9 +8,14 @@ use std::path::{Path, PathBuf};
 use bstr::{BString, ByteSlice};
 use coaster_worker::protocol::{Command, Files};
 
+use super::items::{self, Combinations, Count};
+use super::job_scripts::JobScripts;
 use super::lines::{Lines, is_comment};
+use super::outputs::Outputs;
+use super::shells::inline_script;
 use super::template::Template;
-use super::{MAX_TASKS, NewTask, json};
+use super::warnings::{Doubt, Warnings};
+use super::{MAX_TASKS, NewTask, foreign, json};
 use crate::problem::{At, Problem, Result};
 
 pub enum Source {
@@ -20,7 +25,16 @@ pub enum Source {
     Template { words: Vec<BString>, range: Option<RangeInclusive<u64>>, files: Files },
 }
 
-type Stream<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
+/// What the tasks are read for.
+pub struct Reading<'a> {
+    /// The run's directory, if the user named one.
+    pub run: Option<&'a Path>,
+    /// Whether tasks from stdin may start before it ends.
+    pub may_stream: bool,
+    pub warnings: Warnings,
+}
+
+pub(super) type Stream<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
 
 pub struct Tasks {
     pub stream: Stream<NewTask>,
@@ -31,31 +45,83 @@ pub struct Tasks {
 }
 
 impl Source {
-    pub fn open(self) -> Result<Tasks> {
-        match self {
+    pub fn open(self, reading: &Reading) -> Result<Tasks> {
+        let (tasks, if_empty) = match self {
             Source::File { path, is_json } => {
                 let extension = path.extension().unwrap_or_default();
                 let is_json = is_json
                     || ["jsonl", "ndjson"].iter().any(|json| extension.eq_ignore_ascii_case(json));
-                Ok(Tasks {
-                    is_stdin: path == Path::new("-"),
-                    ..from_lines(Lines::open(&path)?, is_json)
-                })
+                let lines = Lines::open(&path, reading.may_stream, &reading.warnings)?;
+                let if_empty = format!("{} is empty, or holds only comments", lines.name);
+                let tasks = from_lines(lines, is_json, reading.warnings.clone());
+                (
+                    Tasks { is_stdin: reading.may_stream && path == Path::new("-"), ..tasks },
+                    if_empty,
+                )
             }
-            Source::Template { words, range, files } => from_template(&words, range, &files),
-        }
+            Source::Template { words, range, files } => {
+                let tasks = from_template(&words, range, &files, reading)?;
+                (tasks, "a list of items is empty".to_owned())
+            }
+        };
+        Ok(checked(tasks, if_empty, reading))
     }
 }
 
-fn from_lines(lines: Lines, is_json: bool) -> Tasks {
+/// Adds the checks that do not depend on how the tasks were given.
+fn checked(mut tasks: Tasks, if_empty: String, reading: &Reading) -> Tasks {
+    let (origin, warnings) = (tasks.origin.clone(), reading.warnings.clone());
+    let mut outputs = Outputs::new(reading.run, warnings.clone());
+    let mut job_scripts = JobScripts::new(warnings.clone());
+    let mut count = 0;
+    let mut check = move |task: NewTask, count| {
+        let place = || format!("{origin}{}", task.line);
+        if count > u64::from(MAX_TASKS) {
+            return Err(super::too_many());
+        }
+        outputs.check(&task.program, &place)?;
+        job_scripts.check(&task.program, &place);
+        Ok(task)
+    };
+    let stream = std::iter::from_fn(move || {
+        let task = tasks.stream.next();
+        if task.is_none() && count == 0 {
+            let what = format!("there are no tasks: {if_empty}");
+            warnings.once(Doubt::NoTasks, || Problem::new(what));
+        }
+        count += 1;
+        Some(task?.and_then(|task| check(task, count)))
+    });
+    Tasks { stream: Box::new(stream), ..tasks }
+}
+
+fn from_lines(lines: Lines, is_json: bool, warnings: Warnings) -> Tasks {
     let name = lines.name.clone();
     let origin = format!("{name}:");
-    let tasks = lines.filter(|line| !matches!(line, Ok((_, line)) if is_comment(line)));
-    let tasks = tasks.map(move |line| {
-        let (number, line) = line?;
+    let mut is_first = true;
+    let mut read = move |(number, line): (u64, BString)| {
+        let place = || format!("{name}:{number}");
+        if !is_json {
+            if is_first {
+                foreign::doubt_name(&name, &warnings);
+            }
+            foreign::doubt_line(&line, std::mem::take(&mut is_first), place, &warnings);
+        }
+        if is_comment(&line) {
+            return foreign::check_comment(&line, &name).at(place()).map(|()| None);
+        }
         let task = if is_json { json::parse(&line, number) } else { shell_task(line, number) };
-        task.at(format_args!("{name}:{number}"))
-    });
+        let task = task.map_err(|problem| problem.at(place()))?;
+        let text = match &task.program.command {
+            Command::Shell(line) => Some(line),
+            Command::Argv(words) => inline_script(words).map(|index| &words[index]),
+        };
+        if let Some(text) = text {
+            foreign::check_variables(text, &task.program.env, place, &warnings)?;
+        }
+        Ok(Some(task))
+    };
+    let tasks = lines.filter_map(move |line| line.and_then(&mut read).transpose());
     Tasks { stream: Box::new(tasks), origin, is_stdin: false }
 }
 
@@ -77,28 +143,39 @@ fn from_template(
     words: &[BString],
     range: Option<RangeInclusive<u64>>,
     files: &Files,
+    Reading { may_stream, warnings, .. }: &Reading,
 ) -> Result<Tasks> {
     let mut groups = words.chunk_by(|_, word| !word.starts_with(b":::")).peekable();
     let command = groups.next_if(|group| !group[0].starts_with(b":::")).ok_or_else(|| {
         Problem::new("no command before `:::`").remedy("write `-- gzip {} ::: *.dat`")
     })?;
-    let mut template = Template::parse(command, files);
-    let mut sources: Vec<Stream<BString>> = Vec::new();
-    let mut is_stdin = false;
-    let mut lines_of = |path: &[u8]| -> Result<Stream<BString>> {
-        is_stdin |= path == b"-";
-        Ok(Box::new(Lines::open(Path::new(OsStr::from_bytes(path)))?.map(|line| Ok(line?.1))))
+    for word in command {
+        foreign::doubt_placeholders(word, warnings);
+        foreign::check_variables(word, &Vec::new(), || "the command".to_owned(), warnings)?;
+    }
+    let mut template = Template::parse(command, files, warnings)?;
+    // Only the first source can stream: the others are repeated for each of its items.
+    let lines_of = |path: &[u8], is_first: bool| -> Result<(Stream<BString>, Count)> {
+        let streams = *may_stream && is_first && path == b"-";
+        let lines = Lines::open(Path::new(OsStr::from_bytes(path)), streams, warnings)?;
+        let count = if streams { Count::Open } else { Count::Unread };
+        Ok((items::from_lines(lines, warnings.clone()), count))
     };
-    let range_size =
-        range.as_ref().map_or(1, |range| (range.end() - range.start()).saturating_add(1));
-    sources.extend(range.map(|range| Box::new(range.map(|n| Ok(n.to_string().into()))) as _));
+    let mut sources: Vec<(Stream<BString>, Count)> = Vec::new();
+    if let Some(range) = range {
+        let count = Count::Known((range.end() - range.start()).saturating_add(1));
+        sources.push((Box::new(range.map(|number| Ok(number.to_string().into()))), count));
+    }
     for group in groups {
         match (group[0].as_slice(), &group[1..]) {
-            (b":::", items) => sources.push(Box::new(Vec::from(items).into_iter().map(Ok))),
+            (b":::", items) => {
+                let count = Count::Known(items.len() as u64);
+                sources.push((Box::new(Vec::from(items).into_iter().map(Ok)), count));
+            }
             (b"::::", paths @ [_, ..]) => {
-                paths
-                    .iter()
-                    .try_for_each(|path| lines_of(path).map(|lines| sources.push(lines)))?;
+                for path in paths {
+                    sources.push(lines_of(path, sources.is_empty())?);
+                }
             }
             _ => {
                 return Err(Problem::new(format!("`{}` is not a source of items", group[0]))
@@ -107,57 +184,25 @@ fn from_template(
         }
     }
     if sources.is_empty() && template.has_placeholder() {
-        sources.push(lines_of(b"-")?);
+        sources.push(lines_of(b"-", true)?);
     }
     let origin = "task ".to_owned();
     if sources.is_empty() {
         let task = template.task(&[], 1);
-        return Ok(Tasks { stream: Box::new([task].into_iter()), origin, is_stdin });
+        return Ok(Tasks { stream: Box::new([task].into_iter()), origin, is_stdin: false });
     }
     template.expect_sources(sources.len())?;
-    // Only the first source streams: the others are repeated for each of its items.
-    let first = sources.remove(0);
-    let others: Vec<Vec<BString>> =
-        sources.into_iter().map(Iterator::collect).collect::<Result<_>>()?;
-    let repeats =
-        others.iter().fold(1, |product: u64, items| product.saturating_mul(items.len() as u64));
-    if repeats.saturating_mul(range_size) > MAX_TASKS.into() {
-        return Err(super::too_many());
-    }
-    let product = Product { template, first, others, repeats, item: BString::default(), made: 0 };
-    Ok(Tasks { stream: Box::new(product), origin, is_stdin })
-}
-
-/// Every combination of items, with the last source turning fastest.
-struct Product {
-    template: Template,
-    first: Stream<BString>,
-    others: Vec<Vec<BString>>,
-    repeats: u64,
-    item: BString,
-    made: u64,
-}
-
-impl Iterator for Product {
-    type Item = Result<NewTask>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        let mut turn = self.made.checked_rem(self.repeats)? as usize;
-        if turn == 0 {
-            self.item = match self.first.next()? {
-                Ok(item) => item,
-                Err(problem) => return Some(Err(problem)),
-            };
-        }
-        self.made += 1;
-        let mut items = vec![self.item.as_slice(); self.others.len() + 1];
-        for (slot, source) in items[1..].iter_mut().zip(&self.others).rev() {
-            *slot = &source[turn % source.len()];
-            turn /= source.len();
-        }
-        let task = self.template.task(&items, self.made);
-        Some(task.at(format_args!("task {}", self.made)))
-    }
+    let (first, count) = sources.remove(0);
+    let is_stdin = matches!(count, Count::Open);
+    let others = sources.into_iter().map(|(items, _)| items).collect();
+    let mut combinations = Combinations::new(first, count, others)?;
+    let tasks = (1..).map_while(move |number| {
+        let items = combinations.next().transpose()?;
+        Some(
+            items.and_then(|items| template.task(&items, number).at(format_args!("task {number}"))),
+        )
+    });
+    Ok(Tasks { stream: Box::new(tasks), origin, is_stdin })
 }
 
 #[cfg(test)]
@@ -170,7 +215,9 @@ mod tests {
     }
 
     fn file(bytes: impl Into<Vec<u8>>, is_json: bool) -> Result<Vec<String>> {
-        commands(from_lines(Lines::new("f".into(), std::io::Cursor::new(bytes.into())), is_json))
+        let warnings = Warnings::to(drop);
+        let lines = Lines::new("f".into(), std::io::Cursor::new(bytes.into()), &warnings);
+        commands(from_lines(lines, is_json, warnings))
     }
 
     #[test]
@@ -185,9 +232,13 @@ mod tests {
 
     #[test]
     fn sources_combine_with_the_last_turning_fastest() {
-        let words: Vec<BString> = "x {#} {} ::: a b".split(' ').map(Into::into).collect();
-        let tasks = from_template(&words, Some(8..=9), &Files::default()).unwrap();
-        assert_eq!(commands(tasks).unwrap(), ["x 1 8 a", "x 2 8 b", "x 3 9 a", "x 4 9 b"]);
+        let words: Vec<BString> = "x {#}{} ::: a b ::: c d".split(' ').map(Into::into).collect();
+        let reading = Reading { run: None, may_stream: false, warnings: Warnings::to(drop) };
+        let tasks = from_template(&words, Some(8..=9), &Files::default(), &reading).unwrap();
+        assert_eq!(
+            commands(tasks).unwrap().concat().replace(' ', ""),
+            "x18acx28adx38bcx48bdx59acx69adx79bcx89bd"
+        );
     }
 
     #[test]

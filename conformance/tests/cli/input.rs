@@ -100,3 +100,63 @@ fn half_a_line_from_a_writer_that_a_signal_killed_is_not_run() {
         assert_eq!(Sandbox::new().ok(&script), "1\n", "{signal}");
     }
 }
+
+#[test]
+fn input_without_tasks_gets_a_warning_that_names_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("empty", "").write("notes.jsonl", "# a note\n\n");
+    for (arguments, words) in [
+        ("empty", "empty is empty"),
+        ("notes.jsonl", "only comments"),
+        ("- <empty", "stdin is empty"),
+        ("-- echo ::: a :::: empty", "a list of items is empty"),
+    ] {
+        sandbox.sh(&format!("coaster run -j1 --quiet {arguments}")).exits(0).says(words);
+    }
+}
+
+#[test]
+fn lines_may_end_in_carriage_returns_alone() {
+    let sandbox = Sandbox::new();
+    sandbox.write("items", "a\rb\r").write("tasks", "# note\recho a\r\recho b\n");
+    sandbox.write("t.jsonl", "# note\r{\"command\": \"echo a\"}\r{\"command\": \"echo b\"}");
+    for arguments in ["-- echo :::: items", "-- echo {} <items", "tasks", "t.jsonl"] {
+        assert_eq!(sandbox.ok(&format!("coaster run -kj1 {arguments}")), "a\nb\n");
+    }
+}
+
+#[test]
+fn spaces_around_an_item_are_kept_with_a_warning() {
+    let ran = Sandbox::new().sh(r"printf 'a\nb \nc\t\n' | coaster run -kj1 -- echo {}.").exits(0);
+    assert_eq!(ran.stderr.matches("warning").count(), 1);
+    assert_eq!(ran.says("stdin:2: the item begins or ends in spaces").stdout, "a.\nb .\nc\t.\n");
+}
+
+#[test]
+fn too_many_combinations_and_endless_pipes_are_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("seq 1000 >n; coaster serve -j1 --dir s --detach");
+    let refusals = [
+        ("coaster run -j1 -- true ::: $(<n) ::: $(<n) ::: $(<n)", "100 million"),
+        ("coaster run -j1 -- true :::: n n <(cat n)", "100 million"),
+        ("coaster run -j1 -- true ::: a :::: <(yes)", "from a pipe"),
+        ("yes | coaster submit --dir s -", "from a pipe"),
+        ("yes '' | coaster run -j1 --dry-run -", "from a pipe"),
+        ("coaster run -j1 /dev/zero", "longer than the limit"),
+    ]
+    .map(|(command, words)| (sandbox.sh(&format!("ulimit -f 30000 -t 20; {command}")), words));
+    sandbox.ok("coaster stop s");
+    for (ran, words) in refusals {
+        ran.exits(2).says(words);
+    }
+}
+
+#[test]
+fn large_tasks_are_read_in_small_batches() {
+    let sandbox = Sandbox::new();
+    let task = json!({"command": "true", "env": {"A": "a".repeat(400_000)}});
+    sandbox.write("t.jsonl", format!("{task}\n").repeat(400));
+    // The last line ends the run once all the others have been read.
+    let ran = sandbox.sh("echo broken >>t.jsonl; ulimit -d 100000; coaster run -j1 t.jsonl");
+    ran.exits(2).says("t.jsonl:401: ");
+}

@@ -1,0 +1,65 @@
+//! An item is text, wherever its placeholder stands.
+
+use crate::support::Sandbox;
+
+const NAME: &str = "$(touch x)`touch x`' \"\ntouch x #";
+
+#[test]
+fn a_name_is_text_wherever_its_placeholder_stands() {
+    for template in [
+        "cat <<E\n{}\nE",
+        "cat <<'E'\n{}\nE",
+        "echo \"`echo \"{}\"`\"",
+        "echo \"${U:-{}}\"",
+        "v=a; echo \"${v/a/{}}\"",
+        "echo $'{}'",
+        "echo \"$(case a in a) echo {};; esac)\"",
+        "# it's {}\necho {} # {}",
+        "bash -c 'echo \"{}\"'",
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.write("template", template).write("name", NAME);
+        let printed = sandbox.ok(r#"coaster run -j1 -- "$(<template)" ::: "$(<name)""#);
+        assert_eq!(printed, format!("{NAME}\n"), "{template}");
+        sandbox.write("pasted", sandbox.column("command")[0].as_str().unwrap());
+        assert_eq!(sandbox.ok("bash pasted"), printed, "{template}");
+        assert!(!sandbox.path("x").exists(), "{template}");
+    }
+}
+
+#[test]
+fn arithmetic_refuses_an_item_that_is_not_a_number() {
+    let sandbox = Sandbox::new();
+    for template in ["echo $(({} * 2))", "[[ {} -gt 1 ]] && echo 4", "n={}; echo $((n * 2))"] {
+        let run = |item| sandbox.sh(&format!("coaster run -j1 -- '{template}' ::: '{item}'"));
+        assert_eq!(run("2").exits(0).stdout, "4\n");
+        run("a[$(touch x)]").exits(2).says("task 1: the item `a[$(touch x)]`");
+    }
+    sandbox.sh("coaster run -j1 -- 'echo $(({} + 1))' ::: 1 header").exits(2).says("not a number");
+    assert!(!sandbox.path("x").exists());
+}
+
+#[test]
+fn a_comment_swallows_appended_items_with_a_warning() {
+    let sandbox = Sandbox::new();
+    let ran = sandbox.sh(r"coaster run -j1 -- 'echo hi # note' ::: $'a\ntouch x\n'");
+    assert_eq!(ran.exits(0).says("ends in a comment").stdout, "hi\n");
+    assert!(!sandbox.path("x").exists());
+}
+
+#[test]
+fn a_name_is_text_in_the_script_of_sh_c() {
+    let sandbox = Sandbox::new();
+    for shell in ["sh -c", "env A=1 bash -ec"] {
+        let script = format!("coaster run -j1 -- {shell} 'echo {{}}' ::: '$(touch x)'");
+        assert_eq!(sandbox.ok(&script), "$(touch x)\n");
+    }
+    assert_eq!(sandbox.ok("coaster run -j1 -- sh -c {} ::: 'echo a | cat'"), "a\n");
+    assert!(!sandbox.path("x").exists());
+}
+
+#[test]
+fn an_item_that_is_handed_to_another_shell_gets_a_warning() {
+    let ran = Sandbox::new().sh("coaster run -kj1 -- 'eval echo {}' ::: a 'b; echo c'").exits(0);
+    assert_eq!(ran.says("will read the item `b; echo c` as code").stdout, "a\nb\nc\n");
+}
