@@ -1,7 +1,8 @@
 //! The core's end of `staging = "copy"`: offering tasks' inputs, and putting their outputs in place.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+mod placing;
+
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -10,6 +11,7 @@ use coaster_worker::files::{
 };
 use coaster_worker::protocol::{AttemptId, ToWorker, WorkerId};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use placing::put_in_place;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
@@ -146,35 +148,6 @@ async fn bring_back(
     );
     stream::iter(downloads).buffer_unordered(64).try_collect::<()>().await?;
     blocking(move || put_in_place(draft.path(), &root, &outputs)).await
-}
-
-/// A folder that is new appears at once. One that exists gains or changes files, each at once.
-fn put_in_place(draft: &Path, root: &Path, outputs: &[Entry]) -> files::Result<()> {
-    for entry in outputs {
-        let path = as_path(&entry.path);
-        let place = root.join(path);
-        let nearest = place
-            .ancestors()
-            .skip(entry.content.is_some().into())
-            .find_map(|folder| folder.canonicalize().ok());
-        if !nearest.is_some_and(|folder| folder.starts_with(root)) {
-            return Err(about(path)("it leads out of the task's directory, through a link"));
-        }
-        let mode = entry.mode & 0o777 | if entry.content.is_none() { 0o700 } else { 0 };
-        fs::set_permissions(draft.join(path), Permissions::from_mode(mode)).map_err(about(path))?;
-    }
-    for entry in outputs {
-        let path = as_path(&entry.path);
-        let (from, to) = (draft.join(path), root.join(path));
-        let is_there = || entry.content.is_none() && to.is_dir();
-        if from.exists() && !is_there() {
-            let moved = fs::create_dir_all(to.parent().unwrap_or(root))
-                .and_then(|()| fs::rename(&from, &to));
-            // Another task may have made the folder in the meantime.
-            moved.or_else(|error| if is_there() { Ok(()) } else { Err(about(path)(error)) })?;
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]

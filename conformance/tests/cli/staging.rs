@@ -93,3 +93,67 @@ fn the_cache_keeps_to_its_size() {
         "{ran:?}"
     );
 }
+
+#[test]
+fn a_task_whose_outputs_cannot_all_be_put_in_place_changes_none() {
+    for obstacle in ["mkdir -p z/full", "mkdir z"] {
+        let sandbox = Sandbox::new();
+        let task = "--output a kept new/deep/b z -- 'echo new | tee a kept/c new/deep/b z'";
+        let task = task.replace("'echo", "'mkdir kept; echo");
+        let script = format!("echo old >a; mkdir kept; {obstacle}; {COPY} {task}");
+        sandbox.sh(&script).exits(1).says("z: ");
+        assert_eq!(
+            sandbox.ok("cat a; ls -A . kept"),
+            "old\n.:\na\ncoaster-runs\nkept\nz\n\nkept:\n"
+        );
+    }
+}
+
+#[test]
+fn tasks_that_declare_one_output_get_one_warning() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("mkdir d; ln -s d link");
+    let warnings = |outputs| {
+        let ran = sandbox
+            .sh(&format!("coaster run -j1 --dry-run --output {{}} {{}} -- true ::: {outputs}"));
+        ran.exits(0).stderr.matches("overlaps an earlier task's").count()
+    };
+    assert_eq!(["a b a a", "d/a ./link//a", "d d/a", "d/a d"].map(warnings), [1; 4]);
+    assert_eq!(warnings("d/a d/b a"), 0);
+}
+
+#[test]
+fn an_output_cannot_name_the_record_of_a_run() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("ln -s r link; ln -s r/run.db db; mkdir sub");
+    sandbox.write(
+        "t.jsonl",
+        json!({"command": "true", "cwd": "sub/../r", "outputs": "run.db"}).to_string(),
+    );
+    for arguments in [
+        "--dir r --output r/run.db -- true",
+        "--dir ~/r --output ./link//output.log -- true",
+        "--dir link/ --output r/access/key -- true",
+        "--dir r --output db -- true",
+        "--dir r --output r -- true",
+        "--dir r t.jsonl",
+        "--output coaster-runs/001/run.db-wal -- true",
+        "--output coaster-runs -- true",
+    ] {
+        sandbox.ok("rm -rf r; mkdir r");
+        sandbox.sh(&format!("{COPY} {arguments}")).exits(2).says("keeps a run's record");
+    }
+    let within_folder = "--dir out/r --output out -- 'mkdir -p out/r; echo x >out/r/output.log'";
+    sandbox.sh(&format!("{COPY} {within_folder}")).exits(1).says("out/r/output.log: ");
+    sandbox.ok(&format!("{COPY} --dir beside --output beside/result -- touch beside/result"));
+}
+
+#[test]
+fn a_folder_of_exactly_ten_thousand_files_is_within_the_limit() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("mkdir -p in/sub; seq -f in/%g 10000 | xargs touch");
+    let run = || sandbox.sh(&format!("{COPY} --input in in/1 -- 'find in -type f | wc -l'"));
+    assert_eq!(run().exits(0).stdout, "10000\n");
+    sandbox.ok("touch in/sub/more");
+    run().exits(1).says("limit of 10000 files");
+}
