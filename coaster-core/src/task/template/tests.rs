@@ -106,8 +106,10 @@ fn bash_reads_an_item_back_unchanged_wherever_it_stands() {
         let mut random = Rng::with_seed(seed);
         let template = format!("A=a; {}", random_command(&mut random, 3));
         let item = random.choice(HOSTILE).unwrap();
+        // Bash itself misreads a few of these, whatever the item.
+        let is_sound = || run(&Command::Shell(template.replace("{}", "p").into())) == "p";
         match fill(&[&template], &[item]) {
-            Ok(command) => assert_eq!(run(&command), item.as_bstr(), "{command:?}"),
+            Ok(command) => assert!(run(&command) == item || !is_sound(), "{command:?}"),
             Err(problem) => assert!(roles::runs_if_evaluated(item), "{template}\n{problem}"),
         }
     }
