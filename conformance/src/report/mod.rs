@@ -7,7 +7,7 @@ use std::path::Path;
 
 use coaster_core::problem::Result;
 use coaster_core::site::Settings;
-use coaster_core::text::printable;
+use coaster_core::text::{printable, printable_json};
 pub(crate) use html::html;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
@@ -107,11 +107,11 @@ pub(crate) fn table(rows: &[Row]) -> String {
             );
         }
     }
-    format!("{text}\n{}\n", summary(rows))
+    printable(&format!("{text}\n{}\n", summary(rows)))
 }
 
 pub(crate) fn json(rows: &[Row]) -> String {
-    coaster_core::text::printable_json(&format!("{:#}\n", serde_json::json!({ "checks": rows })))
+    printable_json(&format!("{:#}\n", serde_json::json!({ "checks": rows })))
 }
 
 pub(crate) fn junit(rows: &[Row]) -> Result<String> {
@@ -128,12 +128,12 @@ pub(crate) fn junit(rows: &[Row]) -> Result<String> {
             .chain(details(finding))
             .map(|(label, line)| format!("{label}: {line}\n"));
         let mut case = TestCase::new(*name, status);
-        case.set_classname(&**site).set_system_out(printable(&lines.collect::<String>()));
+        case.set_classname(printable(site)).set_system_out(printable(&lines.collect::<String>()));
         sites.entry(site).or_default().push(case);
     }
     let mut report = Report::new("coaster-conformance");
     for (site, cases) in sites {
-        let mut suite = TestSuite::new(site);
+        let mut suite = TestSuite::new(printable(site));
         suite.add_test_cases(cases);
         report.add_test_suite(suite);
     }

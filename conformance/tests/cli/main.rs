@@ -13,6 +13,7 @@ mod ownership;
 mod privacy;
 mod recovery;
 mod remote;
+mod reports;
 mod requests;
 mod resuming;
 mod schedulers;
