@@ -104,3 +104,57 @@ fn real_orthros_file_starts_256_workers_at_once() {
         (256, 1)
     );
 }
+
+/// `sites show`, within limits that only linear time and memory keep to.
+fn show_within_limits(name: &str, text: String) -> crate::support::Ran {
+    let script = format!("ulimit -t 30 -d 400000; coaster sites show --json {name}");
+    Sandbox::new().write(name, text).sh(&script)
+}
+
+fn numbered(count: u32, pattern: &str) -> String {
+    (0..count).map(|number| pattern.replace('@', &number.to_string())).collect()
+}
+
+#[test]
+fn a_file_that_expands_or_nests_without_measure_is_refused() {
+    let long = "x".repeat(4000);
+    let uses = "{v}".repeat(300_000);
+    let shared = numbered(60_000, "k@=1\n") + &numbered(60, "site.s@.a=1\n");
+    for (name, text) in [
+        ("s.xml", format!("<set name='v' value='{long}'/><pool handle='a'><a>{uses}</a></pool>")),
+        ("s.xml", format!("{}<pool handle='a'/>{}", "<a>".repeat(99_000), "</a>".repeat(99_000))),
+        ("s.xml", numbered(30_000, "<pool handle='p@'/>")),
+        ("s.conf", format!("v={long}\nsite.a.b=[{}]", "${v},".repeat(200_000))),
+        ("s.conf", format!("site.a.{} {{ {} }}", long.repeat(100), "b=1,".repeat(100_000))),
+        ("s.conf", shared),
+    ] {
+        show_within_limits(name, text).exits(2).says("than the limit of");
+    }
+}
+
+#[test]
+fn thousands_of_settings_are_read_in_linear_time() {
+    let pool = |inside: String| {
+        let execution = "<execution provider='coaster' jobmanager='local:slurm'/>";
+        format!("<pool handle='a'>{execution}{inside}</pool>")
+    };
+    for (name, text) in [
+        ("s.xml", pool(numbered(30_000, "<env name='V@'>1</env>"))),
+        ("s.xml", pool(numbered(20_000, "<profile key='slurm.V@'>1</profile>"))),
+        ("s.xml", pool(format!("<env name='V19999' {}>1</env>", numbered(90_000, "a@='' ")))),
+        ("s.conf", format!("v=1\nsite.a.app.x.env {{ {} }}", numbered(60_000, "V@=${v}\n"))),
+    ] {
+        assert!(show_within_limits(name, text).exits(0).stdout.contains("V19999"));
+    }
+}
+
+#[test]
+fn an_unset_variable_is_noticed_in_any_of_a_pools_environment_settings() {
+    let pool = "<pool handle='a'><execution provider='local'/>
+        <env name='A'>{env.UNSET}</env><env name='B'>1</env></pool>";
+    Sandbox::new()
+        .write("s.xml", pool)
+        .sh("coaster run --sites s.xml -- true")
+        .exits(2)
+        .says("UNSET");
+}

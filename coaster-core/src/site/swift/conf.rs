@@ -1,10 +1,10 @@
 //! `swift.conf`, in the part of HOCON that site files use. HOCON libraries give no line numbers,
 //! and refuse a whole file over one unset variable in a site that nobody selected.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
-use super::{Entry, Pool, variable};
-use crate::problem::{Problem, Result, unknown};
+use super::{Entry, Expansion, Pool, variable};
+use crate::problem::{At, Problem, Result, unknown};
 
 const MAX_DEPTH: usize = 32;
 const LONGEST_VALUE: usize = 4096;
@@ -14,6 +14,14 @@ struct Parser<'a> {
     line: usize,
     /// Each value under its whole dotted path, in the file's order.
     entries: Vec<(Vec<String>, String, usize)>,
+    /// The index of each path's last entry.
+    latest: HashMap<Vec<String>, usize>,
+    size: Expansion,
+}
+
+/// With a little for each part, so that short ones count too.
+fn size_of_path(path: &[String]) -> usize {
+    path.iter().map(|part| part.len() + 8).sum()
 }
 
 impl<'a> Parser<'a> {
@@ -59,11 +67,11 @@ impl<'a> Parser<'a> {
                 self.take(texts.byte_offset());
             } else if self.eat("${") {
                 let name = self.take(self.rest.find(['}', '\n']).unwrap_or(0));
-                let earlier =
-                    self.entries.iter().rev().find(|(path, ..)| path.iter().eq(name.split('.')));
-                let value = earlier
-                    .map(|(_, value, _)| value.clone())
+                let path: Vec<String> = name.split('.').map(str::to_owned).collect();
+                let value = (self.latest.get(&path))
+                    .map(|&index| self.entries[index].1.clone())
                     .or_else(|| variable(name.trim_start_matches('?')));
+                self.size.add(value.as_ref().map_or(0, String::len))?;
                 word += &value.unwrap_or(if name.starts_with('?') {
                     String::new()
                 } else {
@@ -96,11 +104,13 @@ impl<'a> Parser<'a> {
             let line = self.line;
             let key = if self.eat("include ") { vec!["include".to_owned()] } else { self.key()? };
             let path = [prefix, &key].concat();
+            self.size.add(size_of_path(&path))?;
             if self.eat("{") {
                 self.object(&path, depth + 1)?;
                 continue;
             }
             let value = if self.eat("[") { self.list()? } else { self.words("\n,}")?.concat() };
+            self.latest.insert(path.clone(), self.entries.len());
             self.entries.push((path, value, line));
         }
     }
@@ -132,11 +142,12 @@ impl<'a> Parser<'a> {
 }
 
 pub(super) fn pools(text: &str, file: &str) -> Result<Vec<Pool>> {
-    let mut parser = Parser { rest: text, line: 1, entries: Vec::new() };
-    if let Err(problem) = parser.object(&[], 0) {
-        return Err(problem
-            .remedy("write `key: value` lines, and close every brace and quote")
-            .at(format_args!("{file}:{}", parser.line)));
+    let (entries, latest, size) = Default::default();
+    let mut parser = Parser { rest: text, line: 1, entries, latest, size };
+    if let Err(mut problem) = parser.object(&[], 0) {
+        let remedy = "write `key: value` lines, and close every brace and quote";
+        problem.remedy.get_or_insert(remedy.to_owned());
+        return Err(problem.at(format_args!("{file}:{}", parser.line)));
     }
     let is_site = |path: &[String]| path.len() > 2 && path[0].eq_ignore_ascii_case("site");
     let (of_sites, shared): (Vec<_>, Vec<_>) =
@@ -145,8 +156,12 @@ pub(super) fn pools(text: &str, file: &str) -> Result<Vec<Pool>> {
     let firsts = of_sites
         .iter()
         .filter(|(path, ..)| names.insert(&path[1]))
-        .take(crate::engine::MAX_SITES + 1);
-    let pools = firsts.map(|(first, _, line)| {
+        .take(crate::engine::MAX_SITES + 1)
+        .collect::<Vec<_>>();
+    let shared_size: usize =
+        shared.iter().map(|(path, value, _)| size_of_path(path) + value.len()).sum();
+    parser.size.add(shared_size * firsts.len()).at(file)?;
+    let pools = firsts.into_iter().map(|(first, _, line)| {
         let mut pool = Pool { name: first[1].clone(), line: *line, ..Pool::default() };
         let own = of_sites
             .iter()

@@ -1,5 +1,7 @@
 //! What a Swift pool means in our keys, and what is left over.
 
+use std::sync::LazyLock;
+
 use regex_lite::Regex;
 use toml::Value;
 
@@ -37,6 +39,14 @@ fn tasks_for_throttle(text: &str) -> Option<u64> {
         .map(|hundredths| u64::from(hundredths) + 1)
 }
 
+/// Whether a placeholder such as `_QUEUE_`, or a variable, is left in it.
+fn is_unfilled(value: &str) -> bool {
+    static GAP: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(^|[^A-Za-z0-9_])_[A-Z]{2}|\{.*\}").expect("the pattern is sound")
+    });
+    value.contains(['_', '{']) && GAP.is_match(value)
+}
+
 struct Converter<'a> {
     site: Settings,
     /// Those that are not yet carried over.
@@ -59,12 +69,10 @@ impl Converter<'_> {
     }
 
     fn set(&mut self, key: &str, entry: &Entry, value: Option<Value>) {
-        let unfilled = Regex::new(r"(^|[^A-Za-z0-9_])_[A-Z]{2}|\{.*\}")
-            .is_ok_and(|placeholder| placeholder.is_match(&entry.value));
         let what = format!("{} is `{}`", entry.key, entry.value.escape_debug());
         let cure = format!("correct the file, or add --set {key}=VALUE");
         let problem = match value.map(|value| self.site.set(key, value)) {
-            _ if unfilled => {
+            _ if is_unfilled(&entry.value) => {
                 Problem::new(format!("{what}, with an unfilled placeholder or an unset variable"))
             }
             Some(Ok(())) => return,
@@ -72,6 +80,13 @@ impl Converter<'_> {
             None => Problem::new(format!("{what}, which Swift would not understand either")),
         };
         self.flaw(key, entry.line, problem.remedy(cure));
+    }
+
+    /// For one value that many entries make up. A flaw names the first unfilled one.
+    fn set_from_all(&mut self, key: &str, entries: &[Entry], value: Value) {
+        if let Some(entry) = entries.iter().find(|it| is_unfilled(&it.value)).or(entries.last()) {
+            self.set(key, entry, Some(value));
+        }
     }
 
     fn carry(&mut self, names: &str, key: &str, read: fn(&str) -> Option<Value>) {
@@ -234,10 +249,8 @@ impl Converter<'_> {
             }
             _ => {}
         }
-        let lines: Vec<String> = directives.iter().map(|(line, _)| line.clone()).collect();
-        directives
-            .iter()
-            .for_each(|(_, entry)| self.set("directives", entry, Some(lines.clone().into())));
+        let (lines, entries): (Vec<String>, Vec<Entry>) = directives.into_iter().unzip();
+        self.set_from_all("directives", &entries, lines.into());
     }
 }
 
@@ -263,9 +276,8 @@ pub(super) fn convert(pool: Pool, file: &str) -> Settings {
     let env = Value::Table(
         pool.env.iter().map(|(name, value)| (name.clone(), value.as_str().into())).collect(),
     );
-    for (key, value) in pool.env {
-        converter.set("env", &Entry { key, value, line: pool.line }, Some(env.clone()));
-    }
+    let entries = pool.env.into_iter().map(|(key, value)| Entry { key, value, line: pool.line });
+    converter.set_from_all("env", &entries.collect::<Vec<_>>(), env);
     let mut left: Vec<String> = converter.entries.into_iter().map(|entry| entry.key).collect();
     left.sort();
     left.dedup();

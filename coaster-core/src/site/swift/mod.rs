@@ -8,7 +8,25 @@ mod tests;
 mod xml;
 
 use super::Settings;
-use crate::problem::Result;
+use crate::problem::{Problem, Result};
+
+/// Variables, long keys and settings that sites share all multiply a file's text.
+const MAX_EXPANDED: usize = 16 << 20;
+
+/// How much text a file has been expanded to.
+#[derive(Default)]
+struct Expansion(usize);
+
+impl Expansion {
+    fn add(&mut self, bytes: usize) -> Result<()> {
+        self.0 = self.0.saturating_add(bytes);
+        if self.0 > MAX_EXPANDED {
+            return Err(Problem::new("written out in full, it is larger than the limit of 16 MiB")
+                .remedy("use fewer or shorter variables and settings"));
+        }
+        Ok(())
+    }
+}
 
 /// Settings are kept as written, and a variable that has no value stays as `{name}`.
 #[derive(Clone, Default)]

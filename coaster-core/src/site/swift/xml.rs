@@ -7,19 +7,36 @@ use std::error::Error;
 use quick_xml::escape::unescape;
 use quick_xml::events::Event;
 use quick_xml::{Reader, XmlVersion};
-use regex_lite::{Captures, Regex};
 
-use super::{Entry, Pool, variable};
-use crate::problem::{Problem, Result};
+use super::{Entry, Expansion, Pool, variable};
+use crate::engine::MAX_SITES;
+use crate::problem::{At, Problem, Result};
 
 /// Variables that are set from others could otherwise double without end.
 const LONGEST_VALUE: usize = 4096;
+const MAX_DEPTH: usize = 64;
+
+/// Fills in each `{name}` that has a value.
+fn expand(text: &str, known: &HashMap<String, String>, size: &mut Expansion) -> Result<String> {
+    size.add(text.len())?;
+    let mut expanded = String::new();
+    for piece in text.trim().split_inclusive('}') {
+        let found = piece.strip_suffix('}').and_then(|piece| {
+            let (before, name) = piece.rsplit_once('{')?;
+            Some((before, known.get(name).cloned().or_else(|| variable(name))?))
+        });
+        let (before, value) = found.unwrap_or((piece, String::new()));
+        size.add(value.len())?;
+        expanded.extend([before, &value]);
+    }
+    Ok(expanded)
+}
 
 pub(super) fn pools(text: &str, file: &str) -> Result<Vec<Pool>> {
     let mut reader = Reader::from_str(text);
     let config = reader.config_mut();
     (config.expand_empty_elements, config.allow_dangling_amp) = (true, true);
-    let reference = Regex::new(r"\{([^{}]*)\}")?;
+    let mut size = Expansion::default();
     let (mut pools, mut variables) = (Vec::<Pool>::new(), HashMap::<String, String>::new());
     let mut open: Vec<(String, HashMap<String, String>, usize)> = Vec::new();
     let (mut content, mut line, mut counted) = (String::new(), 1, 0);
@@ -35,28 +52,28 @@ pub(super) fn pools(text: &str, file: &str) -> Result<Vec<Pool>> {
         let broken = |what: String, line| {
             Problem::new(what).remedy("mend the XML there").at(format_args!("{file}:{line}"))
         };
-        let expand = |text: &str| {
-            let value = |found: &Captures| {
-                variables
-                    .get(&found[1])
-                    .cloned()
-                    .or_else(|| variable(&found[1]))
-                    .unwrap_or(found[0].to_owned())
-            };
-            reference.replace_all(text.trim(), value).into_owned()
-        };
+        let mut expand =
+            |text: &str| expand(text, &variables, &mut size).at(format_args!("{file}:{line}"));
         match event.map_err(|error| broken(error.source().unwrap_or(&error).to_string(), line))? {
             Event::Start(tag) => {
+                if open.len() == MAX_DEPTH {
+                    let what = format!("nested deeper than the limit of {MAX_DEPTH}");
+                    return Err(broken(what, line));
+                }
                 let mut attributes = HashMap::new();
                 for attribute in tag.html_attributes() {
                     let attribute = attribute.map_err(|error| broken(error.to_string(), line))?;
                     let value = attribute
                         .normalized_value(XmlVersion::Implicit1_0)
                         .map_err(|error| broken(error.to_string(), line))?;
-                    attributes.insert(attribute.key.as_ref().to_lowercase(), expand(&value));
+                    attributes.insert(attribute.key.as_ref().to_lowercase(), expand(&value)?);
                 }
                 let name = tag.local_name().as_ref().to_lowercase();
                 if name == "pool" {
+                    if pools.len() > MAX_SITES {
+                        // The caller refuses so many.
+                        return Ok(pools);
+                    }
                     pools.push(Pool {
                         name: attributes.get("handle").cloned().unwrap_or_default(),
                         line,
@@ -75,7 +92,8 @@ pub(super) fn pools(text: &str, file: &str) -> Result<Vec<Pool>> {
             Event::End(_) => {
                 let Some((name, attributes, line)) = open.pop() else { continue };
                 let get = |name: &str| attributes.get(name).cloned().unwrap_or_default();
-                let value = attributes.get("value").cloned().unwrap_or_else(|| expand(&content));
+                let value =
+                    attributes.get("value").cloned().map_or_else(|| expand(&content), Ok)?;
                 let pool =
                     pools.last_mut().filter(|_| open.iter().any(|(name, ..)| name == "pool"));
                 match (name.as_str(), pool) {
