@@ -28,7 +28,10 @@ const SCRIPT_TIMEOUT: Duration = Duration::from_secs(300);
 /// Which scheduler a cluster runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
+    /// Slurm 22.05.
     Slurm,
+    /// Slurm 24.11.
+    Slurm24,
     Sge,
     /// The mock, unless `COASTER_PBSPRO_IMAGE` names another image.
     PbsPro,
@@ -37,14 +40,20 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    /// What `ci/cluster` calls it, and the name of its mock's profile.
+    /// What `ci/cluster` calls it.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Slurm => "slurm",
+            Self::Slurm24 => "slurm24",
             Self::Sge => "sge",
             Self::PbsPro => "pbspro",
             Self::Torque => "torque",
         }
+    }
+
+    /// What `--scheduler` calls it.
+    pub(crate) fn scheduler(self) -> &'static str {
+        if self == Self::Slurm24 { Self::Slurm.name() } else { self.name() }
     }
 
     fn is_pbs(self) -> bool {
@@ -117,16 +126,13 @@ impl Cluster {
 
     /// Runs a script that must succeed on `head`.
     pub(crate) fn as_root(&self, script: &str) -> String {
-        let limit = SCRIPT_TIMEOUT.as_secs().to_string();
-        checked(docker(&[
-            "exec",
-            &self.container_name("head"),
-            "timeout",
-            &limit,
-            "bash",
-            "-c",
-            script,
-        ]))
+        self.as_root_on("head", script)
+    }
+
+    /// Runs a script that must succeed on a host.
+    pub(crate) fn as_root_on(&self, host: &str, script: &str) -> String {
+        let (container, limit) = (self.container_name(host), SCRIPT_TIMEOUT.as_secs().to_string());
+        checked(docker(&["exec", &container, "timeout", &limit, "bash", "-c", script]))
     }
 
     /// Runs a `docker` command on a host's container.

@@ -9,6 +9,7 @@ mod suite;
 #[allow(dead_code)]
 #[path = "../support/mod.rs"]
 mod support;
+mod zoo;
 
 use std::path::Path;
 
