@@ -115,7 +115,7 @@ pub(super) async fn prepare(
             .map(|(site, offer)| (site, offer.as_ref().and_then(|offer| offer.as_ref().ok())));
         work.demands.check(|wants| misfit(wants, usable.clone()))?;
         // Workers that wait behind a password prompt must not be given up for lost.
-        if !in_use.is_empty() {
+        if config.sites.iter().any(|site| site.ssh.is_some() && in_use.contains(&site.name)) {
             prompts::answered().await;
         }
         ownership.fence().check()?;
@@ -251,6 +251,10 @@ impl Prepared {
         style.hides_output |= detach.is_detached;
         store.keep_overflow(style.prints());
         let (dir, since) = (store.dir().clone(), store.printouts());
+        if since > 0 && style.prints() {
+            let note = "the output of tasks that ended earlier is not printed again; `coaster output` has it";
+            let _ = news.send(News::Tell(note.to_owned()));
+        }
         let mut service = Service::new(config, gateways, inbox, store, ownership, news)?;
         detach.let_go(&dir)?;
         let reporter = Reporter::start(dir, style, since, told, service.storage(), handle.clone())?;

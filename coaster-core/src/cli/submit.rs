@@ -79,7 +79,8 @@ pub(super) async fn submit(
     let exit = followed.unwrap_or(Ok(Exit::Interrupted)).unwrap_or_else(submitted_but);
     if exit == Exit::Interrupted {
         // A question may have been cut short on the old connection.
-        let (mut run, ids) = (Run::open(run.dir).await?, Vec::from_iter(ids().map(TaskId)));
+        run.reconnect(false).await?;
+        let ids = Vec::from_iter(ids().map(TaskId));
         for some in ids.chunks(100_000).rev() {
             run.cancel_tasks(some.to_vec()).await?;
         }

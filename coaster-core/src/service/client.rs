@@ -16,7 +16,7 @@ const PAUSE: Duration = Duration::from_millis(50);
 /// A core that has ended still owns its run while a slow reader takes its output.
 const PRINTING_PATIENCE: Duration = Duration::from_secs(3);
 const DIALS: u32 = 8;
-const DIALLING_PATIENCE: Duration = Duration::from_secs(15);
+const DIALLING_PATIENCE: Duration = Duration::from_secs(45);
 
 pub(crate) const UNANSWERED: &str =
     "the service ended before it answered, and may have stored more";
@@ -25,6 +25,8 @@ pub struct Run {
     pub dir: RunDir,
     way: Way,
     waits: bool,
+    /// Tells it from a later run of the same name.
+    key: Option<String>,
 }
 
 enum Way {
@@ -34,12 +36,32 @@ enum Way {
 
 impl Run {
     pub async fn open(dir: RunDir) -> Result<Run> {
-        Ok(Run { way: Way::find(&dir, false).await?, dir, waits: false })
+        Ok(Run {
+            way: Way::find(&dir, false).await?,
+            key: dir.access().pem().ok(),
+            dir,
+            waits: false,
+        })
     }
 
     /// For a command that stays until tasks end. A crowded service may turn it away.
     pub(crate) async fn open_to_wait(dir: RunDir) -> Result<Run> {
-        Ok(Run { way: Way::find(&dir, true).await?, dir, waits: true })
+        Ok(Run {
+            way: Way::find(&dir, true).await?,
+            key: dir.access().pem().ok(),
+            dir,
+            waits: true,
+        })
+    }
+
+    pub(crate) async fn reconnect(&mut self, waits: bool) -> Result<()> {
+        let way = Way::find(&self.dir, waits).await;
+        if self.dir.access().pem().ok() != self.key {
+            return Err(Problem::new(format!("{} was deleted or replaced", self.dir)));
+        }
+        self.way = way?;
+        self.waits = waits;
+        Ok(())
     }
 
     pub(crate) fn is_live(&self) -> bool {
@@ -178,7 +200,7 @@ impl Run {
             }
             // The run may have ended under us.
             tokio::time::sleep(PAUSE).await;
-            self.way = Way::find(&self.dir, self.waits).await?;
+            self.reconnect(self.waits).await?;
         }
         Err(Problem::new(format!("the core of {} keeps breaking the connection", self.dir)))
     }

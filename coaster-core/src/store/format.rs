@@ -43,10 +43,7 @@ fn steps_to_take(db: &Connection) -> Result<&'static [Step]> {
             "the run has format {newer}, and this Coaster reads up to {FORMAT}"
         ))
         .remedy("use the release that wrote it, or a later one")),
-        _ => Err(Problem::new(
-            "not a Coaster run, or one that was stopped while it read its input",
-        )
-        .remedy("nothing has run in such a one; start it again, with the same --dir if you like")),
+        _ => Err(Problem::new("not a Coaster run")),
     }
 }
 

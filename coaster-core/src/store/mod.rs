@@ -135,7 +135,13 @@ impl Store {
             let log = log.at(dir.output_log().display())?;
             Store::new(db, dir, log).map_err(damaged)
         };
-        open().at(dir.database().display())
+        match open() {
+            Err(_) if dir.is_unstarted() => Err(Problem::new(format!(
+                "{dir} was stopped while it read its input, and nothing has run"
+            ))
+            .remedy("start it again; the same --dir can be used")),
+            opened => opened.at(dir.database().display()),
+        }
     }
 
     fn new(db: Connection, dir: &RunDir, log: File) -> Result<Store> {

@@ -108,3 +108,12 @@ fn a_cluster_with_ipv6_only_is_served() {
         coaster worker --access far --orphan-timeout 0; coaster cancel r; coaster output r --task 1"#;
     assert_eq!(sandbox.write("t", script).ok("unshare -rn bash t"), "local\nfar\n");
 }
+
+#[test]
+fn a_waiting_submitter_is_not_given_the_results_of_a_new_service_of_the_same_name() {
+    let script = "coaster serve --dir s --scheduler manual 2>/dev/null & core=$!; await 'coaster status s'
+        coaster submit --dir s --wait -- echo mine & await 'coaster status s | grep \"1 queued\"'; coaster results s >/dev/null
+        kill -STOP $!; kill -9 $core; mv s old; coaster serve --dir s -j1 --detach >/dev/null
+        coaster submit --dir s --wait -q -- echo theirs; kill -CONT $!; wait $!; echo $?; coaster stop s";
+    assert_eq!(Sandbox::new().sh(script).stdout, "3\n");
+}

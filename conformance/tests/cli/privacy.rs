@@ -39,3 +39,14 @@ fn the_key_is_in_no_script_argument_or_environment() {
         sandbox.write("t", task).on("slurm", "coaster run --scheduler slurm --dir r -- bash t");
     assert_eq!(ran.exits(0).stdout, "64\nr/access/key\n");
 }
+
+#[test]
+fn a_run_with_only_remote_sites_listens_on_loopback_only() {
+    let task = r#"port=$(grep -Po '"port":\K\d+' r/access/owner.1)
+        grep -hE ":$(printf %04X $port) 0+:0000 0A" /proc/net/tcp{,6} | grep -oP '\w+(?=:\w+ 0+:0000)'"#;
+    let remote = "--set ssh=head --set workdir=. --set remote_command=$(which coaster)";
+    let sandbox = Sandbox::new();
+    let ran =
+        sandbox.write("t", task).on("slurm", &format!("coaster run {remote} --dir r -- bash t"));
+    assert_eq!(ran.exits(0).stdout, "0100007F\n");
+}

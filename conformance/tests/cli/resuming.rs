@@ -91,3 +91,12 @@ fn output_past_the_limit_that_a_dead_core_took_with_it_is_an_error() {
     let ran = Sandbox::new().sh(script);
     assert_eq!(ran.says("the output of task 1 is cut").stdout, "3\n");
 }
+
+#[test]
+fn options_add_to_the_runs_and_a_new_site_file_replaces_them() {
+    let sandbox = Sandbox::new();
+    sandbox.write("other.toml", "[site.other]\nscheduler = 'local'\nenv.B = 'file'");
+    let script = "coaster run -j1 --scheduler local --set env.A=first -- 'echo $A $B $COASTER_ATTEMPT; false'
+        coaster resume --failed --set env.B=added --retries 1; coaster resume --failed --sites other.toml";
+    assert_eq!(sandbox.sh(script).exits(1).stdout, "first 1\nfirst added 3\nfile 5\n");
+}

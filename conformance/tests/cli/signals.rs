@@ -38,8 +38,10 @@ fn a_run_that_is_ended_while_it_reads_leaves_its_directory_usable() {
         let script = format!(
             "set -m; mkfifo in; exec 9<>in; coaster run -j1 --dir r in 9>&- & yes true | head -n 300000 >&9
             coaster run -j1 --dir r -- true; echo $?
-            kill -{signal} $!; wait $!; ls r | xargs; coaster run -j1 --dir r -- echo again"
+            kill -{signal} $!; wait $!; ls r | xargs; coaster status r; coaster run -j1 --dir r -- echo again"
         );
-        assert_eq!(Sandbox::new().ok(&script), format!("2\n{left}\nagain\n"), "{signal}");
+        let ran = Sandbox::new().sh(&script).exits(0);
+        assert_eq!(ran.stdout, format!("2\n{left}\nagain\n"), "{signal}");
+        ran.says(if left.is_empty() { "r is not a run" } else { "nothing has run" });
     }
 }

@@ -73,11 +73,11 @@ fn soak_ten_gigabytes_of_output_grow_neither_core_nor_worker() {
     assert!(kilobytes.len() == 2 && kilobytes.iter().all(|&peak| peak < 100_000), "{peaks}");
 }
 
-/// Each folder of `fixtures` was written by a release, and is never changed.
-#[test]
-fn a_run_of_format_1_opens_whole_and_goes_on() {
+/// Each folder of `fixtures` is a run of one format, and is never changed. This copies one to `r`,
+/// and sees that it is read whole and left as it was.
+fn read_fixture(format: u32) -> Sandbox {
     let sandbox = Sandbox::new();
-    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
+    let fixture = format!("{}/tests/fixtures/format-{format}", env!("CARGO_MANIFEST_DIR"));
     sandbox.ok(&format!("cp -r '{fixture}' r"));
     let (rows, expected) = (
         json_lines(&sandbox.ok("coaster results r")),
@@ -98,6 +98,28 @@ fn a_run_of_format_1_opens_whole_and_goes_on() {
     let status = &json_lines(&sandbox.ok("coaster status r --json"))[0];
     assert_eq!((&status["state"], &status["tasks"]["queued"]), (&"dead".into(), &2.into()));
     sandbox.ok(&format!("coaster report r && diff -r '{fixture}' r"));
+    sandbox
+}
+
+#[test]
+fn a_run_of_format_2_goes_on_and_its_warning_is_shown_even_when_quiet() {
+    let sandbox = read_fixture(2);
+    let warning =
+        "1 task has a warning: task 1 (=first): 1 process that it left running was killed";
+    sandbox.sh("coaster resume r --quiet").exits(1).says(warning);
+    let states: Vec<_> = json_lines(&sandbox.ok("coaster results r"))
+        .iter()
+        .map(|row| row["state"].clone())
+        .collect();
+    assert_eq!(states, ["done", "failed", "cancelled", "done", "done"]);
+    assert!(sandbox.ok("coaster results r --task 1 --format csv").ends_with("was killed\n"));
+}
+
+#[test]
+fn a_run_of_format_1_opens_whole_and_goes_on() {
+    let sandbox = read_fixture(1);
+    sandbox.on("slurm", "coaster resume r --cores 99").exits(2);
+    assert_eq!(sandbox.ok("od -An -tu1 -j63 -N1 r/run.db | xargs"), "1\n");
     let printed = sandbox.on("slurm", "coaster resume r --failed").exits(1).stdout;
     assert_eq!(sorted(&printed), ["a b", "attempt 1 in /usr with x"]);
     assert_eq!(sandbox.ok("coaster output r --task 1"), "hello é\n");
