@@ -128,8 +128,13 @@ async fn bring_back(
     let (root, entries) = (task.directory(), outputs.clone());
     let (root, draft) = blocking(move || {
         let root = root.canonicalize().map_err(about(&root))?;
-        let draft =
-            tempfile::Builder::new().prefix(".coaster-").tempdir_in(&root).map_err(about(&root))?;
+        // The files get their own modes only at the end.
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        let draft = tempfile::Builder::new()
+            .prefix(".coaster-")
+            .permissions(private)
+            .tempdir_in(&root)
+            .map_err(about(&root))?;
         for entry in &entries {
             let path = draft.path().join(as_path(&entry.path));
             let folder = path.parent().filter(|_| entry.content.is_some()).unwrap_or(&path);
