@@ -171,6 +171,7 @@ impl Store {
                     params![defaults, id],
                 )?;
             }
+            self.cache.submissions.clear();
         }
         let (mut added, mut after) = (Added::new(), 0);
         loop {

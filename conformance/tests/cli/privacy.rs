@@ -43,7 +43,7 @@ fn the_key_is_in_no_script_argument_or_environment() {
 #[test]
 fn a_run_with_only_remote_sites_listens_on_loopback_only() {
     let task = r#"port=$(grep -Po '"port":\K\d+' r/access/owner.1)
-        grep -hE ":$(printf %04X $port) 0+:0000 0A" /proc/net/tcp{,6} | grep -oP '\w+(?=:\w+ 0+:0000)'"#;
+        grep -hE ":$(printf %04X $port) 0+:0000 0A" /proc/net/tcp{,6} | grep -oP '^ *\d+: \K\w+'"#;
     let remote = "--set ssh=head --set workdir=. --set remote_command=$(which coaster)";
     let sandbox = Sandbox::new();
     let ran =
