@@ -11,6 +11,9 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 --shell /bin/bash alice
 
+# Slurm 22.05 loads PMIx by the name that only its large development package provides.
+RUN cd /usr/lib/*/pmix2/lib && ln -s libpmix.so.2 libpmix.so
+
 COPY etc/ /etc/slurm/
 COPY bin/ /usr/local/bin/
 RUN cluster-configure && cluster-database make

@@ -97,6 +97,8 @@ const SLURM: &[Case] = &[
         site.assert_four_gpus_were_used(&site.run_on_gpus("--set gpus_per_node=2"));
     }),
     ("pmix", "pmix", |site| {
+        // The site does give its steps these variables.
+        site.ok("srun env | grep ^PMIX_");
         site.greets(TWO_NODE_PILOT, "env | grep ^PMI; bash task 16");
         assert_eq!(site.peaks_by_node(), [8, 8]);
     }),
@@ -108,7 +110,11 @@ const SLURM: &[Case] = &[
         site.greets(TWO_NODE_PILOT, "srun bash task 16");
         assert_eq!(site.peaks_by_node(), [8, 8]);
     }),
-    ("here", "", here_uses_all_of_cpus_per_task),
+    ("here-one-task", "", |site| here_fills(site, "--cpus-per-task=8", &[8])),
+    ("here-eight-tasks", "", |site| here_fills(site, "--ntasks=8 --cpus-per-task=1", &[8])),
+    ("here-two-nodes", "", |site| {
+        here_fills(site, "--nodes=2 --ntasks-per-node=4 --cpus-per-task=2", &[8, 8]);
+    }),
     ("node-death", "", a_pilot_outlives_one_of_its_nodes),
 ];
 
@@ -165,27 +171,23 @@ fn a_partition_that_is_down_is_waited_out(site: &Site) {
     site.finish();
 }
 
-fn here_uses_all_of_cpus_per_task(site: &Site) {
-    let run = format!("coaster run --scheduler here --range 1-{TASKS} -- bash task 8");
-    let job = format!("sbatch --wait --quiet --cpus-per-task=8 -o out -e err --wrap '{run}'");
-    let ran =
-        site.sh(&format!("timeout {RUN_LIMIT} {job}; code=$?; cat out; cat err >&2; exit $code"));
-    assert_eq!(ran.code, 0, "{}", ran.stderr);
-    assert_hellos(&ran.stdout, TASKS);
-    assert_eq!(site.peaks_by_node(), [8]);
-    site.ok(&format!(
-        "timeout {RUN_LIMIT} sh -c 'while cluster-queue | grep -q .; do sleep 0.2; done'"
-    ));
+/// `--scheduler here` in a job of this shape must run so many tasks at once on its nodes.
+fn here_fills(site: &Site, shape: &str, at_once: &[i32]) {
+    let total: i32 = at_once.iter().sum();
+    let run = format!("coaster run --scheduler here --range 1-{TASKS} -- bash task {total}");
+    site.write("job", &format!("#!/bin/sh\ntimeout {RUN_LIMIT} {run}; echo $? >code"));
+    site.ok(&format!("sbatch --output=out --error=err {shape} job"));
+    site.finish();
+    assert_eq!(site.peaks_by_node(), at_once);
+    site.ok("while cluster-queue | grep -q .; do sleep 0.2; done");
 }
 
 fn a_pilot_outlives_one_of_its_nodes(site: &Site) {
     // The seventeenth line of the log is the test's.
     site.start(TWO_NODE_PILOT, "bash task 17");
     site.await_in_run("[ $(wc -l <log) = 16 ]");
-    site.cluster.as_root_on(
-        "node2",
-        "pkill -STOP -u alice; cluster-kill ^slurm; cluster-kill -u alice",
-    );
+    site.cluster
+        .as_root_on("node2", "pkill -STOP -u alice; cluster-kill ^slurm; cluster-kill -u alice");
     // What Slurm does by itself after five minutes of silence.
     site.cluster.as_root("scontrol update nodename=node2 state=down reason=dead");
     assert_eq!(site.ok("squeue --noheader --states=all --format=%T"), "RUNNING\n");
@@ -325,7 +327,7 @@ impl Site<'_> {
         assert_eq!(ran.code, 0, "the run ended before: {condition}\n{}", ran.stdout);
     }
 
-    /// Waits for `r`, which must succeed.
+    /// Waits for the run in the background, which must succeed.
     #[track_caller]
     fn finish(&self) {
         let greetings =
