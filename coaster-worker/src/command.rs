@@ -1,14 +1,14 @@
 //! Starting a command: directly where bash would do nothing but start it, since that halves the
 //! cost of a short task, and through bash in every other case, failures included.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::{CStr, CString, OsStr};
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 
 use bstr::ByteSlice;
-use rustix::fs::{Access, access};
+use rustix::fs::{Access, Mode, OFlags, access, open};
 use rustix::process::Pid;
 
 use crate::environment::Environment;
@@ -48,6 +48,7 @@ pub(crate) fn start(
     if let Some(words) = direct
         && let Some(program) = words.first()
         && let Some(path) = find(program, env.get(b"PATH").unwrap_or(b"/usr/bin:/bin"))
+        && is_for_the_kernel(&path)
     {
         env.set(b"_", path.to_bytes());
         match spawn(&path, &words, env, stdio) {
@@ -100,9 +101,18 @@ fn bash_has_a_say(program: &[u8], env: &Environment) -> bool {
         .any(|name| env.get(name).is_some())
 }
 
+/// Bash runs a script with no `#!` line itself. A failed start would tell of one too, but glibc
+/// before 2.24 reports that only as the child's exit code.
+fn is_for_the_kernel(path: &CStr) -> bool {
+    let mut start = [0; 4];
+    let file = open(path, OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
+    file.and_then(|file| rustix::io::read(file, &mut start)).is_ok()
+        && matches!(&start, b"\x7fELF" | [b'#', b'!', ..])
+}
+
 fn find(program: &[u8], search_path: &[u8]) -> Option<CString> {
     if program.contains(&b'/') {
-        return CString::new(program).ok();
+        return CString::new(program).ok().filter(|path| access(path, Access::EXEC_OK).is_ok());
     }
     search_path
         .split_str(":")

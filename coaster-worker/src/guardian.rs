@@ -1,15 +1,15 @@
-//! The worker's small parent. As a subreaper it inherits whatever tasks leave behind, and kills
-//! all of it when the worker ends, however it ends.
+//! The worker's small parent. As a subreaper it inherits the tasks' processes when the worker
+//! ends, however it ends, and kills them all.
 
+use std::io;
 use std::process::ExitCode;
-use std::{fs, io};
 
 use futures_util::future::select_all;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::protocol::Exit;
-use crate::sys;
+use crate::{sys, tree};
 
 /// The signals by which schedulers and people announce a pilot's end.
 pub(crate) struct EndSignals([tokio::signal::unix::Signal; 5]);
@@ -49,7 +49,8 @@ pub(crate) async fn guard(worker: Pid) -> io::Result<ExitCode> {
     let mut ending = EndSignals::new()?;
     let mut children = signal(SignalKind::child())?;
     let exit = loop {
-        if let Some((_, reaped)) = std::iter::from_fn(sys::reap).find(|(pid, _)| *pid == worker) {
+        let mut ended = std::iter::from_fn(|| sys::reap(None));
+        if let Some((_, reaped)) = ended.find(|(pid, _)| *pid == worker) {
             break reaped.exit;
         }
         tokio::select! {
@@ -67,8 +68,8 @@ pub(crate) async fn guard(worker: Pid) -> io::Result<ExitCode> {
 /// Each child's death makes its own children ours, until none is left that we may kill.
 fn kill_descendants() {
     while process::wait(WaitOptions::NOHANG).is_ok() {
-        let killed: Vec<Pid> =
-            children().filter(|&pid| process::kill_process(pid, Signal::KILL).is_ok()).collect();
+        let mut killed = tree::children(process::getpid());
+        killed.retain(|&pid| process::kill_process(pid, Signal::KILL).is_ok());
         if killed.is_empty() {
             return;
         }
@@ -77,13 +78,4 @@ fn kill_descendants() {
             let _ = process::waitpid(Some(pid), WaitOptions::empty());
         }
     }
-}
-
-fn children() -> impl Iterator<Item = Pid> {
-    let parent_line = format!("\nPPid:\t{}\n", std::process::id());
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let status = fs::read(entry.path().join("status")).ok()?;
-        String::from_utf8_lossy(&status).contains(&parent_line).then_some(pid)
-    })
 }

@@ -5,11 +5,15 @@
 
 pub mod access;
 mod attempt;
+mod capture;
 mod command;
+mod declared;
 pub mod dial;
-mod environment;
+pub mod environment;
+mod family;
 pub mod files;
 mod guardian;
+mod lifeline;
 pub mod link;
 mod options;
 mod outbox;
@@ -19,7 +23,9 @@ mod runner;
 mod session;
 mod staging;
 mod sys;
+mod tree;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -33,7 +39,7 @@ pub fn main() -> ExitCode {
 /// Serves a core until it dismisses the worker, the pilot ends, or the core stays away too long.
 /// It must be called before any thread is started.
 pub fn run(options: Options) -> ExitCode {
-    // Made only if files are staged, and named now so that the guardian can remove it.
+    // Made only at need, and named now so that the guardian can remove it.
     let scratch = std::env::temp_dir().join(format!("coaster-{:016x}", fastrand::u64(..)));
     let outcome = guardian::split_off(options.detach).and_then(|child| {
         let runtime = tokio::runtime::Builder::new_current_thread()
@@ -52,7 +58,21 @@ pub fn run(options: Options) -> ExitCode {
         }
     });
     outcome.unwrap_or_else(|error| {
-        eprintln!("coaster worker on {}: {error}", access::host_name());
+        log(error);
         ExitCode::FAILURE
     })
+}
+
+/// Writes to the pilot's log, whose disk may be full.
+fn log(message: impl std::fmt::Display) {
+    let line = format!("coaster worker on {}: {message}\n", access::host_name());
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// Waits for ever if there is no such time.
+async fn until(time: Option<tokio::time::Instant>) {
+    match time {
+        Some(time) => tokio::time::sleep_until(time).await,
+        None => std::future::pending().await,
+    }
 }

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use crate::access::host_name;
+use crate::environment::Gpus;
 use crate::protocol::Grant;
 use crate::sys;
 
@@ -46,6 +48,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub(crate) fn node_name(&self) -> String {
+        self.node.clone().unwrap_or_else(host_name)
+    }
+
     pub(crate) fn grant(&self) -> Grant {
         let system = rustix::system::sysinfo();
         let affinity = rustix::thread::sched_getaffinity(None).map_or(1, |mask| mask.count());
@@ -54,7 +60,7 @@ impl Options {
             memory: self.memory.map(|mebibytes| mebibytes.saturating_mul(1 << 20)),
             gpus: self.gpus,
             pilot_cores: self.pilot_cores,
-            visible_gpus: visible_gpus().map(|gpus| gpus.len() as u32),
+            visible_gpus: Gpus::granted(&self.node_name()).count(),
             affinity,
             machine_cores: sys::online_cores(),
             machine_memory: system.totalram * u64::from(system.mem_unit),
@@ -64,11 +70,6 @@ impl Options {
     pub(crate) fn time_left(&self) -> Option<Duration> {
         Some(Duration::from_secs(self.deadline?).saturating_sub(unix_time()))
     }
-}
-
-pub(crate) fn visible_gpus() -> Option<Vec<String>> {
-    let list = std::env::var("CUDA_VISIBLE_DEVICES").ok().filter(|list| !list.is_empty())?;
-    Some(list.split(',').map(str::to_owned).collect())
 }
 
 pub(crate) fn unix_time() -> Duration {

@@ -121,7 +121,19 @@ pub struct SiteEnv {
     pub site: Variables,
     /// Those of all the run's cores, which a pilot may have inherited and submitters need not share.
     pub core: Variables,
-    pub has_setup: bool,
+    pub job: Job,
+    pub is_oversubscribed: bool,
+}
+
+/// Whose job a worker runs in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Job {
+    /// Nobody's that we know of: it shares the user's own machine.
+    #[default]
+    None,
+    /// One that the user started, so its array and its directory are the user's too.
+    Users,
+    Pilot,
 }
 
 /// What all tasks of one submission share.
@@ -167,6 +179,8 @@ pub enum ToWorker {
         env: Arc<SiteEnv>,
         /// Present where declared files are copied.
         cache_size: Option<u64>,
+        /// How long a task's other processes may outlast its first.
+        background_timeout: Duration,
     },
     /// Applies to the assignments that follow.
     Context(Arc<Context>),
@@ -211,7 +225,7 @@ pub struct Grant {
     pub gpus: Option<u32>,
     /// On all the pilot's nodes together.
     pub pilot_cores: Option<u32>,
-    /// Named in `CUDA_VISIBLE_DEVICES`.
+    /// Named as the job's own, as in `CUDA_VISIBLE_DEVICES`.
     pub visible_gpus: Option<u32>,
     pub affinity: u32,
     pub machine_cores: u32,
@@ -281,6 +295,8 @@ pub enum Trouble {
     Killed,
     /// The pilot ended under it.
     CutOff,
+    /// Its inputs did not fit the node's disk.
+    NoRoom(String),
     Other(String),
 }
 

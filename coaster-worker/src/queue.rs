@@ -24,9 +24,26 @@ pub(crate) enum Stage {
     /// The core has yet to list its inputs.
     Unlisted,
     Listed(Vec<Entry>),
-    Preparing(u64, AbortOnDropHandle<Result<TempDir>>),
+    Preparing(u64, AbortOnDropHandle<Result<Option<TempDir>>>),
     /// With its private directory, if it has one.
     Ready(Result<Option<TempDir>>),
+}
+
+impl Stage {
+    /// `size` is what `work` puts on the node's disk.
+    pub(crate) fn preparing(
+        size: u64,
+        changed: &Rc<Notify>,
+        work: impl Future<Output = Result<Option<TempDir>>> + 'static,
+    ) -> Stage {
+        let changed = changed.clone();
+        let work = tokio::task::spawn_local(async move {
+            let directory = work.await;
+            changed.notify_one();
+            directory
+        });
+        Stage::Preparing(size, AbortOnDropHandle::new(work))
+    }
 }
 
 #[derive(Default)]
@@ -41,7 +58,8 @@ impl Queue {
             task.assignment.attempt == attempt && matches!(task.stage, Stage::Unlisted)
         };
         if let Some(task) = self.tasks.iter_mut().rev().find(is_it) {
-            task.stage = inputs.map_or_else(|why| Stage::Ready(Err(why)), Stage::Listed);
+            task.stage =
+                inputs.map_or_else(|why| Stage::Ready(Err(format!("input {why}"))), Stage::Listed);
             self.has_listed = true;
         }
     }
@@ -68,14 +86,12 @@ impl Queue {
                         .iter()
                         .flat_map(|files| files.outputs.clone())
                         .collect();
-                    let (staging, changed) = (staging.clone(), changed.clone());
-                    let work = tokio::task::spawn_local(async move {
+                    let staging = staging.clone();
+                    *stage = Stage::preparing(size, changed, async move {
                         let directory = staging.prepare(inputs, outputs).await;
-                        changed.notify_one();
-                        directory
+                        directory.map(Some).map_err(|why| format!("input {why}"))
                     });
-                    (*stage, bytes) =
-                        (Stage::Preparing(size, AbortOnDropHandle::new(work)), bytes + size);
+                    bytes += size;
                 }
                 Stage::Unlisted | Stage::Ready(_) => {}
             }
@@ -101,7 +117,7 @@ impl Queue {
         let Waiting { assignment, base, stage } = self.tasks.remove(place)?;
         let directory = match stage {
             Stage::Preparing(_, work) => match tokio::task::unconstrained(work).now_or_never() {
-                Some(Ok(directory)) => directory.map(Some),
+                Some(Ok(directory)) => directory,
                 _ => Err("its preparation was cut short".to_owned()),
             },
             Stage::Ready(directory) => directory,

@@ -1,10 +1,10 @@
 //! The node's slots: starts assignments in their order as room appears, and reports their ends.
 
-use std::cell::{OnceCell, RefCell};
-use std::path::{Path, PathBuf};
-
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,25 +12,27 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rustc_hash::FxHashMap;
-use rustix::process::{self, Pid, Resource, Signal};
+use rustix::process::{self, Resource};
 use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, oneshot};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use crate::attempt::{self, Process, until};
+use crate::attempt::{self, Process};
 use crate::command::is_shortage;
-use crate::environment::Base;
+use crate::declared::{self, LATENESS, Versions};
+use crate::environment::{Base, Gpus, Node, Seat};
+use crate::family::Families;
 use crate::files::{self, Entry, Fetcher, as_path, total_size};
-use crate::options::{unix_time, visible_gpus};
+use crate::lifeline::Lifeline;
+use crate::options::unix_time;
 use crate::outbox::Outbox;
 use crate::protocol::{
-    Assignment, AttemptId, Context, FromWorker, KILL_GRACE, Outcome, Program, Report, SiteEnv,
-    Size, TaskId, Trouble,
+    Assignment, AttemptId, Context, FromWorker, Outcome, Report, SiteEnv, Size, TaskId, Trouble,
 };
 use crate::queue::{Queue, Stage, Waiting};
-use crate::staging::{Staging, check_present};
-use crate::sys::{self, Reaped};
+use crate::staging::{Staging, is_about_room};
+use crate::until;
 
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(100);
 
@@ -44,9 +46,10 @@ pub(crate) struct Runner {
     slots: RefCell<Slots>,
     changed: Rc<Notify>,
     pub(crate) outbox: Rc<Outbox>,
-    /// Where the worker started.
-    home: PathBuf,
-    scratch: PathBuf,
+    node: Rc<Node>,
+    families: RefCell<Families>,
+    /// How long an input that is missing is looked for. Each search in vain halves it.
+    patience: Rc<Cell<Duration>>,
     pub(crate) staging: OnceCell<Rc<Staging>>,
 }
 
@@ -59,26 +62,26 @@ struct Slots {
     waiting: Queue,
     /// Results go out at once when this few wait, so that the core refills in time.
     low_water: usize,
-    running: FxHashMap<Pid, Running>,
-    free_gpus: Vec<String>,
+    /// By slot number.
+    running: FxHashMap<usize, Running>,
+    free_slots: BTreeSet<usize>,
+    /// Places among the node's GPUs.
+    free_gpus: Vec<usize>,
+    lifelines: FxHashMap<usize, Lifeline>,
+    has_files_for_lifelines: bool,
+    background_timeout: Duration,
     short_since: Option<Instant>,
     is_closed: bool,
 }
 
 struct Running {
-    attempt: AttemptId,
-    size: Size,
-    gpus: Vec<String>,
-    reaped: Option<oneshot::Sender<Reaped>>,
+    assignment: Assignment,
+    seat: Seat,
     stop: Option<oneshot::Sender<Trouble>>,
-    files: Option<Declared>,
-}
-
-/// A running task's files, and where they are.
-struct Declared {
-    program: Arc<Program>,
-    directory: PathBuf,
+    /// Its directory, where its files are copied.
     private: Option<TempDir>,
+    /// Its outputs as they were before it, where they are not.
+    outputs: Option<Versions>,
 }
 
 impl Running {
@@ -87,19 +90,21 @@ impl Running {
     }
 }
 
-type Started = (Process, oneshot::Receiver<Reaped>, oneshot::Receiver<Trouble>);
+type Started = (usize, Process, oneshot::Receiver<Trouble>);
 
 impl Runner {
-    pub(crate) fn new(scratch: &Path) -> Runner {
+    pub(crate) fn new(name: String, scratch: &Path) -> io::Result<Runner> {
         let home = std::env::current_dir().unwrap_or_default();
-        Runner {
+        let gpus = Gpus::granted(&name);
+        Ok(Runner {
             slots: RefCell::default(),
             changed: Rc::default(),
             outbox: Rc::default(),
-            home,
-            scratch: scratch.to_owned(),
+            node: Rc::new(Node { name, home, scratch: scratch.to_owned(), gpus }),
+            families: RefCell::new(Families::new()?),
+            patience: Rc::new(Cell::new(LATENESS)),
             staging: OnceCell::new(),
-        }
+        })
     }
 
     pub(crate) fn configure(
@@ -107,6 +112,7 @@ impl Runner {
         capacity: Size,
         site_env: Arc<SiteEnv>,
         cache_size: Option<u64>,
+        background_timeout: Duration,
     ) -> io::Result<()> {
         if let Some(staging) = self.staging.get() {
             staging.fetcher.ask_again(());
@@ -114,22 +120,23 @@ impl Runner {
             let outbox = self.outbox.clone();
             let fetcher =
                 Fetcher::new(move |(), transfer| outbox.say(&FromWorker::Transfer(transfer)));
-            let _ = self.staging.set(Rc::new(Staging::new(&self.scratch, limit, fetcher)?));
+            let _ = self.staging.set(Rc::new(Staging::new(&self.node.scratch, limit, fetcher)?));
         }
         let mut slots = self.slots.borrow_mut();
-        let granted = visible_gpus()
-            .unwrap_or_else(|| (0..capacity.gpus).map(|index| index.to_string()).collect());
-        let is_free = |gpu: &String| !slots.running.values().any(|task| task.gpus.contains(gpu));
-        slots.free_gpus =
-            granted.into_iter().take(capacity.gpus as usize).filter(is_free).collect();
-        (slots.capacity, slots.site_env) = (capacity, Arc::unwrap_or_clone(site_env));
-        allow_open_files(2 * u64::from(capacity.slots) + 512);
+        let is_free =
+            |gpu: &usize| !slots.running.values().any(|task| task.seat.gpus.contains(gpu));
+        slots.free_gpus = (0..capacity.gpus as usize).filter(is_free).collect();
+        slots.capacity = capacity;
+        slots.site_env = Arc::unwrap_or_clone(site_env);
+        slots.background_timeout = background_timeout;
+        // Two pipes for each task, and both ends of a lifeline.
+        slots.has_files_for_lifelines = allow_open_files(4 * u64::from(capacity.slots) + 512);
         Ok(())
     }
 
     pub(crate) fn enter(&self, context: &Context) {
         let mut slots = self.slots.borrow_mut();
-        slots.base = Some(Rc::new(Base::new(context, &slots.site_env, &self.home)));
+        slots.base = Some(Rc::new(Base::new(context, &slots.site_env, &self.node, slots.capacity)));
     }
 
     pub(crate) fn assign(&self, assignment: Assignment) {
@@ -165,15 +172,17 @@ impl Runner {
 
     pub(crate) fn kill(&self, task: TaskId) {
         let mut slots = self.slots.borrow_mut();
-        let found = slots.running.values_mut().find(|running| running.attempt.task == task);
-        found.into_iter().for_each(|running| running.stop(Trouble::Killed));
+        let is_it = |running: &&mut Running| running.assignment.attempt.task == task;
+        if let Some(running) = slots.running.values_mut().find(is_it) {
+            running.stop(Trouble::Killed);
+        }
     }
 
     /// Drops the tasks that have not started, which the core will place anew, and lists the rest.
     pub(crate) fn keep_only_running(&self) -> Vec<AttemptId> {
         let mut slots = self.slots.borrow_mut();
         slots.waiting.tasks.clear();
-        slots.running.values().map(|running| running.attempt).collect()
+        slots.running.values().map(|running| running.assignment.attempt).collect()
     }
 
     /// Cuts every task off, after which [`Runner::run`] returns.
@@ -191,15 +200,14 @@ impl Runner {
         let null = File::open("/dev/null")?;
         let mut children = signal(SignalKind::child())?;
         let mut attempts = FuturesUnordered::new();
-        let mut sweeps = FuturesUnordered::new();
         loop {
             let mut starts = 0;
             while starts < STARTS_IN_A_ROW
-                && let Some((process, reaped, stop)) = self.start_next(&null)
+                && let Some((slot, process, stop)) = self.start_next(&null)
             {
-                let pid = process.pid;
-                attempts
-                    .push(async move { (pid, process.attend(reaped, stop, &self.outbox).await) });
+                let patience = self.slots.borrow().background_timeout;
+                let end = process.attend(stop, patience, &self.families, &self.outbox);
+                attempts.push(async move { (slot, end.await) });
                 starts += 1;
             }
             let (is_closed, is_short) = {
@@ -211,14 +219,8 @@ impl Runner {
             }
             tokio::select! {
                 biased;
-                _ = children.recv() => self.reap(),
-                Some((pid, outcome)) = attempts.next() => {
-                    self.finish(pid, outcome);
-                    if process::kill_process_group(pid, Signal::TERM).is_ok() {
-                        sweeps.push(sweep(pid));
-                    }
-                }
-                Some(()) = sweeps.next() => {}
+                _ = children.recv() => self.families.borrow_mut().reap(),
+                Some((slot, outcome)) = attempts.next() => self.finish(slot, outcome),
                 () = self.changed.notified() => {}
                 () = self.outbox.room(), if !self.outbox.has_room() => {}
                 () = tokio::task::yield_now(), if starts == STARTS_IN_A_ROW => {}
@@ -240,135 +242,136 @@ impl Runner {
             }
             let (assignment, base, private) =
                 self.outbox.has_room().then(|| slots.waiting.pop(room))??;
-            let program = &assignment.program;
-            let mut directory = base.directory.clone();
-            directory.extend(program.cwd.iter().map(|cwd| as_path(cwd)));
-            let private = private.map_err(|why| format!("input {why}")).and_then(|private| {
-                match (&private, &program.files) {
-                    (Some(private), _) => directory = private.path().to_owned(),
-                    (None, Some(files)) => check_present(&directory, files, false)?,
-                    (None, None) => {}
-                }
-                Ok(private)
-            });
             let private = match private {
                 Ok(private) => private,
                 Err(why) => {
-                    self.refuse(assignment.attempt, why);
+                    let trouble =
+                        if is_about_room(&why) { Trouble::NoRoom } else { Trouble::Other };
+                    self.refuse(assignment.attempt, trouble(why));
                     continue;
                 }
             };
-            let gpu_count = (assignment.size.gpus as usize).min(slots.free_gpus.len());
-            let visible = (slots.capacity.gpus > 0).then(|| slots.free_gpus[..gpu_count].join(","));
-            let error = match attempt::start(&assignment, &base, &directory, visible, null) {
+            let seat = slots.next_seat(&assignment, &base, private.as_ref());
+            let program = &assignment.program;
+            if private.is_none() && declared::check_inputs(&seat.directory, program).is_err() {
+                let stage = self.look_again(&assignment, seat);
+                slots.waiting.tasks.push_front(Waiting { assignment, base, stage });
+                continue;
+            }
+            let shared = program.files.as_ref().filter(|_| private.is_none());
+            let outputs = shared.map(|files| Versions::of(&seat.directory, &files.outputs));
+            let families = &mut self.families.borrow_mut();
+            let error = match attempt::start(&assignment, &base, &seat, null, families) {
                 Ok(process) => {
-                    let (reaped, stop) = (oneshot::channel(), oneshot::channel());
-                    let running = Running {
-                        attempt: assignment.attempt,
-                        size: assignment.size,
-                        gpus: slots.free_gpus.drain(..gpu_count).collect(),
-                        reaped: Some(reaped.0),
-                        stop: Some(stop.0),
-                        files: program.files.as_ref().map(|_| Declared {
-                            program: program.clone(),
-                            directory,
-                            private,
-                        }),
-                    };
-                    slots.running.insert(process.pid, running);
-                    slots.used = slots.used.plus(assignment.size);
-                    slots.short_since = None;
-                    return Some((process, reaped.1, stop.1));
+                    let (slot, (stop, stopped)) = (seat.slot, oneshot::channel());
+                    let running = Running { assignment, seat, stop: Some(stop), private, outputs };
+                    slots.occupy(running, &process);
+                    return Some((slot, process, stopped));
                 }
                 Err(error) => error,
             };
             if is_shortage(&error) {
                 let since = slots.short_since.get_or_insert_with(Instant::now);
                 if !slots.running.is_empty() || since.elapsed() < SHORTAGE_LIMIT {
-                    slots.waiting.tasks.push_front(Waiting {
-                        assignment,
-                        base,
-                        stage: Stage::Ready(Ok(private)),
-                    });
+                    let stage = Stage::Ready(Ok(private));
+                    slots.waiting.tasks.push_front(Waiting { assignment, base, stage });
                     return None;
                 }
             }
             slots.short_since = None;
-            self.refuse(assignment.attempt, format!("could not start: {error}"));
+            self.refuse(assignment.attempt, Trouble::Other(format!("could not start: {error}")));
         }
     }
 
-    fn refuse(&self, attempt: AttemptId, why: String) {
-        let outcome = Outcome {
-            trouble: Some(Trouble::Other(why)),
-            started: unix_time(),
-            ..Outcome::default()
-        };
+    /// Keeps the task's room while its inputs may yet appear.
+    fn look_again(&self, assignment: &Assignment, seat: Seat) -> Stage {
+        let (program, patience) = (assignment.program.clone(), self.patience.clone());
+        Stage::preparing(0, &self.changed, async move {
+            let waited = patience.get();
+            let found = declared::await_inputs(seat.directory, &program, waited).await;
+            patience.set(if found.is_ok() { LATENESS } else { (waited / 2).max(LATENESS / 10) });
+            found.map(|()| None)
+        })
+    }
+
+    fn refuse(&self, attempt: AttemptId, trouble: Trouble) {
+        let outcome =
+            Outcome { trouble: Some(trouble), started: unix_time(), ..Outcome::default() };
         self.outbox.report(Report::Finished(attempt, outcome));
         self.outbox.hurry.notify_one();
     }
 
-    fn reap(&self) {
+    fn finish(&self, slot: usize, mut outcome: Outcome) {
         let mut slots = self.slots.borrow_mut();
-        while let Some((pid, reaped)) = sys::reap() {
-            let sender = slots.running.get_mut(&pid).and_then(|running| running.reaped.take());
-            sender.map(|sender| sender.send(reaped));
+        let Some(running) = slots.running.remove(&slot) else { return };
+        slots.used = slots.used.minus(running.assignment.size);
+        slots.free_slots.insert(slot);
+        slots.free_gpus.extend(&running.seat.gpus);
+        if outcome.succeeded()
+            && let Err(why) = self.collect(&running, &mut outcome)
+        {
+            outcome.trouble = Some(Trouble::Other(why));
         }
-    }
-
-    fn finish(&self, pid: Pid, mut outcome: Outcome) {
-        let mut slots = self.slots.borrow_mut();
-        let Some(running) = slots.running.remove(&pid) else { return };
-        slots.used = slots.used.minus(running.size);
-        slots.free_gpus.extend(running.gpus);
-        let kept = running
-            .files
-            .filter(|_| outcome.succeeded())
-            .and_then(|files| self.collect(files, &mut outcome));
         if slots.waiting.tasks.len() <= slots.low_water || !outcome.succeeded() {
             // Once per refill is enough, until the slots are about to run dry.
             slots.low_water = 0;
             self.outbox.hurry.notify_one();
         }
-        self.outbox.report_keeping(Report::Finished(running.attempt, outcome), kept);
+        let kept = running.private.filter(|_| !outcome.outputs.is_empty());
+        let kept = kept.zip(Some(total_size(&outcome.outputs)));
+        self.outbox.report_keeping(Report::Finished(running.assignment.attempt, outcome), kept);
     }
 
-    /// Lists or checks the outputs. Returns the directory to keep, and their size.
-    fn collect(&self, declared: Declared, outcome: &mut Outcome) -> Option<(TempDir, u64)> {
-        let (Declared { program, directory, private }, staging) = (declared, self.staging.get());
-        let files = program.files.as_ref()?;
-        let outputs = match staging {
-            Some(staging) => staging
-                .shelf
-                .list(&directory, &files.outputs)
-                .map_err(|why| format!("output {why}")),
-            None => check_present(&directory, files, true).map(|()| Vec::new()),
-        };
-        match outputs {
-            Ok(outputs) => outcome.outputs = outputs,
-            Err(why) => outcome.trouble = Some(Trouble::Other(why)),
+    /// Lists the outputs where they are copied, and checks them where they are not.
+    fn collect(&self, running: &Running, outcome: &mut Outcome) -> files::Result<()> {
+        let (program, directory) = (&running.assignment.program, &running.seat.directory);
+        let Some(files) = &program.files else { return Ok(()) };
+        if let Some(before) = &running.outputs {
+            declared::check_present(directory, "output", &files.outputs)?;
+            outcome.warning = outcome.warning.take().or_else(|| before.doubt(directory, program));
+        } else if let Some(staging) = self.staging.get() {
+            let listed = staging.shelf.list(directory, &files.outputs);
+            outcome.outputs = listed.map_err(|why| format!("output {why}"))?;
         }
-        private.filter(|_| !outcome.outputs.is_empty()).zip(Some(total_size(&outcome.outputs)))
+        Ok(())
     }
 }
 
-/// Kills a group that outlasts its TERM. Watching it keeps the KILL from a reused id.
-async fn sweep(group: Pid) {
-    let deadline = Instant::now() + KILL_GRACE;
-    while process::test_kill_process_group(group).is_ok() {
-        if Instant::now() >= deadline {
-            let _ = process::kill_process_group(group, Signal::KILL);
-            return;
+impl Slots {
+    /// What the task would get if it started now.
+    fn next_seat(&self, assignment: &Assignment, base: &Base, private: Option<&TempDir>) -> Seat {
+        let mut directory = base.directory.clone();
+        directory.extend(assignment.program.cwd.iter().map(|cwd| as_path(cwd)));
+        Seat {
+            slot: self.free_slots.first().copied().unwrap_or(self.running.len() + 1),
+            gpus: self.free_gpus.iter().copied().take(assignment.size.gpus as usize).collect(),
+            directory: private.map_or(directory, |private| private.path().to_owned()),
+            is_private: private.is_some(),
         }
-        sleep(Duration::from_millis(100)).await;
+    }
+
+    fn occupy(&mut self, running: Running, process: &Process) {
+        let slot = running.seat.slot;
+        self.free_slots.remove(&slot);
+        self.free_gpus.drain(..running.seat.gpus.len());
+        self.used = self.used.plus(running.assignment.size);
+        self.short_since = None;
+        self.running.insert(slot, running);
+        if self.has_files_for_lifelines && !self.lifelines.contains_key(&slot) {
+            self.lifelines.extend(Lifeline::new().map(|lifeline| (slot, lifeline)));
+        }
+        if let Some(lifeline) = self.lifelines.get(&slot) {
+            lifeline.tie(process.family.root);
+        }
     }
 }
 
-/// Tasks inherit the limit, so it is raised only as far as needed.
-fn allow_open_files(needed: u64) {
+/// Tasks inherit the limit, so it is raised only as far as needed. Returns whether it is enough.
+fn allow_open_files(needed: u64) -> bool {
     let mut limit = process::getrlimit(Resource::Nofile);
     if limit.current.is_some_and(|current| current < needed) {
         limit.current = Some(limit.maximum.map_or(needed, |maximum| maximum.min(needed)));
         let _ = process::setrlimit(Resource::Nofile, limit);
     }
+    limit.current.is_none_or(|current| current >= needed)
 }

@@ -10,9 +10,7 @@ use tokio::io::AsyncWrite;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::Options;
-use crate::access::{Access, OwnerState, host_name};
-use crate::attempt::until;
+use crate::access::{Access, OwnerState};
 use crate::dial::dial;
 use crate::files::Transfer;
 use crate::guardian::EndSignals;
@@ -22,6 +20,7 @@ use crate::protocol::{
     FromWorker, Hello, KILL_GRACE, LINGER, PilotId, SILENCE, ToWorker, WorkerId,
 };
 use crate::runner::Runner;
+use crate::{Options, log, until};
 
 /// New files can be slow to show on another NFS client; a wrong network never mends.
 const FIRST_CONTACT: Duration = Duration::from_secs(15);
@@ -29,7 +28,7 @@ const FIRST_CONTACT: Duration = Duration::from_secs(15);
 pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
     let mut ending = EndSignals::new()?;
 
-    let runner = Runner::new(scratch);
+    let runner = Runner::new(options.node_name(), scratch)?;
     let session = Session {
         options,
         // Starting a task changes the current directory.
@@ -44,13 +43,15 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
     let (tasks, talk) = (runner.run(), session.stay_in_touch());
     tokio::pin!(tasks, talk);
     tokio::select! {
+        // A task may answer the same signal by exiting 0, with its work cut short.
+        biased;
+        () = ending.next() => {}
         failure = &mut tasks => return failure,
         parting = &mut talk => {
             runner.close();
             return tasks.await.and(parting);
         }
         () = session.dismissed.notified() => {}
-        () = ending.next() => {}
         () = until(deadline) => {}
     }
     session.is_leaving.set(true);
@@ -93,7 +94,7 @@ impl Session<'_> {
                     Err(_) if self.is_leaving.get() => return Ok(()),
                     Err(error) if error.kind() == io::ErrorKind::Unsupported => return Err(error),
                     Err(error) => {
-                        eprintln!("coaster worker: lost the core: {error}");
+                        log(format_args!("lost the core: {error}"));
                         (patience, is_orphan) = (orphan_timeout, true);
                         (idle_since, pause) = (Instant::now(), Duration::ZERO);
                         error
@@ -111,7 +112,7 @@ impl Session<'_> {
                 if is_orphan || !is_dead || orphan_timeout <= patience {
                     return Err(error);
                 }
-                eprintln!("coaster worker: waiting for the run to be resumed: {error}");
+                log(format_args!("waiting for the run to be resumed: {error}"));
                 (patience, is_orphan) = (orphan_timeout, true);
             }
             let jitter = Duration::from_millis(fastrand::u64(20..100));
@@ -167,7 +168,7 @@ impl Session<'_> {
         Hello {
             worker: self.id,
             pilot: self.options.pilot.map(PilotId),
-            node: self.options.node.clone().unwrap_or_else(host_name),
+            node: self.options.node_name(),
             is_node_named: self.options.node.is_some(),
             site: self.options.site.clone(),
             grant: self.options.grant(),
@@ -180,14 +181,14 @@ impl Session<'_> {
     fn obey(&self, message: ToWorker) -> io::Result<()> {
         let (runner, outbox) = (self.runner, &self.runner.outbox);
         match message {
-            ToWorker::Welcome { capacity, env, cache_size } => {
+            ToWorker::Welcome { capacity, env, cache_size, background_timeout } => {
                 let unfit = |error| {
                     io::Error::new(
                         io::ErrorKind::Unsupported,
                         format!("cannot stage files: {error}"),
                     )
                 };
-                runner.configure(capacity, env, cache_size).map_err(unfit)?;
+                runner.configure(capacity, env, cache_size, background_timeout).map_err(unfit)?;
             }
             ToWorker::Inputs(attempt, inputs) => runner.list_inputs(attempt, inputs),
             ToWorker::Transfer(transfer) => self.transfer(transfer),

@@ -12,7 +12,6 @@ use tempfile::TempDir;
 
 use crate::access::at;
 use crate::files::{Cache, Entry, Fetcher, Result, Shelf, about, as_path, blocking, stays_inside};
-use crate::protocol::Files;
 
 /// A smaller file is always copied, since programs such as gzip refuse one that has other links.
 const WORTH_A_LINK: u64 = 64 << 20;
@@ -27,7 +26,8 @@ pub(crate) struct Staging {
 
 impl Staging {
     pub(crate) fn new(folder: &Path, limit: u64, fetcher: Fetcher<()>) -> io::Result<Staging> {
-        DirBuilder::new().mode(0o700).create(folder).map_err(|error| at(folder, &error))?;
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+        made.map_err(|error| at(folder, &error))?;
         let fetcher = Rc::new(fetcher);
         let cache = Cache::new(folder.to_owned(), limit, fetcher.clone());
         Ok(Staging { folder: folder.to_owned(), cache, limit, fetcher, shelf: Shelf::new()? })
@@ -86,15 +86,8 @@ fn place(source: Option<PathBuf>, to: &Path, entry: &Entry) -> io::Result<()> {
     fs::set_permissions(to, Permissions::from_mode(mode))
 }
 
-/// Where nothing is copied, the declared files must simply be there.
-pub(crate) fn check_present(directory: &Path, files: &Files, is_finished: bool) -> Result<()> {
-    let (kind, paths) =
-        if is_finished { ("output", &files.outputs) } else { ("input", &files.inputs) };
-    paths.iter().try_for_each(|path| {
-        directory
-            .join(as_path(path))
-            .metadata()
-            .map(drop)
-            .map_err(|error| format!("{kind} {path}: {error}"))
-    })
+/// Whether a copy failed for want of space. Such errors cross links as text.
+pub(crate) fn is_about_room(error: &str) -> bool {
+    let codes = [libc::ENOSPC, libc::EDQUOT, libc::EFBIG];
+    codes.iter().any(|&code| error.ends_with(&io::Error::from_raw_os_error(code).to_string()))
 }

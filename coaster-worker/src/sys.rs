@@ -71,13 +71,23 @@ pub(crate) struct Reaped {
     pub(crate) max_rss: u64,
 }
 
-/// Collects one child that has ended, without waiting.
-pub(crate) fn reap() -> Option<(Pid, Reaped)> {
-    let mut status = 0;
+/// A child that has ended, which is left to be collected.
+pub(crate) fn next_ended() -> Option<Pid> {
+    // SAFETY: siginfo_t is plain integers, and its pid stays zero if no child has ended.
+    Pid::from_raw(unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        libc::waitid(libc::P_ALL, 0, &mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
+        info.si_pid()
+    })
+}
+
+/// Collects this child or any, if it has ended.
+pub(crate) fn reap(child: Option<Pid>) -> Option<(Pid, Reaped)> {
+    let (child, mut status) = (child.map_or(-1, |pid| pid.as_raw_nonzero().get()), 0);
     // SAFETY: rusage is plain integers, and both pointers are to live locals.
     let (pid, usage) = unsafe {
         let mut usage: libc::rusage = std::mem::zeroed();
-        (libc::wait4(-1, &mut status, libc::WNOHANG, &mut usage), usage)
+        (libc::wait4(child, &mut status, libc::WNOHANG, &mut usage), usage)
     };
     let pid = Pid::from_raw(pid.max(0))?;
     let exit = if libc::WIFSIGNALED(status) {
@@ -88,6 +98,22 @@ pub(crate) fn reap() -> Option<(Pid, Reaped)> {
     let time = |t: libc::timeval| Duration::new(t.tv_sec as u64, t.tv_usec as u32 * 1000);
     let cpu = time(usage.ru_utime) + time(usage.ru_stime);
     Some((pid, Reaped { exit, cpu, max_rss: usage.ru_maxrss as u64 * 1024 }))
+}
+
+/// Makes the kernel send KILL to the file's owner when it can be read or written, or loses its peer.
+pub(crate) fn kill_owner_on_news(file: BorrowedFd) -> io::Result<()> {
+    const F_SETSIG: libc::c_int = 10;
+    // SAFETY: these commands take integers, and the file is open.
+    let has_failed = unsafe {
+        libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGKILL) < 0
+            || libc::fcntl(file.as_raw_fd(), libc::F_SETFL, libc::O_ASYNC) < 0
+    };
+    if has_failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+pub(crate) fn set_owning_group(file: BorrowedFd, group: Pid) {
+    // SAFETY: the command takes an integer, and the file is open.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETOWN, -group.as_raw_nonzero().get()) };
 }
 
 pub(crate) fn online_cores() -> u32 {

@@ -91,7 +91,7 @@ fn parsers(criterion: &mut Criterion) {
         [("slurm", "sbatch"), ("pbspro", "qsub"), ("torque", "qsub"), ("sge", "qsub")]
     {
         let (site, mut replies) = (site(name), Replies::default());
-        let poll = Poll { jobs: Vec::new(), wants_names: true };
+        let poll = Poll { wants_names: true, ..Poll::default() };
         let parse = |replies: &Replies| {
             scheduler::named(site.scheduler).unwrap().poll(&site, &poll, replies)
         };

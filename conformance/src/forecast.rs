@@ -79,8 +79,8 @@ fn real_place(settings: &Settings) -> Result<Place> {
     site.cores_per_node = offer.cores.and_then(NonZeroU32::new);
     profile.queues[0] = profile::Queue {
         name: "queue".to_owned(),
-        max_time: offer.facts.max_time.map(profile::Span),
-        max_nodes: offer.facts.max_nodes,
+        max_time: offer.facts.limits.time.most.map(profile::Span),
+        max_nodes: offer.facts.limits.nodes.most,
         ..Default::default()
     };
     Ok(Place::new(site, profile))

@@ -189,7 +189,11 @@ fn scheduler_replies() {
         seeds.retain(|seed: &Vec<u8>| !seed.is_empty());
         seeds.sort_unstable();
         fuzz(&seeds, |input, random| {
-            let poll = Poll { jobs: vec!["1".to_owned()], wants_names: random.bool() };
+            let poll = Poll {
+                jobs: vec!["1".to_owned()],
+                wants_names: random.bool(),
+                prefix: "coaster-".to_owned(),
+            };
             converse(input, &seeds, random, |replies| parser.poll(&site, &poll, replies));
             for mut queue in
                 converse(input, &seeds, random, |replies| parser.queues(&site, replies))
@@ -207,7 +211,7 @@ fn scheduler_replies() {
                 stdout: String::from_utf8_lossy(input).into(),
                 stderr: String::new(),
             };
-            scheduler::parse_log(&reply.stdout);
+            scheduler::parse_log(coaster_worker::protocol::PilotId(1), &reply.stdout);
             scheduler::submitted(parser, &site, &reply).is_ok()
         });
     }

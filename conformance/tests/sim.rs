@@ -104,7 +104,7 @@ fn each_checker_catches_a_bug_planted_for_it() {
     sound.places.push(place("late", "slurm delays.queue_wait=600", ""));
     run(&sound);
     type Bug = fn(Action) -> Vec<Action>;
-    let bugs: [(Invariant, Bug); 7] = [
+    let bugs: [(Invariant, Bug); 8] = [
         (Invariant::Grant, |mut action| {
             if let Action::Send(_, ToWorker::Welcome { capacity, .. }) = &mut action {
                 *capacity = capacity.plus(*capacity);
@@ -139,6 +139,11 @@ fn each_checker_catches_a_bug_planted_for_it() {
             Action::Send(worker, run @ ToWorker::Run(_)) => {
                 vec![Action::Send(worker, run.clone()), Action::Send(worker, run)]
             }
+            other => vec![other],
+        }),
+        (Invariant::Progress, |action| match action {
+            Action::Submit(site, _) if site.0 == 0 => vec![],
+            Action::Tell(_) | Action::Warn(_) => vec![],
             other => vec![other],
         }),
         (Invariant::End, |action| match action {
@@ -257,4 +262,37 @@ fn a_site_with_gpus_orders_only_for_tasks_that_want_one() {
     two.batches.push(Batch::new(2, MINUTE));
     two.batches[1].wants.gpus = Some(1);
     assert_eq!(run(&two).sites[1].pilots.len(), 1);
+}
+
+#[test]
+fn pilots_ask_for_the_memory_that_tasks_need() {
+    let mut stingy = scenario("slurm", "", Batch::new(16, MINUTE));
+    stingy.places[0].default_memory = Some(256 << 20);
+    stingy.batches[0].wants.memory = Some(1 << 30);
+    assert!(run(&stingy).duration < 2 * MINUTE);
+}
+
+#[test]
+fn pilots_that_run_no_task_stop_their_site_with_the_reason() {
+    let mut capped = scenario("slurm", "", Batch::new(6, MINUTE));
+    capped.places[0].faults.memory_cap = Some(1 << 30);
+    capped.batches[0].wants.memory = Some(4 << 30);
+    let outcome = run(&capped);
+    let said = "needs 4G of memory, and node";
+    assert!(
+        matches!(&outcome.ending, Ending::Stopped(why) if why.what.contains(said)),
+        "{outcome:?}"
+    );
+    assert_eq!(outcome.sites[0].submissions.len(), 3);
+}
+
+#[test]
+fn node_hours_count_pilots_that_never_connect() {
+    let mut hung = scenario("slurm", "pilot_time=10m max_node_hours=0.2", Batch::new(1, MINUTE));
+    hung.places[0].faults.slow_setup = HOUR;
+    let outcome = run(&hung);
+    assert!(
+        matches!(&outcome.ending, Ending::Stopped(why) if why.what.contains("max_node_hours")),
+        "{outcome:?}"
+    );
 }

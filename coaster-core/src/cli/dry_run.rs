@@ -82,7 +82,7 @@ fn first_orders(
     mut events: Vec<Event>,
     store: &mut Store,
 ) -> Result<Vec<(String, Order)>> {
-    let (now, prefix) = (Time::now(), config.job_prefix.clone());
+    let now = Time::now();
     let mut engine = Engine::new(config, now);
     let mut orders: Vec<(String, Order)> = Vec::new();
     events.push(Event::InputClosed);
@@ -94,22 +94,9 @@ fn first_orders(
                 Action::Load { shape, after, limit } => {
                     events.push(Event::Loaded { shape, tasks: store.load(shape, after, limit)? })
                 }
-                Action::Record(Record::Pilot(pilot)) => match orders.last_mut() {
-                    Some((_, order)) if order.first == pilot.first => order.count += 1,
-                    _ => {
-                        let (first, nodes, walltime) = (pilot.first, pilot.nodes, pilot.walltime);
-                        orders.push((
-                            pilot.site,
-                            Order {
-                                name: format!("{prefix}{first}"),
-                                first,
-                                count: 1,
-                                nodes,
-                                walltime,
-                            },
-                        ));
-                    }
-                },
+                Action::Record(Record::Pilot(pilot)) if pilot.id == pilot.first => {
+                    orders.extend(engine.order_of(pilot.id).map(|order| (pilot.site, order)));
+                }
                 Action::Tell(text) | Action::Warn(text) => say(text),
                 _ => {}
             }

@@ -1,18 +1,20 @@
 //! Getting tasks into the store: a file whole before the run starts, and stdin as it comes.
 
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use coaster_worker::protocol::Context;
+use rustix::fs::Mode;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc};
 
 use super::say;
 use super::start::{More, Work};
 use crate::problem::{At, Result};
-use crate::scheduler::{current_job, is_job_variable};
+use crate::scheduler::Surroundings;
 use crate::service::Storage;
 use crate::store::{Added, Store};
 use crate::task::{NewTask, Origin, Reading, Samples, Tasks, Wants, Warnings, beware_of_signals};
@@ -21,18 +23,20 @@ const BATCH: usize = 512;
 /// A batch ends at this weight too, and no more than this waits on its way from stdin.
 const BATCH_BYTES: usize = 1 << 20;
 
-/// The submitter's directory and environment.
+/// The submitter's directory, environment and umask.
 pub(super) fn context() -> Result<Context> {
     let directory = crate::place::directory().at("the current directory")?;
-    let is_inside_job = current_job().is_some();
-    let env = std::env::vars_os()
-        .filter(|(name, _)| !is_job_variable(&name.to_string_lossy(), is_inside_job));
-    let env = env.map(|(name, value)| (name.into_vec().into(), value.into_vec().into()));
-    Ok(Context {
-        directory: directory.into_os_string().into_vec().into(),
-        env: env.collect(),
-        umask: None,
-    })
+    let surroundings = Surroundings::now();
+    let bytes = |text: &OsString| text.as_bytes().into();
+    let env = surroundings.users().map(|(name, value)| (bytes(name), bytes(value))).collect();
+    Ok(Context { directory: bytes(&directory.into_os_string()), env, umask: Some(umask()) })
+}
+
+/// It can be read only by setting it, so for a moment it is the safest.
+fn umask() -> u32 {
+    let umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
+    rustix::process::umask(umask);
+    umask.bits()
 }
 
 pub(super) fn reading(run: Option<&Path>, may_stream: bool) -> Reading<'_> {

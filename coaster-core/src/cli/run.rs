@@ -14,6 +14,7 @@ use super::{Exit, drift, intake, say};
 use crate::place;
 use crate::problem::Result;
 use crate::service::{Ownership, Signals, Vacancy};
+use crate::site::Settings;
 use crate::store::{RunDir, RunRecord, Store};
 use crate::units::{Bytes, Time};
 
@@ -45,13 +46,19 @@ struct Keeping {
 }
 
 fn new_record(core: &CoreArgs, keeping: &Keeping) -> Result<RunRecord> {
+    let sites = core.sites.runnable(core.jobs)?;
+    // Old PBS allows a job's name 15 characters, and a pilot's number takes up to six.
+    let may_be_pbs = |site: &Settings| {
+        site.leaves_scheduler_open() || site.site().is_ok_and(|site| site.scheduler.is_pbs())
+    };
+    let stem = if sites.iter().any(may_be_pbs) { "co" } else { "coaster-" };
     Ok(RunRecord {
-        job_prefix: format!("coaster-{:06x}-", fastrand::u32(..1 << 24)),
+        job_prefix: format!("{stem}{:06x}-", fastrand::u32(..1 << 24)),
         created: Time::now().seconds(),
         max_running: core.jobs.map(NonZeroU32::get),
         max_failures: core.max_failures.map(NonZeroU64::get),
         max_output: keeping.max_output.0.min(1 << 60),
-        sites: core.sites.runnable(core.jobs)?,
+        sites,
     })
 }
 

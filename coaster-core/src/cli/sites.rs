@@ -10,7 +10,7 @@ use super::{Exit, SiteArgs, print};
 use crate::problem::{Problem, Result};
 use crate::scheduler::Queue;
 use crate::service::{Survey, installed_scheduler, is_on_path, survey};
-use crate::site::{self, SchedulerKind, Settings, Site};
+use crate::site::{self, Limits, SchedulerKind, Settings, Site};
 use crate::text::{count, printable};
 use crate::units::Span;
 
@@ -144,11 +144,14 @@ async fn detect(queue: Option<String>) -> Result<String> {
         wanted.queue = queues.into_iter().find(|queue| queue.is_open).map(|queue| queue.name);
         found = survey(&wanted).await;
     }
-    let Survey { site, queue, queues } = found?;
+    let Survey { site, queue, queues, .. } = found?;
     let offer = site.offer(&queue.facts)?;
     let mut text =
         "# Written by `coaster sites detect`. Save it as sites.toml.\n#\n# Queues:\n".to_owned();
-    text.extend(queues.iter().map(describe_queue));
+    // More is known of the one that is used.
+    text.extend(
+        queues.iter().map(|one| describe_queue(if one.name == queue.name { &queue } else { one })),
+    );
     let _ = writeln!(
         text,
         "\n[site.cluster]\nscheduler = {}\nqueue = {}",
@@ -161,6 +164,9 @@ async fn detect(queue: Option<String>) -> Result<String> {
     text.extend(site.launcher.iter().map(|launcher| format!("launcher = {}\n", json!(launcher))));
     if site.scheduler == SchedulerKind::Torque && is_on_path("aprun") {
         text += "request = \"size\"  # aprun suggests a Cray; some want \"mpp\"\n";
+    }
+    if offer.min_nodes > 1 {
+        let _ = writeln!(text, "max_nodes = {}  # the queue takes no fewer", offer.min_nodes);
     }
     let _ = write!(
         text,
@@ -178,11 +184,15 @@ async fn detect(queue: Option<String>) -> Result<String> {
 
 fn describe_queue(queue: &Queue) -> String {
     let facts = &queue.facts;
+    let Limits { time, nodes, cores, .. } = facts.limits;
     let parts = [
         facts.cores.map(|cores| format!("{} a node", count(cores, "core"))),
-        facts.max_nodes.map(|nodes| format!("up to {} a job", count(nodes, "node"))),
-        facts.max_cores.map(|cores| format!("up to {} a job", count(cores, "core"))),
-        facts.max_time.map(|time| format!("up to {}", Span(time))),
+        nodes.least.map(|nodes| format!("at least {} a job", count(nodes, "node"))),
+        nodes.most.map(|nodes| format!("up to {} a job", count(nodes, "node"))),
+        cores.least.map(|cores| format!("at least {} a job", count(cores, "core"))),
+        cores.most.map(|cores| format!("up to {} a job", count(cores, "core"))),
+        time.least.map(|time| format!("at least {}", Span(time))),
+        time.most.map(|time| format!("up to {}", Span(time))),
         (!queue.pes.is_empty()).then(|| format!("parallel environments: {}", queue.pes.join(" "))),
         (!queue.is_open).then(|| "closed".to_owned()),
     ];

@@ -7,6 +7,7 @@ use std::time::Duration;
 use coaster_worker::protocol::{Command, Size, TaskId};
 use rustc_hash::FxHashSet;
 
+use super::mishaps::Mishaps;
 use super::outbox::Outbox;
 use super::{Action, SiteId, Task};
 use crate::task::{ShapeId, bucket};
@@ -35,12 +36,12 @@ impl Needs {
 pub(super) struct Waiting {
     pub(super) task: Task,
     pub(super) needs: Needs,
+    pub(super) mishaps: Option<Box<Mishaps>>,
 }
 
 impl Waiting {
-    /// Once two workers have died under it, so that a third death can be laid to it.
-    pub(super) fn runs_alone(&self) -> bool {
-        self.task.history.losses >= 2
+    pub(super) fn new(needs: Needs, task: Task) -> Waiting {
+        Waiting { task, needs, mishaps: None }
     }
 
     pub(super) fn size_on(&self, capacity: Size) -> Size {
@@ -49,7 +50,7 @@ impl Waiting {
 }
 
 /// A shape, and for tasks whose estimate was raised, the new estimate's bucket. Tasks that run
-/// alone have the last.
+/// alone have the last, and those that must avoid some nodes the one before it.
 pub(super) type LineId = (ShapeId, Option<u8>);
 
 /// Tasks of one shape, in id order.
@@ -134,6 +135,11 @@ impl Backlog {
         self.lines.values().any(|line| line.window.is_empty() && line.in_store > 0)
     }
 
+    /// Each line's first task, in input order.
+    pub(super) fn firsts(&self) -> impl Iterator<Item = &Waiting> {
+        self.heads.iter().map(|(_, id)| &self.lines[id].window[0])
+    }
+
     pub(super) fn pop(&mut self, id: LineId) -> Option<Waiting> {
         self.change(id, |line| line.window.pop_front())
     }
@@ -142,7 +148,12 @@ impl Backlog {
         waiting.needs.size.slots = 1;
         let raised = waiting.needs.time.filter(|&time| Some(time) != waiting.task.wants.time);
         let raised = raised.map(|time| bucket(time.as_secs_f64()));
-        let id = (waiting.task.shape, if waiting.runs_alone() { Some(u8::MAX) } else { raised });
+        let apart = match () {
+            () if waiting.has_lacked_room() => Some(u8::MAX - 1),
+            () if waiting.runs_alone() => Some(u8::MAX),
+            () => raised,
+        };
+        let id = (waiting.task.shape, apart);
         self.change(id, |line| {
             let place = line.window.partition_point(|other| other.task.id < waiting.task.id);
             line.window.insert(place, waiting);
@@ -204,5 +215,7 @@ fn weight(task: &Task) -> usize {
         Command::Argv(argv) => argv.iter().map(|word| word.len() + 48).sum(),
     };
     let env = task.program.env.iter().map(|(name, value)| name.len() + value.len() + 96);
-    300 + command + env.sum::<usize>()
+    let paths =
+        task.program.files.iter().flat_map(|files| files.inputs.iter().chain(&files.outputs));
+    300 + command + env.sum::<usize>() + paths.map(|path| path.len() + 48).sum::<usize>()
 }

@@ -71,8 +71,7 @@ impl Engine {
             let state = &self.sites[id.0];
             let has_pilots =
                 self.pilots_of(id).any(|p| p.is_on_order() || p.stage == Stage::Working);
-            let mut firsts =
-                self.backlog.heads.iter().map(|(_, id)| &self.backlog.lines[id].window[0]);
+            let mut firsts = self.backlog.firsts();
             (state.stopped.is_none() || has_pilots)
                 && firsts.any(|first| state.offer.is_none() || state.could_hold(id, &first.needs))
         };

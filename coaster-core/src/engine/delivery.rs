@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use coaster_worker::files::as_path;
 use coaster_worker::protocol::{Outcome, TaskId, Trouble, WorkerId};
 
-use super::results::MAX_LOSSES;
+use super::mishaps::MAX_LOSSES;
 use super::workers::Held;
 use super::{Action, Copying, Engine, Record, State, Task};
 

@@ -5,19 +5,23 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_worker::protocol::{Assignment, LINGER, Size, TaskId, ToWorker, WorkerId};
+use coaster_worker::protocol::{Assignment, Context, LINGER, Size, TaskId, ToWorker, WorkerId};
 
 use rustc_hash::FxHashSet;
 
 use super::backlog::{LineId, Waiting};
 use super::workers::{Held, Worker};
-use super::{Action, Copying, Engine};
+use super::{Action, Copying, Engine, Record};
 use crate::site::Staging;
 
 /// Tasks ahead, shared among the workers. Each may still have enough to make a message worth its cost.
 const MAX_AHEAD: usize = 32_768;
 const MAX_AHEAD_PER_WORKER: usize = 1024;
 const SMALLEST_SHARE: usize = 40;
+
+/// The start of a task is stored if its worker's tasks take this long, and at once if this long.
+const WORTH_NOTING: Duration = Duration::from_millis(50);
+const WORTH_A_SYNC: Duration = Duration::from_secs(1);
 
 /// No task starts this close to a deadline.
 const LAST_MOMENT: Duration = Duration::from_millis(500);
@@ -131,8 +135,12 @@ impl Engine {
     }
 
     /// Whether the worker could run the task, were it empty.
-    pub(super) fn suits(&self, worker: &Worker, Waiting { task, needs }: &Waiting) -> bool {
-        if !needs.allows(worker.site) || !needs.size.fits(worker.record.capacity) {
+    pub(super) fn suits(&self, worker: &Worker, waiting: &Waiting) -> bool {
+        let Waiting { task, needs, .. } = waiting;
+        if !needs.allows(worker.site)
+            || !needs.size.fits(worker.record.capacity)
+            || waiting.lacked_room_on(worker).is_some()
+        {
             return false;
         }
         let Some(left) = worker.deadline.map(|deadline| deadline.since(self.now)) else {
@@ -212,15 +220,19 @@ impl Engine {
         let had_whole_pilot = self.is_fresh(&self.workers[&id]);
         let Some(worker) = self.workers.get_mut(&id) else { return };
         let Some(mut waiting) = self.backlog.pop(line) else { return };
-        waiting.task.history.attempts += 1;
+        let unaccounted = self.unaccounted.remove(&waiting.task.id).map_or(0, |(_, number)| number);
+        waiting.task.history.attempts = waiting.task.history.attempts.max(unaccounted) + 1;
         worker.aside.iter_mut().for_each(|aside| aside.begin_trial(waiting.task.id, self.now));
         let held = Held::new(waiting, worker, self.now, had_whole_pilot);
-        let Waiting { task, needs } = &held.waiting;
+        let Waiting { task, needs, .. } = &held.waiting;
         let site = &self.sites[worker.site.0].site;
         if !worker.context.as_ref().is_some_and(|known| Arc::ptr_eq(known, &task.context)) {
             worker.context = Some(task.context.clone());
             // This host's directory and environment mean nothing on another machine.
-            let context = if site.ssh.is_some() { Arc::default() } else { task.context.clone() };
+            let context = match site.ssh {
+                Some(_) => Arc::new(Context { umask: task.context.umask, ..Context::default() }),
+                None => task.context.clone(),
+            };
             self.out.send(id, ToWorker::Context(context));
         }
         let assignment = Assignment {
@@ -249,8 +261,16 @@ impl Engine {
         }
     }
 
-    pub(super) fn start(&mut self, id: WorkerId, held: Held) {
+    pub(super) fn start(&mut self, id: WorkerId, mut held: Held) {
         let Some(worker) = self.workers.get_mut(&id) else { return };
+        held.is_noted = worker.pace.is_none_or(|pace| pace >= WORTH_NOTING);
+        if held.is_noted {
+            self.out.record(Record::Started(id, held.attempt()));
+        }
+        if worker.pace.is_none_or(|pace| pace >= WORTH_A_SYNC) {
+            self.out.hurry();
+        }
+        self.standstill = None;
         worker.used = worker.used.plus(held.waiting.needs.size);
         worker.running.insert(held.waiting.task.id, Held { since: self.now, ..held });
         self.tally.queued -= 1;
@@ -302,6 +322,9 @@ impl Engine {
         for task in tasks.into_iter().rev() {
             if let Some(mut held) = self.release(id, task) {
                 held.waiting.task.history.attempts -= 1;
+                if held.is_noted {
+                    self.out.record(Record::Started(id, held.attempt()));
+                }
                 self.requeue(held);
             }
         }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use coaster_worker::files::Entry;
 use coaster_worker::protocol::{
-    Chunk, Context, FromWorker, Hello, Outcome, PilotId, Program, Size, TaskId, ToWorker, WorkerId,
+    AttemptId, Chunk, Context, FromWorker, Hello, Outcome, PilotId, Program, Size, TaskId,
+    ToWorker, WorkerId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -71,6 +72,8 @@ pub struct Past {
     pub tally: super::Tally,
     pub pilots: Vec<PilotRecord>,
     pub workers: Vec<WorkerRecord>,
+    /// The latest of each unfinished task, if its history does not show it.
+    pub starts: Vec<(WorkerId, AttemptId)>,
 }
 
 #[derive(Debug)]
@@ -155,6 +158,8 @@ pub struct Order {
     pub count: u32,
     pub nodes: u32,
     pub walltime: Option<Duration>,
+    /// For each node, where the tasks need more than the site gives unasked.
+    pub memory: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -163,6 +168,8 @@ pub struct Poll {
     pub jobs: Vec<String>,
     /// Others must be listed too, since one is to be found by its name.
     pub wants_names: bool,
+    /// Begins the names of the run's jobs.
+    pub prefix: String,
 }
 
 /// A whole job or array, or one element, counted from 1.
@@ -182,6 +189,8 @@ pub struct Refusal {
 pub enum RefusalKind {
     /// The user has too many jobs.
     Limit,
+    /// The queue takes no jobs, as during a maintenance.
+    Closed,
     /// The request is wrong, and no job was made.
     Permanent,
     /// The scheduler is down or slow. The job may exist.
@@ -204,6 +213,8 @@ pub enum JobState {
     Waiting(String),
     /// It will never start.
     Stuck(Problem),
+    /// It waits, and if this reason stands for a while it will never start.
+    Doubtful(String, Problem),
     Running,
     /// On its way out.
     Ending,
@@ -215,6 +226,7 @@ pub enum JobState {
 pub struct Trace {
     pub pilot: PilotId,
     pub exit_code: Option<i32>,
+    pub ran: Option<Duration>,
     /// The end of its stderr.
     pub log: String,
 }
@@ -223,6 +235,8 @@ pub struct Trace {
 pub enum Record {
     Output(WorkerId, Chunk),
     Result(TaskResult),
+    /// So that its number is not used again, should the core and the worker both die.
+    Started(WorkerId, AttemptId),
     /// An attempt ended, and the task will have another.
     Requeued(TaskId, History),
     Worker(WorkerRecord),

@@ -94,15 +94,17 @@ impl Engine {
         misfit(wants, self.sites.iter().map(|state| (&state.site, state.offer.as_ref())))
     }
 
-    /// Fails tasks that came too late for the check before the run.
+    /// Fails tasks that came too late for the check before the run, or that no disk has room for.
     pub(super) fn refuse_misfits(&mut self) {
         for (_, line) in self.backlog.heads.clone() {
             while let Some(first) = self.backlog.lines[&line].window.front()
-                && let Some(problem) = self.misfit(&first.task.wants)
+                && let Some(error) = self
+                    .has_room_nowhere(first)
+                    .or_else(|| Some(self.misfit(&first.task.wants)?.one_line()))
                 && let Some(refused) = self.backlog.pop(line)
             {
                 let (id, attempts) = (refused.task.id, refused.task.history.attempts);
-                self.settle(id, State::Failed, Some(problem.one_line()), attempts, None);
+                self.settle(id, State::Failed, Some(error), attempts, None);
             }
         }
     }

@@ -11,9 +11,11 @@ mod dispatch;
 mod events;
 mod fit;
 mod link;
+mod mishaps;
 mod outbox;
 mod pilots;
 mod plan;
+mod progress;
 mod recovery;
 mod results;
 mod sites;
@@ -30,11 +32,13 @@ use std::time::Duration;
 
 use backlog::{Backlog, Waiting};
 use closing::Closing;
-use coaster_worker::protocol::{PilotId, WorkerId};
+use coaster_worker::protocol::{PilotId, TaskId, WorkerId};
 pub use events::*;
 pub use fit::misfit;
 use outbox::{AfterCommit, Outbox};
 use pilots::Pilot;
+pub use pilots::end_margin;
+pub use progress::STALLED;
 use rustc_hash::FxHashMap;
 use sites::SiteState;
 pub(crate) use status::RunningTask;
@@ -81,6 +85,8 @@ pub struct Engine {
     /// Failures under earlier cores, which count against no limit.
     failed_before: u64,
     recovery: recovery::Recovery,
+    /// Attempts that earlier cores began, and that no worker has accounted for.
+    unaccounted: FxHashMap<TaskId, (WorkerId, u32)>,
     backlog: Backlog,
     sites: Vec<SiteState>,
     pilots: BTreeMap<PilotId, Pilot>,
@@ -96,6 +102,7 @@ pub struct Engine {
     suspects: BTreeSet<WorkerId>,
     tasks_ahead: usize,
     deliveries: u64,
+    standstill: Option<progress::Standstill>,
     next_review: Time,
     next_heartbeat: Time,
     out: Outbox,
@@ -117,6 +124,7 @@ impl Engine {
             tally: Tally::default(),
             failed_before: 0,
             recovery: recovery::Recovery::default(),
+            unaccounted: FxHashMap::default(),
             suspects: BTreeSet::new(),
             backlog: Backlog::default(),
             pilots: BTreeMap::new(),
@@ -127,6 +135,7 @@ impl Engine {
             stocked: BTreeSet::new(),
             tasks_ahead: 0,
             deliveries: 0,
+            standstill: None,
             next_review: now,
             next_heartbeat: now,
             out: Outbox::default(),
@@ -149,7 +158,7 @@ impl Engine {
             }
             Event::InputClosed => self.is_input_open = false,
             Event::Loaded { shape, tasks } => {
-                let waiting = |task: Task| Waiting { needs: self.needs(&task.wants), task };
+                let waiting = |task: Task| Waiting::new(self.needs(&task.wants), task);
                 self.backlog.loaded(shape, tasks.into_iter().map(waiting).collect());
                 if self.open.is_empty() {
                     self.review_soon();
@@ -235,6 +244,7 @@ impl Engine {
             self.watch(site);
         }
         self.stop_if_stranded();
+        self.review_progress();
     }
 
     fn review_soon(&mut self) {

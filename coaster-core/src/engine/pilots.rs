@@ -13,6 +13,11 @@ use crate::units::{Span, Time};
 /// How long a pilot may run without a worker, be it booting or in a slow `setup`.
 const START_LIMIT: Duration = Duration::from_mins(15);
 
+/// Workers stop this long before the scheduler would, since not every one gives notice.
+pub fn end_margin(walltime: Duration) -> Duration {
+    (walltime / 6).min(Duration::from_secs(30))
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Stage {
     /// Being stored, or waiting for its turn to be submitted.
@@ -40,6 +45,13 @@ pub(super) struct Pilot {
     pub(super) site: SiteId,
     pub(super) stage: Stage,
     pub(super) since: Time,
+    /// As in its order.
+    pub(super) memory: Option<u64>,
+    /// When the scheduler last showed it waiting, and since when for a reason that may not pass.
+    pub(super) last_waiting: Time,
+    pub(super) doubted_since: Option<Time>,
+    /// When it began to cost node-hours, as far as is known before a worker has come.
+    pub(super) began: Option<Time>,
     pub(super) workers: BTreeSet<WorkerId>,
     pub(super) node_names: BTreeSet<String>,
     /// Counted once their workers can take tasks, since until then those tasks still look like demand.
@@ -70,6 +82,10 @@ impl Pilot {
             site,
             stage,
             since: now,
+            memory: None,
+            last_waiting: now,
+            doubted_since: None,
+            began: None,
             workers: BTreeSet::new(),
             node_names: BTreeSet::new(),
             nodes_joined: 0,
@@ -86,6 +102,10 @@ impl Pilot {
     pub(super) fn is_on_order(&self) -> bool {
         use Stage::{Ordered, Queued, Starting, Submitting, Unclear, Vanished};
         matches!(self.stage, Ordered | Submitting | Unclear(..) | Queued | Starting | Vanished)
+    }
+
+    pub(super) fn is_untried(&self) -> bool {
+        self.stage == Stage::Working && !self.has_run_task
     }
 
     pub(super) fn job_ref(&self) -> Option<JobRef> {
@@ -126,7 +146,13 @@ impl Engine {
         if pilot.is_on_order() {
             (pilot.stage, pilot.since, pilot.last_busy) = (Stage::Working, self.now, self.now);
             pilot.deadline = hello.time_left.map(|left| self.now + left);
-            pilot.record.started = Some(self.now);
+            // What `setup` took is paid for too.
+            let span = pilot.record.walltime.map(|walltime| walltime - end_margin(walltime));
+            let used = span.zip(hello.time_left).map(|(span, left)| span.saturating_sub(left));
+            // The script counts in whole seconds.
+            let used = used.unwrap_or_default().saturating_sub(Duration::from_secs(1));
+            let began = Time(self.now.0.saturating_sub(used));
+            pilot.record.started = Some(began.max(pilot.record.submitted.unwrap_or(self.now)));
             self.sites[pilot.site.0].queue_wait = self.now.since(pilot.record.ordered);
             self.out.record(Record::Pilot(pilot.record.clone()));
         }
@@ -154,6 +180,8 @@ impl Engine {
         pilot.node_names.remove(&worker.node);
         pilot.cores -= worker.capacity.cores;
         if pilot.workers.is_empty() && pilot.stage == Stage::Working {
+            let why = Problem::new(format!("its worker on {} ended first", worker.node));
+            self.note_barren(id, why.remedy("see its log, in the run's pilots folder"));
             self.set_stage(id, Stage::Unwanted);
         }
     }
@@ -180,6 +208,7 @@ impl Engine {
         let Some(pilot) = self.pilots.get_mut(&id).filter(|p| p.stage != Stage::Gone) else {
             return;
         };
+        pilot.record.started = pilot.record.started.or(pilot.began);
         pilot.record.ended = Some(self.now);
         self.sites[pilot.site.0].note_end(&pilot.record);
         self.out.record(Record::Pilot(pilot.record.clone()));
@@ -198,6 +227,14 @@ impl Engine {
             let remedy =
                 "look for a `setup` line or a launcher that hangs, in the run's pilots folder";
             self.pilot_failed(id, Problem::new(what).remedy(remedy));
+            self.release_pilot(id);
+        }
+        let is_spent = |pilot: &Pilot| {
+            let is_doomed = pilot.workers.iter().any(|worker| self.workers[worker].is_doomed);
+            pilot.stage == Stage::Working && pilot.running == 0 && is_doomed
+        };
+        for id in self.pilot_ids(site, is_spent) {
+            self.note_barren(id, Problem::new("it was cancelled as it started"));
             self.release_pilot(id);
         }
     }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::pilots::{Pilot, Stage};
 use super::{Engine, SiteId};
 use crate::problem::Problem;
-use crate::site::{Allocation, Offer};
+use crate::site::{Allocation, Offer, SchedulerKind};
+use crate::text::brief;
 
 /// Demand often returns within moments, and a place in the queue is worth keeping that long.
 const SURPLUS_GRACE: Duration = Duration::from_secs(10);
@@ -29,6 +30,9 @@ struct Demand {
     /// By declared times alone.
     node_seconds: Option<f64>,
     longest: Duration,
+    /// The memory of all of it, and what a node needs to be full of the most demanding kind.
+    memory: f64,
+    node_memory: u64,
     /// A bit for each site that could run all of it.
     helpers: u64,
 }
@@ -74,7 +78,10 @@ impl Engine {
             // GPU hours are dear. They go to other tasks only where nothing else can run those.
             let would_waste_gpus =
                 offer.node.gpus > 0 && needs.size.gpus == 0 && needs.named_sites.is_none();
-            if !state.could_hold(site, &needs) || (would_waste_gpus && has_plainer_site) {
+            if !state.could_hold(site, &needs)
+                || (would_waste_gpus && has_plainer_site)
+                || line.window[0].has_lacked_room_at(site)
+            {
                 continue;
             }
             let tasks = line.len() as f64;
@@ -85,6 +92,12 @@ impl Engine {
             let add = |sum: Option<f64>, n: f64, time: Option<Duration>| {
                 Some(sum? + n * time?.as_secs_f64())
             };
+            // A line's tasks differ a little.
+            let sizes = line.window.iter().take(64).map(|waiting| waiting.needs.size);
+            let largest = sizes.max_by_key(|size| size.memory).unwrap_or(needs.size);
+            let at_once = u64::from(largest.count_in(offer.node).max(1));
+            demand.memory += tasks * largest.memory as f64;
+            demand.node_memory = demand.node_memory.max(largest.memory.saturating_mul(at_once));
             demand.tasks += tasks;
             demand.cores += cores;
             demand.nodes += nodes;
@@ -96,9 +109,12 @@ impl Engine {
         demand
     }
 
-    fn nodes_to_come(&self, pilot: &Pilot) -> u32 {
+    pub(super) fn nodes_to_come(&self, pilot: &Pilot) -> u32 {
         let is_joining = pilot.stage == Stage::Working && self.now < pilot.since + JOIN_WINDOW;
-        if pilot.is_on_order() || is_joining {
+        if pilot.is_untried() {
+            // Until it proves useless, which takes moments, another would be as useless.
+            pilot.record.nodes
+        } else if pilot.is_on_order() || is_joining {
             pilot.record.nodes.saturating_sub(pilot.nodes_joined)
         } else {
             0
@@ -148,7 +164,7 @@ impl Engine {
         let step = self.sites[site.0].site.node_granularity.get().min(offer.max_nodes);
         while nodes > 0 {
             let (room, limit) = self.room_for_pilots(site, offer);
-            let size = nodes.min(offer.max_nodes).next_multiple_of(step);
+            let size = nodes.clamp(offer.min_nodes, offer.max_nodes).next_multiple_of(step);
             let mut count = (nodes / size).clamp(1, room.max(1));
             if room == 0 {
                 return Err(limit);
@@ -156,13 +172,13 @@ impl Engine {
             let mut walltime = self.walltime(site, offer, demand, count * size);
             if let (Some(time), Some(budget)) = (&mut walltime, self.node_seconds_left(site)) {
                 let affordable = Duration::from_secs((budget / f64::from(size)) as u64);
-                if affordable < demand.longest.max(OVERHEAD).min(*time) {
+                if affordable < demand.longest.max(OVERHEAD).max(offer.min_time).min(*time) {
                     return Err(self.out_of_budget(site));
                 }
                 *time = affordable.min(*time);
                 count = count.min(affordable.div_duration_f64(*time) as u32);
             }
-            self.order(site, count, size, walltime);
+            self.order(site, count, size, walltime, self.memory(site, offer, demand));
             nodes = nodes.saturating_sub(count * size);
         }
         Ok(())
@@ -180,17 +196,18 @@ impl Engine {
             count(|p| matches!(p.stage, Stage::Ordered | Stage::Submitting | Stage::Unclear(..)));
         let ceiling = submitter.ceiling.filter(|&(_, until)| self.now < until);
         let queued_cap = state.site.max_queued_pilots.map(|cap| cap.get());
+        let at_limit = format!("at the scheduler's limit on jobs ({})", submitter.limit_words);
+        let failure = brief(submitter.last_told.as_deref().unwrap_or_default(), 200);
+        let backing_off = format!("backing off after a failure ({failure})");
         let limits = [
             (state.stopped.is_some().then_some(0), "the site has stopped"),
-            ((self.now < submitter.resume_at).then_some(0), "backing off after a failure"),
+            ((self.now < submitter.resume_at).then_some(0), &*backing_off),
             (Some(offer.max_pilots.saturating_sub(live)), "at max_pilots"),
             (queued_cap.map(|cap| cap.saturating_sub(on_order)), "at max_queued_pilots"),
+            (ceiling.map(|(most, _)| most.saturating_sub(live)), &*at_limit),
             (
-                ceiling.map(|(most, _)| most.saturating_sub(live)),
-                "at the scheduler's limit on jobs",
-            ),
-            (
-                (submitter.failures > 0).then(|| 1u32.saturating_sub(on_order)),
+                (submitter.failures > 0)
+                    .then(|| 1u32.saturating_sub(on_order + count(Pilot::is_untried))),
                 "trying one pilot after a failure",
             ),
             (
@@ -206,6 +223,13 @@ impl Engine {
         limits
             .min_by_key(|&(room, _)| room)
             .map_or((0, String::new()), |(room, name)| (room, name.to_owned()))
+    }
+
+    /// For each node, if the waiting tasks need more than the site gives unasked.
+    fn memory(&self, site: SiteId, offer: &Offer, demand: &Demand) -> Option<u64> {
+        let all = if self.is_input_open { u64::MAX } else { demand.memory.ceil() as u64 };
+        let needed = demand.node_memory.min(all).min(offer.largest.memory);
+        (needed > self.sites[site.0].default_memory?).then_some(needed)
     }
 
     /// No longer than the backlog can use, since short requests start sooner.
@@ -231,7 +255,7 @@ impl Engine {
         // Estimates are rough, and a shape's later tasks may be 1.4 times its first.
         let seconds = (1.2 * node_seconds / nodes + last_wave).max(1.5 * longest);
         let minutes = (seconds / 60.0).ceil().min(1e9) as u64;
-        Some((Duration::from_mins(minutes) + OVERHEAD).min(longest_pilot))
+        Some((Duration::from_mins(minutes) + OVERHEAD).clamp(offer.min_time, longest_pilot))
     }
 
     /// What is left of `max_node_hours` if every live pilot runs to its end.
@@ -273,15 +297,18 @@ impl Engine {
 
     fn release_idle(&mut self, site: SiteId, demand: &Demand) {
         let state = &self.sites[site.0];
-        if !state.site.is_batch() {
+        let is_capped = self.is_capped(site);
+        // No other pilot would do better than these, but a service may get tasks that suit them.
+        let is_all_there_is = !state.site.is_batch();
+        if state.site.scheduler == SchedulerKind::Manual || (is_all_there_is && self.is_input_open)
+        {
             return;
         }
-        let is_capped = state.site.max_tasks.is_some_and(|cap| state.running >= cap.get())
-            || self.config.max_running.is_some_and(|cap| self.tally.running >= cap.into());
         // Idle beside waiting work, it lacks the time or the size, and its place is needed.
         let is_useless = demand.tasks > 0.0 && !is_capped;
         let patience = match state.site.allocation {
             _ if is_useless => Duration::from_secs(2),
+            _ if is_all_there_is => return,
             Allocation::Dynamic => state.site.idle_timeout.0,
             Allocation::Static => return,
         };
@@ -298,11 +325,21 @@ impl Engine {
             let asked = self.sites[site.0].offer.as_ref().map_or(0, |offer| offer.node.cores);
             // Nodes that have left say nothing of the grant.
             let is_short = pilot.cores < pilot.workers.len() as u32 * asked;
-            if is_useless && !pilot.has_run_task && is_short && !pilot.is_inherited {
+            if is_useless
+                && !pilot.has_run_task
+                && is_short
+                && !pilot.is_inherited
+                && !is_all_there_is
+            {
                 let problem =
                     Problem::new(format!("pilot {id} was granted too little for any waiting task"));
                 let cure = crate::scheduler::short_grant_cure(&self.sites[site.0].site);
                 self.stop_site(site, problem.remedy(cure));
+            } else if let Some((worker, first)) = pilot.workers.first().zip(self.first_for(site))
+                && is_useless
+            {
+                let why = self.why_unsuited(&self.workers[worker], first);
+                if is_all_there_is { self.stop_site(site, why) } else { self.note_barren(id, why) }
             }
             self.release_pilot(id);
         }

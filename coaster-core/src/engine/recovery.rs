@@ -1,6 +1,6 @@
 //! Taking a run over from a core that has gone.
 //!
-//! Dispatches are not stored, so only the workers know which tasks have started. Nothing is
+//! Dispatches do not wait for the store, so only the workers know which tasks have started. Nothing is
 //! dispatched or ordered until each stored worker has said what it holds, or is lost.
 
 use std::collections::BTreeMap;
@@ -27,7 +27,10 @@ impl Engine {
         !self.recovery.awaited.is_empty()
     }
 
-    pub(super) fn inherit(&mut self, Past { tally, pilots, workers }: Past) {
+    pub(super) fn inherit(&mut self, Past { tally, pilots, workers, starts }: Past) {
+        let starts = starts.into_iter();
+        self.unaccounted =
+            starts.map(|(worker, start)| (start.task, (worker, start.number))).collect();
         (self.tally.done, self.tally.failed) = (tally.done, tally.failed);
         (self.tally.cancelled, self.failed_before) = (tally.cancelled, tally.failed);
         for record in pilots {
@@ -87,6 +90,7 @@ impl Engine {
     pub(super) fn found(&mut self, id: WorkerId, tasks: Vec<Task>) {
         let Some(hello) = self.recovery.awaited.get_mut(&id).and_then(Option::take) else { return };
         self.refresh(&hello);
+        self.unaccounted.retain(|_, (worker, _)| *worker != id);
         let mut numbers = BTreeMap::<TaskId, Vec<u32>>::new();
         for attempt in &hello.holding {
             numbers.entry(attempt.task).or_default().push(attempt.number);
@@ -109,7 +113,7 @@ impl Engine {
         let state = &mut self.sites[worker.site.0];
         let old = worker.record.capacity;
         if let Some(offer) = state.offer.as_ref().filter(|_| !state.site.is_batch()) {
-            worker.record.capacity = state.site.capacity(offer, &hello.grant);
+            worker.record.capacity = state.site.capacity(offer, &hello.grant, None);
         }
         worker.deadline = hello.time_left.map(|left| self.now + left);
         state.slots = state.slots - old.slots + worker.record.capacity.slots;
@@ -138,7 +142,7 @@ impl Engine {
         // The worker had further attempts only because the earlier ones failed.
         task.history.failures += unrecorded.count() as u32 - 1;
         task.history.attempts = number;
-        let waiting = Waiting { needs: self.needs(&task.wants), task };
+        let waiting = Waiting::new(self.needs(&task.wants), task);
         let held = Held::new(waiting, &self.workers[&id], self.now, false);
         self.start(id, held);
         true

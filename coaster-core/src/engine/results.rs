@@ -5,9 +5,8 @@ use std::time::Duration;
 use coaster_worker::protocol::{Exit, Outcome, TaskId, ToWorker, Trouble, WorkerId};
 use rustc_hash::FxHashMap;
 
-use super::backlog::Waiting;
 use super::workers::Held;
-use super::{Engine, Phase, Record, SiteId, State, TaskResult};
+use super::{Engine, Record, State, TaskResult};
 use crate::problem::Problem;
 use crate::task::ShapeId;
 use crate::text::count;
@@ -15,12 +14,6 @@ use crate::units::Span;
 
 /// Without `--max-failures`, a run stops if it begins with this many failures and no success.
 const HOPELESS: u64 = 100;
-
-/// A task fails when this many workers have died under it.
-pub(super) const MAX_LOSSES: u32 = 4;
-
-/// A worker that leaves this near its deadline has reached it.
-const DEADLINE_SLACK: Duration = Duration::from_secs(2);
 
 impl Engine {
     pub(super) fn finished(&mut self, id: WorkerId, task: TaskId, outcome: Outcome) {
@@ -34,6 +27,9 @@ impl Engine {
             return self.interrupted(id, task, Some(outcome));
         }
         let Some(held) = self.release(id, task) else { return };
+        if let Some(Trouble::NoRoom(error)) = outcome.trouble {
+            return self.lacked_room(id, held, error);
+        }
         if let Some(worker) = self.workers.get_mut(&id) {
             worker.pace =
                 Some(worker.pace.map_or(outcome.wall, |pace| (pace * 7 + outcome.wall) / 8));
@@ -62,56 +58,6 @@ impl Engine {
             (State::Failed, Some(explain(&outcome, spec.wants.timeout)))
         };
         self.settle(task, state, error, spec.history.attempts, Some((id, outcome)));
-    }
-
-    /// The worker ended under the task, with a last word on it or without. No retry is spent.
-    pub(super) fn interrupted(&mut self, id: WorkerId, task: TaskId, outcome: Option<Outcome>) {
-        let Some(mut held) = self.release(id, task) else { return };
-        let worker = &self.workers[&id];
-        let ran = outcome.as_ref().map_or(self.now.since(held.since), |outcome| outcome.wall);
-        let Waiting { task: spec, needs } = &mut held.waiting;
-        let mut error = None;
-        if worker.deadline.is_some_and(|deadline| self.now + DEADLINE_SLACK >= deadline) {
-            let sites = self.sites.iter().enumerate();
-            let usable =
-                sites.filter(|(i, s)| s.stopped.is_none() && s.could_hold(SiteId(*i), needs));
-            let limits = usable.map(|(_, s)| s.offer.as_ref().and_then(|offer| offer.pilot_time));
-            let longest = limits.map(|limit| limit.unwrap_or(Duration::MAX)).max();
-            let longest = longest.unwrap_or(Duration::MAX);
-            if held.had_whole_pilot && worker.walltime >= Some(longest) {
-                error = Some(format!(
-                    "still running after {}, the whole of the longest pilot; raise pilot_time (now {})",
-                    Span(ran),
-                    Span(longest)
-                ));
-            }
-            // It needs more than it had. Doubling finds out in few pilots how much.
-            needs.time = needs.time.max(Some((ran * 2).min(longest)));
-        } else if matches!(self.phase, Phase::Running) && (outcome.is_none() || ran.as_secs() < 60)
-        {
-            // A task that is preempted after a long run is no suspect.
-            spec.history.losses += 1;
-            if spec.history.losses >= MAX_LOSSES {
-                error = Some(format!(
-                    "{MAX_LOSSES} workers died while running it, the last on {}, where it ran alone; it may be \
-                     exhausting the node's memory",
-                    worker.record.node
-                ));
-            }
-        }
-        if error.is_some() && !held.is_cancelled {
-            let last = Some((
-                id,
-                outcome.unwrap_or(Outcome {
-                    started: held.since.0,
-                    wall: ran,
-                    ..Outcome::default()
-                }),
-            ));
-            return self.settle(task, State::Failed, error, spec.history.attempts, last);
-        }
-        self.out.record(Record::Requeued(task, spec.history));
-        self.requeue(held);
     }
 
     pub(super) fn requeue(&mut self, held: Held) {
@@ -184,11 +130,25 @@ fn explain(outcome: &Outcome, timeout: Option<Duration>) -> String {
         }
         (_, Some(Exit::Code(126))) => "exit code 126 (command cannot be executed)".to_owned(),
         (_, Some(Exit::Code(127))) => "exit code 127 (command not found)".to_owned(),
-        (_, Some(Exit::Code(code))) => format!("exit code {code}"),
-        (_, Some(Exit::Signal(number))) => match signal_hook::low_level::signal_name(number) {
-            Some(name) => format!("killed by signal {number} ({name})"),
+        // This is how a shell reports a child that a signal killed.
+        (_, Some(Exit::Code(code))) => match describe_signal(code - 128) {
+            Some(signal) => format!("exit code {code} (a command was killed by {signal})"),
+            None => format!("exit code {code}"),
+        },
+        (_, Some(Exit::Signal(number))) => match describe_signal(number) {
+            Some(signal) => format!("killed by signal {number} ({signal})"),
             None => format!("killed by signal {number}"),
         },
         (_, None) => "it never started".to_owned(),
     }
+}
+
+fn describe_signal(number: i32) -> Option<String> {
+    let name = signal_hook::low_level::signal_name(number)?;
+    let cause = match name {
+        "SIGKILL" => ", often for lack of memory",
+        "SIGSEGV" => ", a segmentation fault",
+        _ => "",
+    };
+    Some(format!("{name}{cause}"))
 }

@@ -4,12 +4,12 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_worker::protocol::{SiteEnv, Variables};
+use coaster_worker::protocol::{Job, SiteEnv, Variables};
 
 use super::submit::Submitter;
 use super::{Action, Engine, JobRef, PilotRecord, SiteId};
 use crate::problem::Problem;
-use crate::site::{Offer, Site};
+use crate::site::{Offer, SchedulerKind, Site};
 use crate::units::Time;
 
 /// Polls soon after a burst of submissions find a bad request without waiting a whole interval.
@@ -19,6 +19,8 @@ pub(super) struct SiteState {
     pub(super) site: Site,
     pub(super) env: Arc<SiteEnv>,
     pub(super) offer: Option<Offer>,
+    /// The offer's, or what its pilots have turned out to get.
+    pub(super) default_memory: Option<u64>,
     /// Why it orders no more.
     pub(super) stopped: Option<Problem>,
     /// Since when, and why.
@@ -49,21 +51,30 @@ pub(super) struct SiteState {
 }
 
 impl SiteState {
-    pub(super) fn new(site: Site, core_env: &Variables) -> SiteState {
-        let env = SiteEnv {
+    fn env(site: &Site, core_env: &Variables) -> Arc<SiteEnv> {
+        Arc::new(SiteEnv {
             site: site
                 .env
                 .iter()
                 .map(|(name, value)| (name.as_str().into(), value.as_str().into()))
                 .collect(),
             core: if site.ssh.is_some() { Vec::new() } else { core_env.clone() },
-            has_setup: !site.setup.is_empty(),
-        };
+            job: match site.scheduler {
+                SchedulerKind::Local => Job::None,
+                SchedulerKind::Here | SchedulerKind::Manual => Job::Users,
+                _ => Job::Pilot,
+            },
+            is_oversubscribed: site.oversubscribe,
+        })
+    }
+
+    pub(super) fn new(site: Site, core_env: &Variables) -> SiteState {
         SiteState {
-            env: env.into(),
+            env: SiteState::env(&site, core_env),
             submitter: Submitter::new(&site),
             site,
             offer: None,
+            default_memory: None,
             stopped: None,
             link_down: None,
             held_back: None,
@@ -104,14 +115,14 @@ impl Engine {
         match offer {
             Ok(offer) => {
                 let state = &mut self.sites[site.0];
-                let remarks = offer
-                    .remarks
-                    .iter()
-                    .map(|remark| format!("site {}: {remark}", state.site.name));
-                self.out.actions.extend(remarks.map(Action::Tell));
+                let named = |text| format!("site {}: {text}", state.site.name);
+                self.out.actions.extend(offer.remarks.iter().map(named).map(Action::Tell));
+                self.out.actions.extend(offer.warnings.iter().map(named).map(Action::Warn));
+                state.default_memory = offer.default_memory;
                 if std::mem::replace(&mut state.site.scheduler, offer.scheduler) != offer.scheduler
                 {
                     state.submitter = Submitter::new(&state.site);
+                    state.env = SiteState::env(&state.site, &self.config.env);
                 }
                 (state.offer, state.stopped) = (Some(offer), None);
             }

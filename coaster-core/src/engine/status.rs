@@ -4,6 +4,7 @@ use coaster_worker::protocol::{PilotId, TaskId, WorkerId};
 use serde::{Deserialize, Serialize};
 
 use super::pilots::Stage;
+use super::workers::Worker;
 use super::{Engine, Phase, SiteId, State};
 use crate::site::SchedulerKind;
 use crate::text::count;
@@ -48,6 +49,8 @@ pub struct SiteStatus {
     pub name: String,
     pub pilots: PilotCounts,
     pub slots: SlotCounts,
+    /// Tasks.
+    pub running: u32,
     /// Why it waits, or orders no more.
     pub waiting: Option<String>,
 }
@@ -63,6 +66,7 @@ pub struct PilotCounts {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SlotCounts {
     pub total: u32,
+    /// A task of several cores takes as many.
     pub used: u32,
 }
 
@@ -97,6 +101,12 @@ impl Engine {
             running: self.pilots_of(site).filter(|p| p.stage == Stage::Working).count() as u32,
             ended: state.pilots_ended,
         };
+        let workers = self.workers.values().filter(|worker| worker.site == site);
+        let used = workers
+            .map(|worker| {
+                worker.record.capacity.slots - worker.free().slots.min(worker.free().cores)
+            })
+            .sum();
         let is_capped = state.site.max_tasks.is_some_and(|cap| state.running >= cap.get());
         let on_site = |ids: &mut dyn Iterator<Item = &WorkerId>| {
             let here = ids.filter(|id| self.workers[id].site == site).count() as u64;
@@ -111,6 +121,7 @@ impl Engine {
                 .map(|(_, why)| why.one_line()),
             (!matches!(self.phase, Phase::Running)).then(|| "the run is ending".to_owned()),
             state.awaits_survey().then(|| "asking the scheduler about the site".to_owned()),
+            self.why_idle(site),
             (pilots.queued > 0 && state.site.is_batch())
                 .then(|| format!("{} in the queue", count(pilots.queued, "pilot"))),
             (state.site.scheduler == SchedulerKind::Manual && state.slots == 0)
@@ -125,7 +136,7 @@ impl Engine {
         ];
         let mut waiting =
             reasons.into_iter().flatten().reduce(|all, next| format!("{all}; {next}"));
-        if waiting.is_none() && state.running < state.slots.max(1) && self.tally.queued == 0 {
+        if waiting.is_none() && used < state.slots.max(1) && self.tally.queued == 0 {
             waiting = Some("no task is waiting".to_owned());
         } else if waiting.is_none() && pilots.queued + pilots.running == 0 && state.slots == 0 {
             let why = if self.backlog.is_blind() {
@@ -136,11 +147,23 @@ impl Engine {
                 "no waiting task calls for a pilot here"
             };
             waiting = Some(why.to_owned());
+        } else if waiting.is_none() && state.running == 0 {
+            let is_there = |worker: &&Worker| worker.site == site && worker.takes_tasks();
+            let why = match self.workers.values().find(is_there) {
+                _ if self.is_recovering() => "waiting for other sites' workers to reconnect",
+                _ if self.is_capped(site) => "at the limit of -j",
+                None if pilots.queued > 0 => "its worker is starting",
+                None => "its workers are leaving, or have lost their link",
+                Some(_) if self.first_for(site).is_none() => "no waiting task can run here",
+                Some(_) => "reading the tasks",
+            };
+            waiting = Some(why.to_owned());
         }
         SiteStatus {
             name: state.site.name.clone(),
             pilots,
-            slots: SlotCounts { total: state.slots, used: state.running },
+            slots: SlotCounts { total: state.slots, used },
+            running: state.running,
             waiting,
         }
     }

@@ -37,13 +37,16 @@ pub(super) struct Submitter {
     pub(super) batch: u32,
     /// How many pilots the site turned out to take, and when to try for more.
     pub(super) ceiling: Option<(u32, Time)>,
+    /// What the scheduler said at that limit.
+    pub(super) limit_words: String,
     /// Rounds of failure since a pilot last ran a task.
     pub(super) failures: u32,
     last_failure: Option<Time>,
     pub(super) resume_at: Time,
     /// Until a submission succeeds, one is tried at a time.
     pub(super) is_probing: bool,
-    last_told: Option<String>,
+    /// The latest of those failures.
+    pub(super) last_told: Option<String>,
 }
 
 impl Submitter {
@@ -56,6 +59,7 @@ impl Submitter {
             uses_arrays: site.arrays && site.is_batch() && site.scheduler != SchedulerKind::Custom,
             batch: u32::MAX,
             ceiling: None,
+            limit_words: String::new(),
             failures: 0,
             last_failure: None,
             resume_at: Time::default(),
@@ -81,6 +85,7 @@ impl Engine {
         count: u32,
         nodes: u32,
         walltime: Option<Duration>,
+        memory: Option<u64>,
     ) {
         let per_call = if self.sites[site.0].submitter.uses_arrays { LARGEST_ARRAY } else { 1 };
         for offset in (0..count).step_by(per_call as usize) {
@@ -101,7 +106,8 @@ impl Engine {
                 };
                 self.next_pilot += 1;
                 self.out.record(Record::Pilot(record.clone()));
-                self.pilots.insert(record.id, Pilot::new(record, site, Stage::Ordered, self.now));
+                let pilot = Pilot { memory, ..Pilot::new(record, site, Stage::Ordered, self.now) };
+                self.pilots.insert(pilot.record.id, pilot);
             }
             self.out.after_commit(AfterCommit::Submit(first));
         }
@@ -119,6 +125,14 @@ impl Engine {
         later.take_while(|record| record.first == first).map(|record| record.id).collect()
     }
 
+    /// The order that begins with this pilot.
+    pub fn order_of(&self, first: PilotId) -> Option<Order> {
+        let &Pilot { record: PilotRecord { nodes, walltime, .. }, memory, .. } =
+            self.pilots.get(&first)?;
+        let count = self.members(first).len() as u32;
+        Some(Order { name: self.job_name(first), first, count, nodes, walltime, memory })
+    }
+
     pub(super) fn send_orders(&mut self, site: SiteId) {
         loop {
             let state = &mut self.sites[site.0];
@@ -130,8 +144,8 @@ impl Engine {
                 let time = submitter.next_call;
                 return self.review_by(time);
             }
-            let next = submitter.ready.pop_front().and_then(|first| self.pilots.get(&first));
-            let Some(&PilotRecord { first, nodes, walltime, .. }) = next.map(|p| &p.record) else {
+            let next = submitter.ready.pop_front();
+            let Some(first) = next.filter(|first| self.pilots.contains_key(first)) else {
                 continue;
             };
             let overlaps = !submitter.calls.is_empty();
@@ -149,8 +163,7 @@ impl Engine {
                     pilot.record.element = None;
                 }
             }
-            let order = Order { name: self.job_name(first), first, count, nodes, walltime };
-            self.out.push(Action::Submit(site, order));
+            self.out.actions.extend(self.order_of(first).map(|order| Action::Submit(site, order)));
         }
     }
 
@@ -176,7 +189,15 @@ impl Engine {
                 members.iter().for_each(|&id| self.forget_pilot(id));
                 self.hit_limit(site, members.len() as u32, &refusal.problem);
             }
-            RefusalKind::Permanent => {
+            // A queue that has taken this run's jobs will open again.
+            RefusalKind::Closed
+                if self.sites[site.0].pilots_ended > 0
+                    || self.pilots_of(site).any(|p| p.record.job.is_some()) =>
+            {
+                members.into_iter().for_each(|id| self.forget_pilot(id));
+                self.hit_limit(site, 1, &refusal.problem);
+            }
+            RefusalKind::Permanent | RefusalKind::Closed => {
                 members.into_iter().for_each(|id| self.forget_pilot(id));
                 if !self.try_plainer_calls(site, was_array, false) {
                     self.stop_site(site, refusal.problem);
@@ -237,6 +258,7 @@ impl Engine {
             // The user's other jobs count too, and they will end.
             let is_news = state.submitter.ceiling.is_none();
             state.submitter.ceiling = Some((live, self.now + state.site.poll_interval.0));
+            state.submitter.limit_words.clone_from(&problem.what);
             if is_news {
                 let name = &state.site.name;
                 let words = &problem.what;
@@ -282,9 +304,18 @@ impl Engine {
         }
     }
 
+    /// Unlike one that fails on a bad node, it stops its site however well the other pilots do.
+    pub(super) fn pilot_was_barren(&mut self, id: PilotId, problem: Problem) {
+        self.pilot_failed(id, problem.clone());
+        let pilot = &self.pilots[&id];
+        if !pilot.is_inherited && self.sites[pilot.site.0].submitter.failures >= PATIENCE {
+            self.stop_site(pilot.site, problem);
+        }
+    }
+
     /// Pilots that were ordered together fail as one round.
     fn fail(&mut self, site: SiteId, ordered: Time, problem: Problem, patience: u32) {
-        let has_workers = self.sites[site.0].slots > 0;
+        let is_working = self.sites[site.0].running > 0;
         let submitter = &mut self.sites[site.0].submitter;
         if submitter.last_failure >= Some(ordered) {
             return;
@@ -293,7 +324,7 @@ impl Engine {
         submitter.failures += 1;
         let pause = Duration::from_millis(500 << submitter.failures.min(10));
         submitter.resume_at = self.now + pause.min(LONGEST_BACK_OFF);
-        if submitter.failures >= patience && !has_workers {
+        if submitter.failures >= patience && !is_working {
             self.stop_site(site, problem);
         } else if submitter.last_told.replace(problem.what.clone()).is_none() {
             self.warn(site, problem);
@@ -303,7 +334,7 @@ impl Engine {
     pub(super) fn stop_site(&mut self, site: SiteId, problem: Problem) {
         if self.sites[site.0].stopped.is_none() {
             // Where the run ends with this, its last words give the reason.
-            if self.sites.len() > 1 || self.sites[site.0].slots > 0 {
+            if self.sites.len() > 1 || self.sites[site.0].running > 0 {
                 self.warn(site, format_args!("orders no more pilots: {problem}"));
             }
             self.sites[site.0].stopped = Some(problem);

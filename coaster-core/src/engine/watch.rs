@@ -14,6 +14,9 @@ use crate::units::Time;
 /// A cancelled job may be listed as running for this long before it is cancelled again.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
 
+/// A reason may be stale for a moment after what caused it has passed.
+const DOUBT: Duration = Duration::from_secs(7);
+
 const INSPECTION_INTERVAL: Duration = Duration::from_millis(900);
 
 impl Engine {
@@ -47,13 +50,20 @@ impl Engine {
             p.record.job.is_none() && !matches!(p.stage, Stage::Ordered | Stage::Submitting)
         };
         let wants_names = self.pilots_of(site).any(is_unclear);
-        self.out.push(Action::Poll(site, Poll { jobs, wants_names }));
+        self.out.push(Action::Poll(
+            site,
+            Poll { jobs, wants_names, prefix: self.config.job_prefix.clone() },
+        ));
     }
 
     pub(super) fn inspected(&mut self, site: SiteId, traces: Vec<Trace>) {
         self.sites[site.0].is_inspecting = false;
-        for Trace { pilot: id, exit_code, log } in traces {
-            let Some(pilot) = self.pilots.get(&id) else { continue };
+        for Trace { pilot: id, exit_code, ran, log } in traces {
+            let Some(pilot) = self.pilots.get_mut(&id) else { continue };
+            pilot.began = match ran {
+                Some(ran) => Some(Time(self.now.0.saturating_sub(ran))),
+                None => pilot.began.or((!log.is_empty()).then_some(pilot.last_waiting)),
+            };
             if exit_code.is_none() && pilot.stage != Stage::Vanished {
                 continue;
             }
@@ -126,8 +136,23 @@ impl Engine {
     }
 
     fn pilot_listed(&mut self, id: PilotId, state: JobState, asked: Time) {
-        let pilot = &self.pilots[&id];
-        let site = pilot.site;
+        let Some(pilot) = self.pilots.get_mut(&id) else { return };
+        let (site, doubted_since) = (pilot.site, pilot.doubted_since.take().unwrap_or(asked));
+        let state = match state {
+            JobState::Doubtful(_, problem) if asked >= doubted_since + DOUBT => {
+                JobState::Stuck(problem)
+            }
+            JobState::Doubtful(reason, _) => {
+                pilot.doubted_since = Some(doubted_since);
+                JobState::Waiting(reason)
+            }
+            other => other,
+        };
+        match state {
+            JobState::Waiting(_) => pilot.last_waiting = asked,
+            JobState::Running => pilot.began = pilot.began.or(Some(pilot.last_waiting)),
+            _ => {}
+        }
         match (&pilot.stage, state) {
             // The poll began too early to know of this.
             _ if asked < pilot.since && pilot.stage != Stage::Working => {}

@@ -13,8 +13,10 @@ use rustc_hash::FxHashMap;
 use super::backlog::{LineId, Waiting};
 use super::delivery::Delivery;
 use super::outbox::AfterCommit;
+use super::pilots::Pilot;
 use super::sites::SiteState;
 use super::{Action, Engine, Phase, Record, SiteId, WorkerRecord};
+use crate::problem::Problem;
 use crate::site::Staging;
 use crate::text::count;
 use crate::units::Time;
@@ -29,6 +31,10 @@ pub(super) struct Worker {
     pub(super) walltime: Option<Duration>,
     pub(super) is_stored: bool,
     pub(super) is_leaving: bool,
+    /// It has said that it leaves, and so which tasks it has not started.
+    has_said_so: bool,
+    /// Its pilot is being ended by a signal, which may not reach it.
+    pub(super) is_doomed: bool,
     pub(super) disconnected: Option<Time>,
     heard: Time,
     pinged: Option<Time>,
@@ -68,6 +74,8 @@ pub(super) struct Held {
     pub(super) had_whole_pilot: bool,
     pub(super) is_cancelled: bool,
     pub(super) is_recalled: bool,
+    /// Its start is in the store.
+    pub(super) is_noted: bool,
 }
 
 impl Held {
@@ -78,7 +86,14 @@ impl Held {
         had_whole_pilot: bool,
     ) -> Held {
         waiting.needs.size = waiting.size_on(worker.record.capacity);
-        Held { waiting, since, had_whole_pilot, is_cancelled: false, is_recalled: false }
+        Held {
+            waiting,
+            since,
+            had_whole_pilot,
+            is_cancelled: false,
+            is_recalled: false,
+            is_noted: false,
+        }
     }
 
     pub(super) fn attempt(&self) -> AttemptId {
@@ -100,6 +115,8 @@ impl Worker {
             walltime,
             is_stored: false,
             is_leaving: false,
+            has_said_so: false,
+            is_doomed: false,
             disconnected: None,
             heard: now,
             pinged: None,
@@ -134,7 +151,7 @@ impl Worker {
     }
 
     pub(super) fn takes_tasks(&self) -> bool {
-        self.is_stored && !self.is_leaving && self.disconnected.is_none()
+        self.is_stored && !self.is_leaving && !self.is_doomed && self.disconnected.is_none()
     }
 
     pub(super) fn held(&self) -> impl Iterator<Item = &Held> {
@@ -178,7 +195,12 @@ impl Engine {
         let cache_size = (site.staging() == Staging::Copy).then_some(site.cache_size.0);
         self.out.send(
             id,
-            ToWorker::Welcome { capacity: worker.record.capacity, env: env.clone(), cache_size },
+            ToWorker::Welcome {
+                capacity: worker.record.capacity,
+                env: env.clone(),
+                cache_size,
+                background_timeout: site.background_timeout.0,
+            },
         );
         self.out.send(id, ToWorker::Ping);
         if worker.is_leaving {
@@ -207,6 +229,22 @@ impl Engine {
         if !is_open || is_unsurveyed || !hello.holding.is_empty() {
             return false;
         }
+        if let Some(site) =
+            pilot.map(|pilot| pilot.site).filter(|&site| self.guesses_gpus(site, hello))
+        {
+            let what = format!(
+                "the job on {} has part of the node, and does not say which GPUs are its own",
+                hello.node
+            );
+            let remedy =
+                "set exclusive = true, or have `setup` export the job's CUDA_VISIBLE_DEVICES";
+            self.stop_site(site, Problem::new(what).remedy(remedy));
+            self.pilot_ids(site, Pilot::is_on_order)
+                .into_iter()
+                .for_each(|id| self.release_pilot(id));
+            return false;
+        }
+        let memory = pilot.and_then(|pilot| pilot.memory);
         let Some((site, walltime)) = self.join_pilot(hello) else { return false };
         let state = &self.sites[site.0];
         let Some(offer) = &state.offer else { return false };
@@ -215,10 +253,16 @@ impl Engine {
             site: state.site.name.clone(),
             pilot: hello.pilot,
             node: hello.node.clone(),
-            capacity: state.site.capacity(offer, &hello.grant),
+            capacity: state.site.capacity(offer, &hello.grant, memory),
             joined: self.now,
             left: None,
         };
+        // A submit filter may set a default that no command shows.
+        let granted =
+            hello.grant.memory.filter(|&bytes| memory.is_none() && bytes < offer.node.memory);
+        if offer.may_ask_memory && granted.is_some() {
+            self.sites[site.0].default_memory = granted;
+        }
         self.check_grant(site, hello);
         self.sites[site.0].slots += record.capacity.slots;
         if let Some(pilot) = hello.pilot.and_then(|pilot| self.pilots.get_mut(&pilot)) {
@@ -230,6 +274,15 @@ impl Engine {
         worker.deadline = hello.time_left.map(|left| self.now + left);
         self.workers.insert(hello.worker, worker);
         true
+    }
+
+    /// Whether devices counted from 0 could be another job's.
+    fn guesses_gpus(&self, site: SiteId, Hello { grant, .. }: &Hello) -> bool {
+        let SiteState { site, offer: Some(offer), .. } = &self.sites[site.0] else { return false };
+        let whole = offer.facts.most_cores.unwrap_or(grant.machine_cores);
+        let is_part =
+            !site.exclusive && grant.cores.or(offer.cores).is_some_and(|cores| cores < whole);
+        site.is_batch() && offer.node.gpus > 0 && grant.visible_gpus.is_none() && is_part
     }
 
     /// Says once per site that workers get less than was meant.
@@ -306,9 +359,33 @@ impl Engine {
                 }
             }
             FromWorker::Leaving => {
-                worker.is_leaving = true;
+                worker.has_said_so = true;
+                let was_dismissed = std::mem::replace(&mut worker.is_leaving, true);
                 self.stirred.push(id);
+                if !was_dismissed && !worker.is_at_deadline(self.now) {
+                    self.doom_pilot_of(id);
+                }
             }
+        }
+    }
+
+    /// A signal has ended the worker, and what sent it will end its fellows, perhaps unannounced.
+    fn doom_pilot_of(&mut self, id: WorkerId) {
+        let Worker { record, site, is_doomed, running, .. } = &self.workers[&id];
+        let pilot = record.pilot.and_then(|pilot| self.pilots.get(&pilot));
+        let fellows = pilot.map_or([id].into(), |pilot| pilot.workers.clone());
+        if let Some(pilot) = record.pilot.filter(|_| !is_doomed && !running.is_empty()) {
+            self.warn(*site, format_args!(
+                "pilot {pilot} was cancelled before its time, by the scheduler, by you or by one of \
+                 its tasks, which run again"
+            ));
+        }
+        for id in fellows {
+            if let Some(worker) = self.workers.get_mut(&id) {
+                worker.is_doomed = true;
+            }
+            self.stirred.push(id);
+            self.recall_all(id);
         }
     }
 
@@ -346,7 +423,8 @@ impl Engine {
         let Some(worker) = self.workers.get_mut(&id) else { return };
         self.recovery.awaited.entry(id).and_modify(|hello| *hello = None);
         let is_past_deadline = worker.deadline.is_some_and(|deadline| self.now >= deadline);
-        if (worker.is_leaving || is_past_deadline) && self.sites[worker.site.0].link_down.is_none()
+        if (worker.is_leaving || worker.is_doomed || is_past_deadline)
+            && self.sites[worker.site.0].link_down.is_none()
         {
             return self.remove_worker(id);
         }
@@ -404,10 +482,19 @@ impl Engine {
     /// Forgets a worker, and queues whatever it still held.
     pub(super) fn remove_worker(&mut self, id: WorkerId) {
         let Some(worker) = self.workers.get_mut(&id) else { return };
-        let was_expected = std::mem::replace(&mut worker.is_leaving, true);
+        let was_expected = std::mem::replace(&mut worker.is_leaving, true) || worker.is_doomed;
         let (site, node) = (worker.site, worker.record.node.clone());
-        let unstarted = worker.ahead.iter().map(|held| held.waiting.task.id).collect();
-        self.take_back(id, unstarted);
+        let ahead: Vec<_> = worker.ahead.iter().map(|held| held.waiting.task.id).collect();
+        if worker.has_said_so {
+            self.take_back(id, ahead);
+        } else {
+            // It may have started these unheard, so their attempts' numbers are spent.
+            for task in ahead.into_iter().rev() {
+                let Some(held) = self.release(id, task) else { continue };
+                self.out.record(Record::Requeued(task, held.waiting.task.history));
+                self.requeue(held);
+            }
+        }
         let running = self.workers[&id].held_ids(|_| true);
         if self.stop_awaiting(id) {
             self.out.push(Action::Hangup(id));

@@ -89,10 +89,14 @@ impl Scheduler for Custom {
         if reply.code.is_none() || (!reply.succeeded() && !reply.stderr.trim().is_empty()) {
             return Err(Pending::Failed(reply.words()));
         }
+        if reply.stdout.trim_start().to_lowercase().starts_with("usage") {
+            return Err(reply.unreadable());
+        }
         let rows = reply.stdout.lines().filter_map(|line| {
             let words: Vec<&str> =
                 line.split([' ', '\t', '|', ',']).filter(|word| !word.is_empty()).collect();
-            let name = words.iter().find(|word| word.starts_with("coaster-"));
+            let name =
+                words.iter().find(|word| !poll.prefix.is_empty() && word.starts_with(&poll.prefix));
             let known = words.iter().find(|&word| poll.jobs.iter().any(|job| job == word));
             let job = (*known.or(name.and(words.first()))?).to_owned();
             let name = name.copied().unwrap_or_default().to_owned();

@@ -1,20 +1,29 @@
 //! Schedulers' environment variables. Those of a job that Coaster itself runs in, and those that
 //! silently change what a scheduler's command does, must reach neither the commands nor the pilots.
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+use coaster_worker::environment::names::{DEVICES, Names};
+
 use crate::site::SchedulerKind;
 
-const JOB_PREFIXES: [&str; 13] = [
-    "SLURM_", "SLURMD_", "SBATCH_", "SQUEUE_", "SCANCEL_", "SINFO_", "SRUN_", "SALLOC_", "PBS_",
-    "SGE_", "COBALT_", "PMI_", "PMIX_",
-];
+const SCHEDULERS_NAMES: Names = Names(
+    "SLURM_* SLURMD_* SBATCH_* SQUEUE_* SCANCEL_* SINFO_* SCONTROL_* SRUN_* SALLOC_* PBS_* SGE_* \
+     COBALT_* PMI_* PMIX_*",
+);
 
-const JOB_NAMES: &str = "JOB_ID JOB_NAME JOB_SCRIPT NSLOTS NHOSTS NQUEUES NCPUS PE PE_HOSTFILE QUEUE \
-    REQNAME REQUEST RESTARTED ENVIRONMENT TMPDIR HOSTNAME CUDA_VISIBLE_DEVICES";
+/// Outside a job, a name as plain as QUEUE is the user's own.
+const JOB_NAMES: Names = Names(
+    "JOB_ID JOB_NAME JOB_SCRIPT NSLOTS NHOSTS NQUEUES NCPUS PE PE_HOSTFILE QUEUE REQNAME REQUEST \
+     RESTARTED ENVIRONMENT TMPDIR HOSTNAME",
+);
 
 /// These say where the scheduler is.
-const CLUSTER_NAMES: &str = "SLURM_CONF SLURM_CONF_SERVER SLURM_JWT PBS_CONF_FILE PBS_DEFAULT \
-    PBS_SERVER PBS_EXEC PBS_HOME SGE_ROOT SGE_CELL SGE_QMASTER_PORT SGE_EXECD_PORT SGE_ARCH \
-    SGE_CLUSTER_NAME";
+const CLUSTER_NAMES: Names = Names(
+    "SLURM_CONF SLURM_CONF_SERVER SLURM_JWT PBS_CONF_FILE PBS_DEFAULT PBS_SERVER PBS_EXEC PBS_HOME \
+     SGE_ROOT SGE_CELL SGE_QMASTER_PORT SGE_EXECD_PORT SGE_ARCH SGE_CLUSTER_NAME",
+);
 
 /// The scheduler of the job that this process runs in.
 pub(crate) fn current_job() -> Option<SchedulerKind> {
@@ -23,15 +32,48 @@ pub(crate) fn current_job() -> Option<SchedulerKind> {
         ("PBS_NP", SchedulerKind::Torque),
         ("PBS_JOBID", SchedulerKind::PbsPro),
         ("SGE_TASK_ID", SchedulerKind::Sge),
+        ("SGE_JOB_SPOOL_DIR", SchedulerKind::Sge),
         ("COBALT_JOBID", SchedulerKind::Custom),
         ("LSB_JOBID", SchedulerKind::Custom),
     ];
     signs.into_iter().find(|(name, _)| std::env::var_os(name).is_some()).map(|(_, kind)| kind)
 }
 
-pub(crate) fn is_job_variable(name: &str, is_inside_job: bool) -> bool {
-    let is_in = |names: &str| names.split(' ').any(|other| other == name);
-    // Outside a job, a name as plain as QUEUE is the user's own.
-    (is_inside_job && is_in(JOB_NAMES))
-        || (JOB_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !is_in(CLUSTER_NAMES))
+/// The variables that Coaster was started with, by whose they are.
+pub struct Surroundings {
+    variables: Vec<(OsString, OsString)>,
+    pub(super) is_inside_job: bool,
+}
+
+impl Surroundings {
+    pub(crate) fn now() -> Surroundings {
+        let mut variables: Vec<_> = std::env::vars_os().collect();
+        // PBS Pro sets this to the job's cores, which is no choice of the user's.
+        if let Some(cores) = std::env::var_os("PBS_JOBID").and(std::env::var_os("NCPUS")) {
+            variables.retain(|(name, value)| name != "OMP_NUM_THREADS" || *value != cores);
+        }
+        Surroundings { variables, is_inside_job: current_job().is_some() }
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
+        self.variables.iter().map(|(name, value)| (name, value))
+    }
+
+    /// All but those of the job that Coaster runs in.
+    pub(crate) fn users(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
+        self.all().filter(|(name, _)| {
+            let is_the_jobs = is_schedulers(name) || JOB_NAMES.has(name.as_bytes());
+            !(self.is_inside_job && (is_the_jobs || DEVICES.has(name.as_bytes())))
+        })
+    }
+
+    /// For a scheduler's commands, and so for the pilots that inherit from them. A list of devices
+    /// would pass for the job's grant.
+    pub(crate) fn for_scheduler(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
+        self.users().filter(|(name, _)| !is_schedulers(name) && !DEVICES.has(name.as_bytes()))
+    }
+}
+
+fn is_schedulers(name: &OsStr) -> bool {
+    SCHEDULERS_NAMES.has(name.as_bytes()) && !CLUSTER_NAMES.has(name.as_bytes())
 }

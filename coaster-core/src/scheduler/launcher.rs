@@ -9,8 +9,46 @@ const NODE: &str = r#"/bin/bash "$node_script" "$pilot" "$deadline""#;
 /// The same on this node. Hundreds of pilots may start at once, so they start few processes.
 const THIS_NODE: &str = r#". "$node_script" "$pilot" "$deadline""#;
 
-/// Shell text that reads the current job's nodes into `hosts`, and their cores into `cores`.
-pub(crate) fn read_grant(kind: SchedulerKind) -> String {
+/// Defines `field NAME`, which puts one of the current PBS job's attributes into `value`.
+const PBS_JOB: &str = r#"job=$(timeout 20 qstat -f "$PBS_JOBID" 2>/dev/null); job=${job//$'\n\t'/}
+field() { value=; [[ $job == *"    $1 = "* ]] && value=${job#*"    $1 = "} && value=${value%%$'\n'*}; }"#;
+
+/// Shell text that reads when the current job ends into `end`, in Unix seconds, or else zero.
+pub(super) fn read_job(kind: SchedulerKind) -> String {
+    let read = match kind {
+        SchedulerKind::Slurm => r#"end=${SLURM_JOB_END_TIME:-0}
+((end)) || left "$(timeout 20 squeue -h -j "$SLURM_JOB_ID" -o %L 2>/dev/null | tail -n 1)" "$now""#
+            .to_owned(),
+        SchedulerKind::PbsPro | SchedulerKind::Torque | SchedulerKind::Pbs => format!(
+            r#"{PBS_JOB}
+if field Walltime.Remaining; then left "$value" "$now"
+elif field stime || field start_time; then
+    started=$(date -d "$value" +%s) && field Resource_List.walltime && left "$value" "$started"
+else left "$PBS_WALLTIME" "$(stat -c %Y "$PBS_NODEFILE")"; fi"#
+        ),
+        // The job's configuration was written as it started.
+        SchedulerKind::Sge => r#"job=$SGE_JOB_SPOOL_DIR/config
+[ ! -r "$job" ] || left "$(sed -n 's/^h_rt=//p' "$job")" "$(stat -c %Y "$job")""#
+            .to_owned(),
+        _ => String::new(),
+    };
+    // `left` takes seconds or `[[D-]H:]M:S`, and the time from which that counts.
+    format!(
+        r#"end=0
+left() {{
+    [[ $1 =~ ^(([0-9]+)-)?([0-9:]+)$ && $2 ]] || return
+    for count in ${{BASH_REMATCH[3]//:/ }}; do end=$((end * 60 + 10#$count)); done
+    end=$((end + ${{BASH_REMATCH[2]:-0}} * 86400 + $2))
+}}
+{read}"#
+    )
+}
+
+/// Shell text that reads the current job's nodes into `hosts`, their cores into `cores`, and any
+/// memory into `memories`. The job `is_as_we_ask` if its request is one that we wrote.
+pub(crate) fn read_grant(kind: SchedulerKind, is_as_we_ask: bool) -> String {
+    let by_ranks = r#"while read -r host _; do grant "$host" 1; done <"$PBS_NODEFILE"
+for host in "${hosts[@]}"; do ((${cores[$host]} >= NCPUS)) || grant "$host" $((NCPUS - ${cores[$host]})); done"#;
     let read = match kind {
         // The counts are written like `8(x2),3`.
         SchedulerKind::Slurm => {
@@ -20,11 +58,32 @@ pub(crate) fn read_grant(kind: SchedulerKind) -> String {
 done
 for host in $(scontrol show hostnames); do grant "$host" "${counts[${#hosts[@]}]}"; done"#
         }
-        // A line for each rank. On PBS Pro, one rank may stand for $NCPUS cores.
-        SchedulerKind::PbsPro | SchedulerKind::Torque | SchedulerKind::Pbs => {
-            r#"while read -r host _; do grant "$host" 1; done <"$PBS_NODEFILE"
-for host in "${hosts[@]}"; do ((${cores[$host]} >= NCPUS)) || grant "$host" $((NCPUS - ${cores[$host]})); done"#
-        }
+        // The node file counts ranks and not cores. The grant is `node1/0*8+node2/0*2`, and beside it
+        // `(node1:ncpus=8:mem=1048576kb)+(node2:ncpus=2)`.
+        SchedulerKind::PbsPro if !is_as_we_ask => &format!(
+            r#"{PBS_JOB}
+declare -A names
+while read -r host _; do names[${{host%%.*}}]=$host; done <"$PBS_NODEFILE"
+field exec_vnode; IFS=')' read -ra chunks <<<"$value"
+if field exec_host; then
+    IFS=+ read -ra counts <<<"$value"
+    for i in "${{!counts[@]}}"; do
+        host=${{counts[i]%%/*}} count=1 chunk=${{chunks[i]}}
+        host=${{names[${{host%%.*}}]:-$host}}
+        [[ ${{counts[i]}} != *\** ]] || count=${{counts[i]##*\*}}
+        ((count == 0)) || grant "$host" "$count"
+        while [[ $chunk =~ :mem=([0-9]+)([kmgt])b(.*) ]]; do
+            chunk=${{BASH_REMATCH[3]}} value=kmgt; value=${{value%${{BASH_REMATCH[2]}}*}}
+            memories[$host]=$((${{memories[$host]:-0}} + (BASH_REMATCH[1] << 10 * ${{#value}} >> 10)))
+        done
+    done
+else
+    echo "qstat does not show this job's grant, so its cores are guessed from its node file" >&2
+{by_ranks}
+fi"#
+        ),
+        // We ask for a rank on each core, and Torque always lists cores.
+        SchedulerKind::PbsPro | SchedulerKind::Torque | SchedulerKind::Pbs => by_ranks,
         // A line for each host and queue, and no file at all without a parallel environment.
         SchedulerKind::Sge => {
             r#"if [ -z "$PE_HOSTFILE" ]; then grant "$HOSTNAME" "${NSLOTS:-1}"
@@ -36,7 +95,7 @@ else while read -r host slots _; do grant "$host" "$slots"; done <"$PE_HOSTFILE"
         }
     };
     format!(
-        r#"declare -A cores
+        r#"declare -A cores memories
 grant() {{ [ "${{cores[$1]}}" ] || hosts+=("$1"); cores[$1]=$((${{cores[$1]:-0}} + $2)); total=$((total + $2)); }}
 hosts=() counts=() total=0
 {read}"#
@@ -47,7 +106,6 @@ hosts=() counts=() total=0
 /// is absent in a job that is not a pilot.
 pub(super) fn launch(site: &Site, kind: SchedulerKind, shape: Option<(u32, u32)>) -> String {
     let is_one_node = shape.is_some_and(|(nodes, _)| nodes == 1);
-    let is_pbs = matches!(kind, SchedulerKind::PbsPro | SchedulerKind::Torque | SchedulerKind::Pbs);
     let launcher = match (&site.launcher, kind) {
         (Some(launcher), _) => launcher.clone(),
         (None, SchedulerKind::Slurm | SchedulerKind::Custom) if is_one_node => {
@@ -60,7 +118,7 @@ pub(super) fn launch(site: &Site, kind: SchedulerKind, shape: Option<(u32, u32)>
         (None, _) => Launcher::Ssh,
     };
     let reach = match launcher {
-        Launcher::Srun => return srun(shape.is_none()),
+        Launcher::Srun => return srun(),
         Launcher::Aprun => return aprun(shape),
         Launcher::Command(prefix) => {
             let (nodes, cores) = shape.unwrap_or((1, 1));
@@ -83,12 +141,14 @@ pub(super) fn launch(site: &Site, kind: SchedulerKind, shape: Option<(u32, u32)>
     // Elsewhere the script runs on the job's first node, which needs no launcher.
     let is_on_first_node =
         kind != SchedulerKind::Custom && !(kind == SchedulerKind::Slurm && shape.is_none());
+    let has_own_request =
+        site.directives.iter().any(|line| line.contains("select=") || line.contains("ncpus="));
     let each = format!(
         r#"{read_grant}
 [ "${{hosts[0]}}" ] || {{ echo 'coaster: the job has no list of its nodes' >&2; exit 1; }}
 started=() failed=0
 for host in "${{hosts[@]}}"; do
-    set -- {NODE} "$host" "${{cores[$host]}}" "$total"
+    set -- {NODE} "$host" "${{cores[$host]}}" "$total" "${{memories[$host]:-0}}"
     if [ "$host" = "{first}" ]; then . "${{@:2}}" & else {reach} & fi </dev/null
     started+=("$!")
 done
@@ -98,33 +158,39 @@ for pid in "${{started[@]}}"; do
     [ "$code" = 0 ] || failed=$code
 done
 exit "$failed""#,
-        read_grant = read_grant(kind),
+        read_grant = read_grant(kind, shape.is_some() && !has_own_request),
         first = if is_on_first_node { "${hosts[0]}" } else { "" },
     );
     match shape {
         // On a Cray the script runs on a service node, whatever the node file says.
-        Some(_) if is_pbs && site.launcher.is_none() => {
+        Some(_) if kind.is_pbs() && site.launcher.is_none() => {
             format!("if command -v aprun >/dev/null; then\n{}\nelse\n{each}\nfi", aprun(shape))
         }
         _ => each,
     }
 }
 
-/// With less than this, srun starts a copy for each core or pins the worker to one.
-fn srun(shares_the_job: bool) -> String {
-    let overlap = if shares_the_job { "SLURM_OVERLAP=1 " } else { "" };
+/// With less than this, srun starts a copy for each core, pins the worker to one, makes its tasks
+/// one MPI world, leaves their own steps no room, or ends all workers when one node dies.
+fn srun() -> String {
     format!(
-        r#"{overlap}srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
-    --cpu-bind=none --kill-on-bad-exit=0 --wait=0 {NODE}"#
+        r#"unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK SLURM_EXACT \
+    SLURM_HINT SLURM_EXPORT_ENV SRUN_EXPORT_ENV ${{!SLURM_NTASKS_PER_*}} ${{!SLURM_CPU_BIND*}}
+SLURM_OVERLAP=1 srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
+    --cpu-bind=none --mpi=none --kill-on-bad-exit=0 --no-kill --wait=0 {NODE}"#
     )
 }
 
-/// aprun refuses more cores than were reserved, so what it starts has been granted.
+/// aprun refuses more cores than were reserved, so what it starts has been granted. That of ALPS
+/// and that of PALS spell one option differently.
 fn aprun(shape: Option<(u32, u32)>) -> String {
-    match shape {
+    let start = match shape {
         Some((nodes, cores)) => {
-            format!("aprun -n {nodes} -N 1 -d {cores} -cc none {NODE} 0 {cores}")
+            format!(r#"aprun -n {nodes} -N 1 -d {cores} "$binding" none {NODE} 0 {cores}"#)
         }
-        None => format!(r#"aprun -n "$(sort -u "$PBS_NODEFILE" | wc -l)" -N 1 -cc none {NODE}"#),
-    }
+        None => {
+            format!(r#"aprun -n "$(sort -u "$PBS_NODEFILE" | wc -l)" -N 1 "$binding" none {NODE}"#)
+        }
+    };
+    format!("binding=-cc; aprun -n 1 -cc none /bin/true >/dev/null 2>&1 || binding=--cc\n{start}")
 }

@@ -6,6 +6,7 @@ mod elements;
 mod environment;
 mod launcher;
 mod pbs;
+mod probe;
 mod script;
 mod sge;
 mod slurm;
@@ -16,15 +17,17 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 pub(crate) use custom::SUBMIT_PLACEHOLDERS;
-pub(crate) use environment::{current_job, is_job_variable};
+pub use environment::Surroundings;
+pub(crate) use environment::current_job;
 pub(crate) use launcher::read_grant;
 pub use script::{Paths, job_script, parse_log};
-pub(crate) use script::{here_script, node_script};
+pub(crate) use script::{here_script, node_script, note_names};
 
-use crate::engine::{JobRef, Listing, Order, Poll, Refusal, RefusalKind};
+use crate::engine::{JobRef, JobState, Listing, Order, Poll, Refusal, RefusalKind};
 use crate::problem::Problem;
-use crate::site::{Facts, RequestStyle, SchedulerKind, Site};
+use crate::site::{Bounds, Facts, Limits, RequestStyle, SchedulerKind, Site};
 use crate::text::brief;
+use crate::units::Bytes;
 
 pub fn named(kind: SchedulerKind) -> Option<&'static dyn Scheduler> {
     match kind {
@@ -60,9 +63,31 @@ pub trait Scheduler: Sync {
 
     fn cancel(&self, site: &Site, jobs: &[JobRef]) -> Vec<Argv>;
 
+    /// Whether the user has any job at all in the queue.
+    fn has_jobs(&self, site: &Site, replies: &Replies) -> Asking<bool> {
+        let jobs = self.poll(site, &Poll::default(), replies)?;
+        Ok(jobs.iter().any(|job| job.state != JobState::Ended))
+    }
+
+    /// The command that prints all about a job, the path of its script included.
+    fn details(&self, _job: &str) -> Option<Argv> {
+        None
+    }
+
+    /// The most cores that are free on one node, if that could be why a job waits for this reason.
+    fn free_cores(&self, _: &Site, _reason: &str, _: &Replies) -> Asking<Option<u32>> {
+        Ok(None)
+    }
+
+    /// Puts the defaults that the user keeps in variables beneath the site's keys. Returns the names
+    /// of those that would change a submission, and cannot be honoured.
+    fn take_defaults(&self, _: &mut Site, _: &Surroundings) -> Vec<String> {
+        Vec::new()
+    }
+
     fn queues(&self, site: &Site, replies: &Replies) -> Asking<Vec<Queue>>;
 
-    /// Fills in the keys that the user left to us, given the queue that the site uses.
+    /// Completes the site's keys and the facts of the queue that it uses.
     fn settle(&self, _: &mut Site, _: &mut Queue, _: &Replies) -> Asking<()> {
         Ok(())
     }
@@ -75,6 +100,7 @@ pub struct Dialect {
     /// Holds an array element's index.
     pub index_variable: &'static str,
     /// Phrases of refusals in lower case, each with its kind and the remedy. The first match counts.
+    /// A limit has a remedy only if it counts this user's jobs alone.
     pub refusals: &'static [(&'static str, RefusalKind, &'static str)],
 }
 
@@ -83,6 +109,13 @@ pub struct Request<'a> {
     pub order: &'a Order,
     pub cores: u32,
     pub walltime: Duration,
+}
+
+impl Request<'_> {
+    /// For each node.
+    fn memory(&self) -> Option<Bytes> {
+        self.site.memory_per_node.or(self.order.memory.map(Bytes))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -98,9 +131,32 @@ pub struct Queue {
 impl Queue {
     pub(crate) fn is_used_by(&self, site: &Site) -> bool {
         match &site.queue {
-            Some(names) => names.split([',', '@']).next() == Some(&self.name),
+            Some(names) => names.split(',').any(|name| name.split('@').next() == Some(&self.name)),
             None => self.is_default,
         }
+    }
+
+    /// Of several that a job may go to, the first whose pilots are nearest to what the site wants.
+    pub(crate) fn best<'a>(
+        queues: impl DoubleEndedIterator<Item = &'a Queue>,
+        site: &Site,
+    ) -> Option<&'a Queue> {
+        queues.rev().max_by_key(|queue| {
+            let offer = site.offer(&queue.facts).ok().filter(|offer| offer.cores.is_some());
+            offer.map(|offer| {
+                let is_raised = offer.max_nodes > site.max_nodes.get()
+                    || offer.pilot_time > Some(site.pilot_time.0);
+                let is_small = std::cmp::Reverse(offer.min_nodes);
+                (
+                    queue.is_open,
+                    !is_raised,
+                    offer.pilot_time,
+                    is_small,
+                    offer.cores,
+                    offer.max_nodes,
+                )
+            })
+        })
     }
 }
 
@@ -115,6 +171,18 @@ pub struct Reply {
 impl Reply {
     pub fn succeeded(&self) -> bool {
         self.code == Some(0)
+    }
+
+    /// Whether a command that exited 0 has said, all the same, that it did not do its work.
+    fn complains(&self) -> bool {
+        let words = "usage,unrecognized,invalid option,timed out,timeout,unable to,connect,denied,\
+                     failure,failed,commlib,slurm_load_";
+        let said = self.stderr.to_lowercase();
+        words.split(',').any(|word| said.contains(word))
+    }
+
+    fn unreadable(&self) -> Pending {
+        Pending::Failed(format!("its reply is not a list of jobs: {}", brief(&self.words(), 200)))
     }
 
     /// The scheduler's own words, on one line and without repeats.
@@ -149,6 +217,16 @@ impl Replies {
     pub fn to(&self, words: &[&str]) -> Asking<&Reply> {
         let argv = argv(words);
         self.0.get(&argv).ok_or(Pending::Needs(argv))
+    }
+
+    /// The stdout of a command that a site may well keep from its users, and then nothing.
+    fn optional(&self, words: &[&str]) -> Asking<&str> {
+        let reply = self.to(words)?;
+        Ok(if reply.succeeded() { &reply.stdout } else { "" })
+    }
+
+    fn user(&self) -> Asking<&str> {
+        Ok(self.optional(&["id", "-un"])?.trim())
     }
 
     /// The stdout of a command that must succeed.
@@ -207,7 +285,7 @@ fn node_facts(nodes: impl IntoIterator<Item = (u32, u32, Option<u64>)>) -> Facts
         memory: commonest.and_then(|(_, &(_, memory))| memory),
         most_cores: by_cores.keys().copied().max(),
         nodes,
-        max_nodes: nodes,
+        limits: Limits { nodes: Bounds::at_most(nodes), ..Limits::default() },
         ..Facts::default()
     }
 }

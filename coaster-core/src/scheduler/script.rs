@@ -4,13 +4,23 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use super::launcher::launch;
+use coaster_worker::environment::names::{BEFORE_SETUP, INHERITED, LAUNCHERS, Names, SESSION};
+use coaster_worker::protocol::PilotId;
+
+use super::launcher::{launch, read_job};
 use super::{Request, Scheduler};
+use crate::engine::{Trace, end_margin};
 use crate::site::{SchedulerKind, Site};
 use crate::text::{quote, quote_all};
 
 /// The last line of a pilot's log. PBS would deliver a job's own output too late to help.
 const EXIT_MARKER: &str = "coaster: pilot exited with code ";
+
+/// Bash and the job have their own of these.
+const NOT_RESTORED: Names = Names(
+    "_ PWD OLDPWD SHLVL SHELLOPTS BASHOPTS BASH_VERSINFO UID EUID PPID IFS TMPDIR TMP LC_ALL \
+     OMP_NUM_THREADS COASTER_* coaster_*",
+);
 
 /// Where things are, as the site's nodes see them.
 #[derive(Clone, Debug, Default)]
@@ -21,8 +31,8 @@ pub struct Paths {
     pub directory: String,
     pub access: String,
     pub pilots: String,
-    /// The submitter's `PATH` and its like, which `setup` should add to rather than replace.
-    pub search_paths: Vec<(String, String)>,
+    /// The submitter's variables, among which `setup` runs.
+    pub env: Vec<(String, String)>,
 }
 
 impl Paths {
@@ -40,36 +50,39 @@ pub fn job_script(scheduler: &dyn Scheduler, request: &Request, paths: &Paths) -
     let Request { site, order, walltime, .. } = request;
     let dialect = scheduler.dialect();
     let mut script = "#!/bin/bash\n".to_owned();
-    for directive in with_site_changes(scheduler.directives(request), site, dialect.marker) {
+    for directive in directives(scheduler, request) {
         let _ = writeln!(script, "{}", format!("{} {directive}", dialect.marker).trim());
     }
     let pilot = match order.count {
         1 => order.first.to_string(),
         _ => format!("$(({} + {}))", order.first.0 - 1, dialect.index_variable),
     };
-    // Workers stop this long before the scheduler would, since not every one gives notice.
-    let margin = (*walltime / 6).min(Duration::from_secs(30));
-    let deadline = format!("$((now + {}))", (*walltime - margin).as_secs());
+    let deadline = format!("deadline=$((now + {}))", (*walltime - end_margin(*walltime)).as_secs());
     let launch = launch(site, site.scheduler, Some((order.nodes, request.cores)));
     script + &body(site, paths, &pilot, &deadline, &launch)
 }
 
 /// Starts workers in the job, of scheduler `kind`, that Coaster runs in. Takes the pilot's id.
 pub(crate) fn here_script(site: &Site, kind: SchedulerKind, paths: &Paths) -> String {
-    let deadline = "$((${SLURM_JOB_END_TIME:-0} - 30)); ((deadline > 0)) || deadline=0";
-    "#!/bin/bash\n".to_owned() + &body(site, paths, "$1", deadline, &launch(site, kind, None))
+    let deadline = format!(
+        "{}\ndeadline=$((end > 0 ? end - (end - now > 180 ? 30 : (end - now) / 6) : 0))\n\
+         ((end == 0 || deadline > now + 1)) || {{ echo \"coaster: this job's time is up\"; exit 1; }}",
+        read_job(kind)
+    );
+    "#!/bin/bash\n".to_owned() + &body(site, paths, "$1", &deadline, &launch(site, kind, None))
 }
 
 fn body(site: &Site, paths: &Paths, pilot: &str, deadline: &str, launch: &str) -> String {
     format!(
         "# If the user exported one of these names, tasks must not get our value.\n\
-         unset pilot now deadline node_script cores hosts host slots counts count times run total i started failed pid code\n\
+         unset pilot now deadline node_script cores hosts host slots counts count times run total i started failed pid code \
+         job value end names memories chunks chunk binding\n\
          pilot={pilot}\n\
          exec >>{logs}/\"$pilot\".log 2>&1\n\
-         trap 'echo \"{EXIT_MARKER}$?\"' EXIT\n\
+         trap 'echo \"{EXIT_MARKER}$? after $SECONDS s\"' EXIT\n\
          trap : TERM USR1 USR2\n\
          printf -v now '%(%s)T' -1\n\
-         deadline={deadline}\n\
+         {deadline}\n\
          node_script={node_script}\n\
          {launch}\n",
         logs = quote(&paths.pilots),
@@ -78,7 +91,9 @@ fn body(site: &Site, paths: &Paths, pilot: &str, deadline: &str, launch: &str) -
 }
 
 /// Our directives, less those that the site drops or replaces, and then its own.
-fn with_site_changes(mut ours: Vec<String>, site: &Site, marker: &str) -> Vec<String> {
+pub(super) fn directives(scheduler: &dyn Scheduler, request: &Request) -> Vec<String> {
+    let (mut ours, marker) = (scheduler.directives(request), scheduler.dialect().marker);
+    let site = request.site;
     let bare = |line: &String| line.trim().trim_start_matches(marker).trim().to_owned();
     let added: Vec<String> = site.directives.iter().map(bare).collect();
     let dropped: Vec<String> = site.skip_directives.iter().map(bare).collect();
@@ -95,8 +110,8 @@ fn option_name(directive: &str) -> &str {
     option.trim().trim_start_matches('-').split(['=', ' ']).next().unwrap_or_default()
 }
 
-/// Takes the pilot's id and deadline, the node's name and cores, and all nodes' cores. Some
-/// launchers drop an empty argument, so 0 stands for one that is unknown.
+/// Takes the pilot's id and deadline, the node's name and cores, all nodes' cores, and the node's
+/// memory. Some launchers drop an empty argument, so 0 stands for one that is unknown.
 pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
     let mut script = "#!/bin/bash\n".to_owned();
     script += "coaster_options=(--pilot \"$1\")\n";
@@ -109,15 +124,18 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
         ("$3", "$4")
     };
     let _ = writeln!(script, "coaster_pass --node \"{node}\"");
-    // On a whole node, the scheduler may count only the cores that were named.
-    if !site.exclusive {
+    // On a whole node, the scheduler may count only the cores that were named. With this hint it
+    // counts threads that the user does not want used.
+    if !site.exclusive && !site.directives.iter().any(|line| line.contains("nomultithread")) {
         let _ =
             writeln!(script, "coaster_pass --cores \"{cores}\"\ncoaster_pass --pilot-cores \"$5\"");
     }
+    script += "coaster_memory=$6\n";
     if may_be_slurm {
-        script += "coaster_memory=${SLURM_MEM_PER_NODE:-$((SLURM_MEM_PER_CPU * SLURM_CPUS_ON_NODE))}\n\
-                   ((coaster_memory <= 1)) || coaster_pass --memory \"$coaster_memory\"\n";
+        script += "((coaster_memory)) || \
+                   coaster_memory=${SLURM_MEM_PER_NODE:-$((SLURM_MEM_PER_CPU * SLURM_CPUS_ON_NODE))}\n";
     }
+    script += "((coaster_memory <= 1)) || coaster_pass --memory \"$coaster_memory\"\n";
     let _ = writeln!(script, "set --\ncd {}", quote(&paths.directory));
     if site.scheduler != SchedulerKind::Local {
         script += "# These were meant for the scheduler's commands, or for the job as a whole.\n\
@@ -125,13 +143,13 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
         if site.setup.iter().any(|line| line.contains("module ")) {
             script += "type module >/dev/null 2>&1 || . /etc/profile\n";
         }
-        for (name, value) in &paths.search_paths {
-            let value = quote(value);
-            let _ = writeln!(
-                script,
-                "[[ ${name} == *{value}* ]] || export {name}={value}${{{name}:+:${name}}}"
-            );
+        script += &restore(&paths.env);
+    }
+    if !site.setup.is_empty() {
+        for names in LAUNCHERS.iter().filter(|_| site.scheduler != SchedulerKind::Local) {
+            let _ = writeln!(script, "{}", names.unset());
         }
+        let _ = writeln!(script, "{}", note_names(site));
     }
     for (number, line) in (1..).zip(&site.setup).filter(|(_, line)| !line.trim().is_empty()) {
         let _ = writeln!(
@@ -143,12 +161,46 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
     script + &format!("exec {}{detach} \"${{coaster_options[@]}}\"\n", paths.worker_command(site))
 }
 
-/// The exit code that a pilot's log ends with, if it has ended, and the lines before it.
-pub fn parse_log(log: &str) -> (Option<i32>, String) {
-    let (said, code) = match log.rsplit_once(EXIT_MARKER) {
-        Some((said, rest)) => (said, rest.lines().next().and_then(|code| code.parse().ok())),
-        None => (log, None),
-    };
+/// Gives a job the user's variables. Their search paths go before the node's own.
+fn restore(env: &[(String, String)]) -> String {
+    let (mut plain, mut search_paths) = (String::new(), String::new());
+    for (name, value) in env {
+        let is_name = name.starts_with(|c: char| !c.is_ascii_digit())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        if !is_name || NOT_RESTORED.has(name.as_bytes()) || SESSION.has(name.as_bytes()) {
+            continue;
+        }
+        let is_search_path = name.ends_with("PATH") && !value.is_empty();
+        let value = quote(value);
+        let _ = match is_search_path {
+            true => writeln!(
+                search_paths,
+                "[[ ${name} == *{value}* ]] || export {name}={value}${{{name}:+:${name}}}"
+            ),
+            false => writeln!(plain, "export {name}={value}"),
+        };
+    }
+    format!("[ \"${INHERITED}\" ] || {{ :\n{plain}}}\n{search_paths}")
+}
+
+/// The line before `setup`. A service's submitter may have a variable that `setup` unsets in vain.
+pub(crate) fn note_names(site: &Site) -> String {
+    let commands = site.setup.iter().flat_map(|line| line.split([';', '&', '|', '\n']));
+    let unset = commands.filter_map(|command| command.trim().strip_prefix("unset "));
+    let names = unset.flat_map(str::split_whitespace).take_while(|word| !word.starts_with('#'));
+    let names: String = names.map(|name| format!(" {name}")).collect();
+    format!("export {BEFORE_SETUP}=\"$(compgen -e)\"{}", quote(names))
+}
+
+/// What a pilot's log says of its end, if it has ended, and the lines before that.
+pub fn parse_log(pilot: PilotId, log: &str) -> Trace {
+    let (said, end) = log.rsplit_once(EXIT_MARKER).unwrap_or((log, ""));
+    let mut words = end.split_whitespace();
     let lines: Vec<&str> = said.lines().collect();
-    (code, lines[lines.len().saturating_sub(12)..].join("\n"))
+    Trace {
+        pilot,
+        exit_code: words.next().and_then(|code| code.parse().ok()),
+        ran: words.nth(1).and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs),
+        log: lines[lines.len().saturating_sub(12)..].join("\n"),
+    }
 }

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::rc::Rc;
@@ -13,10 +13,10 @@ use coaster_worker::protocol::PilotId;
 use super::local::LocalPilots;
 use super::process::{ask, run};
 use super::survey::{Survey, survey};
-use crate::engine::{JobRef, Listing, Order, Poll, Refusal, RefusalKind, Trace};
+use crate::engine::{JobRef, JobState, Listing, Order, Poll, Refusal, RefusalKind, Trace};
 use crate::place;
 use crate::problem::{At, Problem, Result};
-use crate::scheduler::{self, Argv, Paths, Request, current_job};
+use crate::scheduler::{self, Argv, Paths, Request, Scheduler, Surroundings, current_job};
 use crate::site::{Offer, SchedulerKind, Site};
 use crate::store::RunDir;
 use crate::text::{quote, quote_all};
@@ -44,19 +44,16 @@ pub(crate) fn paths_for(dir: &RunDir) -> Result<Paths> {
         let problem = || Problem::new("pilot scripts need a path in UTF-8").at(path.display());
         path.to_str().map(str::to_owned).ok_or_else(problem)
     };
-    let is_search_path = |name: &str| {
-        name.ends_with("PATH") && name.chars().all(|c| c.is_ascii_uppercase() || c == '_')
-    };
-    let variables = std::env::vars_os()
-        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let surroundings = Surroundings::now();
+    let env = surroundings
+        .for_scheduler()
+        .filter_map(|(name, value)| Some((name.to_str()?.to_owned(), value.to_str()?.to_owned())));
     Ok(Paths {
         worker: vec![text(&place::program()?)?, "worker".to_owned()],
         directory: text(&place::directory()?)?,
         access: text(&dir.access().0)?,
         pilots: text(&dir.pilots())?,
-        search_paths: variables
-            .filter(|(name, value)| is_search_path(name) && !value.is_empty())
-            .collect(),
+        env: env.collect(),
     })
 }
 
@@ -85,10 +82,14 @@ impl Agent {
     /// Finds out what the site offers, and writes the scripts that all its pilots share.
     pub async fn prepare(&self) -> Result<Offer> {
         let offer = self.adopt(survey(&self.site()).await?)?;
-        let (path, script) = self.node_script();
-        // An earlier core's pilot may be reading it.
-        let draft = format!("{path}.new");
-        fs::write(&draft, script).and_then(|()| fs::rename(&draft, &path)).at(&path)?;
+        let path = self.paths.node_script(&self.site());
+        // An earlier core's pilot may be reading it. Like the draft, it is private to the user.
+        let write = || -> io::Result<_> {
+            let mut draft = tempfile::NamedTempFile::new_in(&self.paths.pilots)?;
+            draft.write_all(scheduler::node_script(&self.site(), &self.paths).as_bytes())?;
+            Ok(draft.persist(&path)?)
+        };
+        write().at(&path)?;
         if let (SchedulerKind::Here, Some(kind)) = (self.site().scheduler, current_job()) {
             fs::write(self.here_script(), scheduler::here_script(&self.site(), kind, &self.paths))
                 .at(self.here_script())?;
@@ -96,16 +97,11 @@ impl Agent {
         Ok(offer)
     }
 
-    pub(crate) fn adopt(&self, Survey { site, queue, .. }: Survey) -> Result<Offer> {
-        let offer = site.offer(&queue.facts)?;
+    pub(crate) fn adopt(&self, Survey { site, queue, warnings, .. }: Survey) -> Result<Offer> {
+        let offer = Offer { warnings, ..site.offer(&queue.facts)? };
         self.site.replace(Rc::new(site));
         self.cores.set(offer.cores.or(Some(1)));
         Ok(offer)
-    }
-
-    /// Its path and its text.
-    fn node_script(&self) -> (String, String) {
-        (self.paths.node_script(&self.site()), scheduler::node_script(&self.site(), &self.paths))
     }
 
     fn here_script(&self) -> String {
@@ -116,7 +112,8 @@ impl Agent {
     pub(crate) fn manual_hint(&self) -> Option<String> {
         let site = Some(self.site()).filter(|site| site.scheduler == SchedulerKind::Manual)?;
         let worker = format!("{} --site {}", self.paths.worker_command(&site), quote(&site.name));
-        let command = [&site.setup[..], &[worker]].concat().join(" && ");
+        let before = Vec::from_iter((!site.setup.is_empty()).then(|| scheduler::note_names(&site)));
+        let command = [&before, &site.setup[..], &[worker]].concat().join(" && ");
         Some(format!("start this on each node (with --cores N to use only so many):\n  {command}"))
     }
 
@@ -125,7 +122,10 @@ impl Agent {
         let jobs: String = jobs
             .map(|job| format!("\n$ {}\n--- {}\n{}", quote_all(&job.submit), job.path, job.script))
             .collect();
-        let (path, script) = self.node_script();
+        // The user's variables may be secrets.
+        let paths = Paths { env: Vec::new(), ..self.paths.clone() };
+        let (path, script) =
+            (paths.node_script(&self.site()), scheduler::node_script(&self.site(), &paths));
         if jobs.is_empty() { jobs } else { format!("{jobs}--- {path}\n{script}") }
     }
 
@@ -166,7 +166,24 @@ impl Agent {
         // Whatever a scheduler writes beside a job stays in the run. A user's own command may be relative.
         let directory =
             Some(&*self.paths.pilots).filter(|_| site.scheduler != SchedulerKind::Custom);
-        let answer = scheduler::submitted(scheduler, &site, &run(&submit, directory).await);
+        let submit =
+            async || scheduler::submitted(scheduler, &site, &run(&submit, directory).await);
+        // A limit on a user's jobs that refuses their first will never pass. It is tried twice,
+        // since their last job may have ended in between.
+        let refuses_the_first = async |answer: &Result<String, Refusal>| {
+            matches!(answer, Err(Refusal { kind: RefusalKind::Limit, problem }) if problem.remedy.is_some())
+                && order.count == 1
+                && ask(|replies| scheduler.has_jobs(&site, replies)).await == Ok(false)
+        };
+        let mut answer = submit().await;
+        if refuses_the_first(&answer).await {
+            answer = submit().await;
+            if refuses_the_first(&answer).await {
+                answer = answer.map_err(|Refusal { problem, .. }| {
+                    cannot(problem.at("a limit refuses even your first job"))
+                });
+            }
+        }
         if answer.is_err() && directory.is_some() {
             // The last one is kept to look at; a site that refuses all must not leave a pile.
             let _ =
@@ -178,9 +195,78 @@ impl Agent {
 
     pub(super) async fn poll(&self, poll: &Poll) -> Result<Vec<Listing>, String> {
         let site = self.site();
-        match scheduler::named(site.scheduler) {
-            Some(scheduler) => ask(|replies| scheduler.poll(&site, poll, replies)).await,
-            None => Ok(self.local.list(&poll.jobs)),
+        let Some(scheduler) = scheduler::named(site.scheduler) else {
+            return Ok(self.local.list(&poll.jobs));
+        };
+        let mut rows = ask(|replies| scheduler.poll(&site, poll, replies)).await?;
+        if poll.wants_names {
+            self.restore_names(scheduler, poll, &mut rows).await?;
+        }
+        self.suggest_smaller_pilots(scheduler, poll, &mut rows).await;
+        Ok(rows)
+    }
+
+    /// A job of ours that the site's directives have renamed is known by its script.
+    async fn restore_names(
+        &self,
+        scheduler: &dyn Scheduler,
+        poll: &Poll,
+        rows: &mut [Listing],
+    ) -> Result<(), String> {
+        let site = self.site();
+        let may_be_ours = |name: &str| {
+            let is_scripts = name.strip_suffix(".sh").is_some_and(|id| id.parse::<u32>().is_ok());
+            is_scripts || site.directives.iter().any(|line| line.contains(name))
+        };
+        for job in rows.chunk_by_mut(|a, b| a.id.job == b.id.job) {
+            let Listing { id, name, .. } = &job[0];
+            let details = scheduler.details(&id.job);
+            let Some(details) =
+                details.filter(|_| !poll.jobs.contains(&id.job) && may_be_ours(name))
+            else {
+                continue;
+            };
+            let reply = run(&details, None).await;
+            if !reply.succeeded() {
+                return Err(reply.words());
+            }
+            // PBS wraps long lines, and escapes some characters.
+            let plain = |text: &str| text.replace("\n\t", "").replace('\\', "");
+            let (details, folder) = (plain(&reply.stdout), plain(&self.paths.pilots) + "/");
+            let mut scripts = details.split(&folder).skip(1);
+            let first = scripts.find_map(|rest| rest.split_once(".sh")?.0.parse::<u32>().ok());
+            if let Some(first) = first {
+                job.iter_mut().for_each(|row| row.name = format!("{}{first}", poll.prefix));
+            }
+        }
+        Ok(())
+    }
+
+    /// Only while no pilot runs, since it costs the scheduler a further call.
+    async fn suggest_smaller_pilots(
+        &self,
+        scheduler: &dyn Scheduler,
+        poll: &Poll,
+        rows: &mut [Listing],
+    ) {
+        let (site, cores) = (self.site(), self.cores.get().unwrap_or(1));
+        let mut reasons = Vec::new();
+        for row in rows.iter_mut().filter(|row| poll.jobs.contains(&row.id.job)) {
+            match &mut row.state {
+                JobState::Waiting(reason) => reasons.push(reason),
+                JobState::Running => return,
+                _ => {}
+            }
+        }
+        let Some(reason) = reasons.first().filter(|_| cores > 1 && !site.exclusive) else { return };
+        let free = ask(|replies| scheduler.free_cores(&site, reason, replies)).await;
+        let Some(free) = free.ok().flatten().filter(|free| (1..cores).contains(free)) else {
+            return;
+        };
+        for reason in reasons {
+            let words = if reason.is_empty() { "no node is free" } else { reason.trim() };
+            *reason =
+                format!("{words}; a smaller pilot would start now: set cores_per_node = {free}");
         }
     }
 
@@ -211,10 +297,9 @@ impl Agent {
                 fs::read_dir(&folder).into_iter().flatten().flatten().map(|f| f.path()).collect();
             let traces = pilots.into_iter().zip(codes).map(|(pilot, local_code)| {
                 let path = files.get(&Path::new(&folder).join(format!("{pilot}.log")));
-                let (code, log) = scheduler::parse_log(
-                    &path.and_then(|path| tail(path).ok()).unwrap_or_default(),
-                );
-                Trace { pilot, exit_code: code.or(local_code), log }
+                let log = path.and_then(|path| tail(path).ok()).unwrap_or_default();
+                let trace = scheduler::parse_log(pilot, &log);
+                Trace { exit_code: trace.exit_code.or(local_code), ..trace }
             });
             traces.collect()
         };

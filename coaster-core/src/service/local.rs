@@ -9,6 +9,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use bstr::ByteSlice;
+use coaster_worker::environment::names::INHERITED;
 use coaster_worker::protocol::PilotId;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::process::Command;
@@ -16,6 +17,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::engine::{JobRef, JobState, Listing};
+use crate::scheduler::Surroundings;
 
 const CANCEL_LIMIT: Duration = Duration::from_secs(10);
 
@@ -52,6 +54,7 @@ impl LocalPilots {
     ) -> io::Result<String> {
         let mut command = Command::new("bash");
         command.arg(script).arg(pilot.to_string()).stdin(Stdio::null());
+        command.env_clear().envs(Surroundings::now().all()).env(INHERITED, "1");
         if as_group {
             command.process_group(0);
         }

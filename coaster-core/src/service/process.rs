@@ -4,11 +4,12 @@ use std::process::Stdio;
 use std::time::Duration;
 use std::{env, io};
 
+use coaster_worker::environment::names::INHERITED;
 use rustix::fs::{Access, access};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
 
-use crate::scheduler::{Asking, Pending, Replies, Reply, current_job, is_job_variable};
+use crate::scheduler::{Asking, Pending, Replies, Reply, Surroundings};
 
 const COMMAND_LIMIT: Duration = Duration::from_secs(40);
 
@@ -24,12 +25,7 @@ pub(super) async fn run(argv: &[String], directory: Option<&str>) -> Reply {
     let failed =
         |code, what| Reply { code, stdout: String::new(), stderr: format!("{}: {what}", argv[0]) };
     let mut command = Command::new(&argv[0]);
-    let is_inside_job = current_job().is_some();
-    for (name, _) in env::vars_os() {
-        if is_job_variable(&name.to_string_lossy(), is_inside_job) {
-            command.env_remove(name);
-        }
-    }
+    command.env_clear().envs(Surroundings::now().for_scheduler()).env(INHERITED, "1");
     if let Some(directory) = directory {
         command.current_dir(directory);
     }

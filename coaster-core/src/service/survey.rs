@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 
 use super::process::{ask, is_on_path};
 use crate::problem::{Problem, Result, unknown};
-use crate::scheduler::{self, Queue, Scheduler, current_job, read_grant};
+use crate::scheduler::{self, Queue, Scheduler, Surroundings, current_job, read_grant};
 use crate::site::{Facts, SchedulerKind, Site};
 
 #[derive(Default)]
@@ -15,6 +15,7 @@ pub(crate) struct Survey {
     /// The one that the site's jobs will go to, as far as it is known.
     pub queue: Queue,
     pub queues: Vec<Queue>,
+    pub warnings: Vec<String>,
 }
 
 pub(crate) fn installed_scheduler() -> Option<SchedulerKind> {
@@ -33,18 +34,20 @@ pub fn is_missing(site: &Site) -> bool {
 }
 
 pub(crate) async fn survey(site: &Site) -> Result<Survey> {
+    let mut warnings = Vec::new();
     let facts = match (scheduler::named(site.scheduler), site.scheduler) {
         (Some(scheduler), _) => return ask_scheduler(scheduler, site).await,
         (None, SchedulerKind::Local) => this_machine(),
-        (None, SchedulerKind::Here) => this_job().await?,
+        (None, SchedulerKind::Here) => this_job(&mut warnings).await?,
         (None, _) => Facts::default(),
     };
-    checked(site.clone(), Queue { facts, ..Queue::default() }, Vec::new())
+    let queue = Queue { facts, ..Queue::default() };
+    checked(Survey { site: site.clone(), queue, queues: Vec::new(), warnings })
 }
 
 /// Only now is the scheduler known for sure, on which the other keys depend.
-fn checked(site: Site, queue: Queue, queues: Vec<Queue>) -> Result<Survey> {
-    site.problems().into_iter().reduce(Problem::and).map_or(Ok(Survey { site, queue, queues }), Err)
+fn checked(survey: Survey) -> Result<Survey> {
+    survey.site.problems().into_iter().reduce(Problem::and).map_or(Ok(survey), Err)
 }
 
 async fn ask_scheduler(scheduler: &dyn Scheduler, site: &Site) -> Result<Survey> {
@@ -52,9 +55,15 @@ async fn ask_scheduler(scheduler: &dyn Scheduler, site: &Site) -> Result<Survey>
         return Err(Problem::new(format!("`{}` is not on PATH", scheduler.program(site)))
             .remedy("run on the cluster's login node with the scheduler's module loaded, or change `scheduler`"));
     }
+    let site = &mut site.clone();
+    let dropped = scheduler.take_defaults(site, &Surroundings::now());
+    let warnings = Vec::from_iter((!dropped.is_empty()).then(|| {
+        let names = dropped.join(", ");
+        format!("pilots are submitted without {names}\n  help: say what you need of that in the site's keys or `directives`")
+    }));
     let listed = ask(|replies| scheduler.queues(site, replies)).await;
     let queues = listed.clone().unwrap_or_default();
-    let found = queues.iter().find(|queue| queue.is_used_by(site));
+    let found = Queue::best(queues.iter().filter(|queue| queue.is_used_by(site)), site);
     // A queue may be hidden, or route to others. Given its nodes' size, the submission will tell.
     let needs_size = site.cores_per_node.is_none() && site.scheduler != SchedulerKind::Custom;
     if needs_size && found.is_none_or(|queue| queue.facts.cores.is_none()) {
@@ -68,8 +77,13 @@ async fn ask_scheduler(scheduler: &dyn Scheduler, site: &Site) -> Result<Survey>
                 unknown("parallel environment", pe, known.collect::<BTreeSet<_>>())
                     .at("`pe`: no queue has it")
             }
+            (None, Ok(_)) if found.is_none() && !queues.is_empty() => {
+                let open = queues.iter().filter(|queue| queue.is_open).map(|queue| &*queue.name);
+                Problem::new("the scheduler has no default queue")
+                    .remedy(format!("set `queue` to one of: {}", Vec::from_iter(open).join(", ")))
+            }
             (_, listed) => {
-                let why = listed.err().unwrap_or("it lists no default queue with nodes".to_owned());
+                let why = listed.err().unwrap_or("it lists no nodes for the queue".to_owned());
                 Problem::new(format!("cannot learn the nodes' size from the scheduler: {why}"))
                     .remedy("set `queue`, or set `cores_per_node`")
             }
@@ -80,7 +94,7 @@ async fn ask_scheduler(scheduler: &dyn Scheduler, site: &Site) -> Result<Survey>
         scheduler.settle(&mut site, &mut queue, replies).map(|()| (site, queue))
     });
     let (site, queue) = settled.await.map_err(Problem::new)?;
-    checked(site, queue, queues)
+    checked(Survey { site, queue, queues, warnings })
 }
 
 fn this_machine() -> Facts {
@@ -93,13 +107,14 @@ fn this_machine() -> Facts {
     }
 }
 
-async fn this_job() -> Result<Facts> {
+async fn this_job(warnings: &mut Vec<String>) -> Result<Facts> {
     let kind = current_job().ok_or_else(|| {
         Problem::new("scheduler = \"here\" uses the nodes of the current job, and this is not inside one")
             .remedy("run coaster from a job script or an interactive job, or name the scheduler to submit pilots")
     })?;
-    let script = read_grant(kind) + "\necho \"${cores[@]}\"";
+    let script = read_grant(kind, false) + "\necho \"${cores[@]}\"";
     let listing = tokio::process::Command::new("bash").args(["-c", &script]).output().await?;
+    warnings.extend(String::from_utf8_lossy(&listing.stderr).lines().map(str::to_owned));
     let listing = String::from_utf8_lossy(&listing.stdout);
     let cores = listing.split_whitespace().filter_map(|cores| cores.parse::<NonZeroU32>().ok());
     Ok(Facts { cores: cores.max().map(NonZeroU32::get), ..Facts::default() })

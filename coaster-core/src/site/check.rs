@@ -7,13 +7,13 @@ use crate::scheduler::SUBMIT_PLACEHOLDERS;
 impl Site {
     /// What would stop the site from running, as far as that shows without its scheduler.
     pub fn problems(&self) -> Vec<Problem> {
-        use SchedulerKind::{Custom, Pbs, PbsPro, Sge, Torque};
+        use SchedulerKind::{Custom, PbsPro, Sge};
         let mut problems = Vec::new();
         let mut check = |is_wrong: bool, what: String, remedy: &str| {
             problems.extend(is_wrong.then(|| Problem::new(what).remedy(remedy)));
         };
         let scheduler = self.scheduler.name();
-        let is_pbs = matches!(self.scheduler, PbsPro | Torque | Pbs);
+        let is_pbs = self.scheduler.is_pbs();
         let is_custom = self.scheduler == Custom;
         for (key, is_set, applies) in [
             ("queue", self.queue.is_some(), self.is_batch()),

@@ -2,17 +2,20 @@
 
 mod check;
 mod file;
+mod fit;
 mod node;
 mod settings;
 mod swift;
 mod words;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
 pub use file::read;
-pub use node::{Facts, Offer};
+pub(crate) use fit::lower;
+pub use fit::{Bounds, Limits};
+pub use node::{Facts, Memory, Offer};
 use serde::{Deserialize, Serialize};
 pub use settings::Settings;
 pub use words::{Allocation, SchedulerKind, Staging};
@@ -48,6 +51,7 @@ pub struct Site {
     pub allocation: Allocation,
     pub idle_timeout: Span,
     pub orphan_timeout: Span,
+    pub background_timeout: Span,
 
     pub arrays: bool,
     pub max_submit_rate: Option<f64>,
@@ -74,6 +78,24 @@ pub struct Site {
     pub status: Option<String>,
     pub cancel: Option<String>,
     pub job_id: Option<String>,
+
+    /// The keys that the user set.
+    #[serde(skip)]
+    pub given: BTreeSet<String>,
+    #[serde(skip)]
+    pub customs: Customs,
+}
+
+/// How the survey found that this site wants to be asked.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Customs {
+    pub throttles_arrays: bool,
+    /// The rest are Grid Engine's.
+    pub account_is_project: bool,
+    pub memory_resource: Option<String>,
+    pub counts_memory_per_job: bool,
+    pub counts_gpus_per_slot: bool,
+    pub skips_verification: bool,
 }
 
 impl Default for Site {
@@ -100,6 +122,7 @@ impl Default for Site {
             allocation: Allocation::Dynamic,
             idle_timeout: Span(Duration::from_mins(1)),
             orphan_timeout: Span(Duration::from_mins(15)),
+            background_timeout: Span(Duration::from_secs(30)),
             arrays: true,
             max_submit_rate: None,
             poll_interval: Span(Duration::from_mins(1)),
@@ -122,6 +145,8 @@ impl Default for Site {
             status: None,
             cancel: None,
             job_id: None,
+            given: BTreeSet::new(),
+            customs: Customs::default(),
         }
     }
 }

@@ -6,9 +6,8 @@ use std::time::Duration;
 use coaster_worker::protocol::{Grant, Size};
 use serde::{Deserialize, Serialize};
 
-use super::{SchedulerKind, Site};
-use crate::problem::{Problem, Result};
-use crate::units::Span;
+use super::{Limits, SchedulerKind, Site, lower};
+use crate::problem::Result;
 
 /// What a scheduler says of the queue that a site uses. Anything may be unknown.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -18,12 +17,17 @@ pub struct Facts {
     /// Of the largest node.
     pub most_cores: Option<u32>,
     pub memory: Option<u64>,
-    pub max_time: Option<Duration>,
-    /// How many the queue has, and how many of them a job may have.
+    /// What a job gets that asks for none.
+    pub default_memory: Option<Memory>,
+    /// How many the queue has.
     pub nodes: Option<u32>,
-    pub max_nodes: Option<u32>,
-    /// For a whole job.
-    pub max_cores: Option<u32>,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Memory {
+    PerCore(u64),
+    PerNode(u64),
 }
 
 /// What one pilot of a site can be expected to bring.
@@ -38,60 +42,49 @@ pub struct Offer {
     pub node: Size,
     /// The most that a node could turn out to hold.
     pub largest: Size,
-    /// Absent where workers have no time limit.
+    /// What a node is granted if its pilot names no amount, where that is known to be less than all.
+    pub default_memory: Option<u64>,
+    /// The user has left it to us how much memory a pilot asks for.
+    pub may_ask_memory: bool,
+    /// The longest pilot. Absent where workers have no time limit.
     pub pilot_time: Option<Duration>,
+    pub min_time: Duration,
+    pub min_nodes: u32,
     pub max_nodes: u32,
     pub max_pilots: u32,
     /// Where the scheduler's limits overrode a key.
     pub remarks: Vec<String>,
+    /// What the user asked for and will not get.
+    pub warnings: Vec<String>,
 }
 
 impl Site {
     pub fn offer(&self, facts: &Facts) -> Result<Offer> {
-        let usual =
-            facts.cores.map(|cores| facts.max_cores.map_or(cores, |most| most.clamp(1, cores)));
-        let cores = self.cores_per_node.map(NonZeroU32::get).or(usual);
-        if let (Some(cores), Some(most), true) = (cores, facts.most_cores, self.is_batch())
-            && cores > most
-        {
-            return Err(Problem::new(format!(
-                "cores_per_node is {cores}, but the scheduler says that no node has more than {most}"
-            ))
-            .remedy(format!("set cores_per_node = {most}, or choose another queue")));
-        }
-        let mut remarks = Vec::new();
-        let mut pilot_time = self.pilot_time.0;
-        if let Some(limit) = facts.max_time.filter(|&limit| limit < pilot_time) {
-            remarks.push(format!("pilots last {}, the queue's limit", Span(limit)));
-            pilot_time = limit;
-        }
-        let mut max_nodes = self.max_nodes.get();
-        let by_cores = facts.max_cores.zip(cores).map(|(most, cores)| (most / cores).max(1));
-        if let Some(limit) =
-            facts.max_nodes.into_iter().chain(by_cores).min().filter(|&limit| limit < max_nodes)
-        {
-            remarks.push(format!("max_nodes is {limit}, the queue's limit"));
-            max_nodes = limit;
-        }
-        let step = self.node_granularity.get();
-        if max_nodes < step {
-            return Err(Problem::new(format!(
-                "node_granularity is {step}, but a pilot may have only {max_nodes} (max_nodes)"
-            ))
-            .remedy("lower node_granularity, raise max_nodes, or choose another queue"));
-        }
-        // Part of a node comes with part of its memory.
+        let fit = self.fit(facts)?;
+        let cores = fit.cores;
+        let for_cores = |bytes: u64| bytes.saturating_mul(cores.unwrap_or(1).into());
+        let names_memory = |line: &String| line.contains("mem") || line.contains("select=");
+        let may_ask_memory = self.is_batch()
+            && self.scheduler != SchedulerKind::Custom
+            && self.memory_per_node.is_none()
+            && !self.directives.iter().chain(&self.skip_directives).any(names_memory);
+        let default_memory =
+            facts.default_memory.filter(|_| may_ask_memory).map(|memory| match memory {
+                Memory::PerCore(bytes) => for_cores(bytes),
+                Memory::PerNode(bytes) => bytes,
+            });
+        // Part of a node comes with part of its memory, unless the scheduler shares that out itself.
+        let is_part = self.is_batch() && !self.exclusive && default_memory.is_none();
         let share = |memory: u64| match (cores, facts.cores) {
-            (Some(ours), Some(all)) if self.is_batch() && !self.exclusive && ours < all => {
+            (Some(ours), Some(all)) if is_part && ours < all => {
                 memory / u64::from(all) * u64::from(ours)
             }
             _ => memory,
         };
-        let memory = self
-            .memory_per_node
-            .map(|bytes| bytes.0)
-            .or(facts.memory.map(share))
-            .unwrap_or(u64::MAX);
+        let limit =
+            lower(facts.limits.memory_per_node, facts.limits.memory_per_core.map(for_cores));
+        let memory = self.memory_per_node.map(|bytes| bytes.0);
+        let memory = memory.or(lower(facts.memory.map(share), limit)).unwrap_or(u64::MAX);
         let node = |cores| self.with_slots(cores, memory, self.gpus_per_node.unwrap_or(0));
         Ok(Offer {
             scheduler: self.scheduler,
@@ -99,27 +92,42 @@ impl Site {
             cores,
             node: node(cores.unwrap_or(1)),
             largest: node(cores.unwrap_or(u32::MAX)),
-            pilot_time: self.is_batch().then_some(pilot_time),
-            max_nodes: if self.is_batch() { max_nodes - max_nodes % step } else { 1 },
+            default_memory,
+            may_ask_memory,
+            pilot_time: self.is_batch().then_some(fit.max_time),
+            min_time: fit.min_time,
+            min_nodes: if self.is_batch() { fit.min_nodes } else { 1 },
+            max_nodes: if self.is_batch() { fit.max_nodes } else { 1 },
             max_pilots: match self.scheduler {
                 SchedulerKind::Manual => 0,
                 SchedulerKind::Local | SchedulerKind::Here => 1,
                 _ => self.max_pilots.get(),
             },
-            remarks,
+            remarks: fit.remarks,
+            warnings: Vec::new(),
         })
     }
 
-    /// What a worker may run at once: granted, not assumed.
-    pub fn capacity(&self, offer: &Offer, grant: &Grant) -> Size {
-        let asked = self.memory_per_node.map(|bytes| bytes.0);
+    /// What a worker may run at once: granted, not assumed. `ordered` is the memory that its pilot
+    /// asked for, where the site's keys do not say.
+    pub fn capacity(&self, offer: &Offer, grant: &Grant, ordered: Option<u64>) -> Size {
+        let cores = grant.cores.or(offer.cores).unwrap_or(grant.affinity);
+        let key = self.memory_per_node.map(|bytes| bytes.0);
+        // Grid Engine counts it for each slot, and may spread a job's slots unevenly.
+        let for_slots = |memory: u64| match offer.cores.filter(|&asked| asked > cores) {
+            Some(asked) if offer.scheduler == SchedulerKind::Sge => {
+                memory / u64::from(asked) * u64::from(cores)
+            }
+            _ => memory,
+        };
         let expected = Some(offer.node.memory).filter(|&memory| memory < u64::MAX);
+        let expected = key.or(ordered).or(offer.default_memory).map(for_slots).or(expected);
         let gpus = self
             .gpus_per_node
             .map(|asked| grant.visible_gpus.map_or(asked, |seen| seen.min(asked)));
         self.with_slots(
-            grant.cores.or(offer.cores).unwrap_or(grant.affinity),
-            asked.or(grant.memory).or(expected).unwrap_or(grant.machine_memory),
+            cores,
+            grant.memory.and(lower(grant.memory, key)).or(expected).unwrap_or(grant.machine_memory),
             grant.gpus.or(gpus).unwrap_or(0),
         )
     }

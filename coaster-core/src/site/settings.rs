@@ -99,7 +99,8 @@ impl Settings {
     }
 
     pub fn site(&self) -> Result<Site> {
-        Ok(Site { name: self.name.clone(), ..self.keys.clone().try_into()? })
+        let given = self.keys.keys().cloned().collect();
+        Ok(Site { name: self.name.clone(), given, ..self.keys.clone().try_into()? })
     }
 }
 

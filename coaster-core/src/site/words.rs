@@ -22,6 +22,10 @@ pub enum SchedulerKind {
 }
 
 impl SchedulerKind {
+    pub fn is_pbs(self) -> bool {
+        matches!(self, SchedulerKind::PbsPro | SchedulerKind::Torque | SchedulerKind::Pbs)
+    }
+
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }

@@ -21,6 +21,7 @@ const STEPS: [Step; 1] = [Step {
         CREATE TEMP VIEW submissions AS SELECT *, NULL AS umask FROM main.submissions;
         CREATE TEMP VIEW results AS SELECT *, NULL AS warning FROM main.results;
         CREATE TEMP VIEW output AS SELECT *, NULL AS checksum FROM main.output;
+        CREATE TEMP TABLE starts (task, attempt, worker);
         CREATE TEMP TABLE cancellations (task INTEGER PRIMARY KEY, attempts INTEGER NOT NULL)",
     migrate: |store| {
         store.db.execute_batch(
@@ -28,6 +29,9 @@ const STEPS: [Step; 1] = [Step {
              ALTER TABLE results ADD warning TEXT;
              ALTER TABLE output ADD checksum INTEGER;
              CREATE INDEX warned_results ON results (task) WHERE warning NOT NULL;
+             CREATE TABLE starts (
+                 task INTEGER PRIMARY KEY, attempt INTEGER NOT NULL, worker INTEGER NOT NULL
+             );
              CREATE TABLE cancellations (task INTEGER PRIMARY KEY, attempts INTEGER NOT NULL)",
         )?;
         store.add_checksums()

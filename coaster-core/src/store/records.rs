@@ -30,6 +30,10 @@ impl Store {
             Record::Output(worker, chunk) => self.add_output(worker, &chunk)?,
             Record::Result(result) => self.add_result(result)?,
             Record::Ending(ending) => self.set_meta("ending", &ending)?,
+            Record::Started(worker, attempt) => self.write(
+                "REPLACE INTO starts (task, attempt, worker) VALUES (?, ?, ?)",
+                params![attempt.task.0, attempt.number, worker.0],
+            )?,
             Record::Requeued(task, history) => {
                 self.forget_overflow(task.0);
                 self.write(

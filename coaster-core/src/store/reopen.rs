@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 
-use coaster_worker::protocol::{Context, TaskId};
+use coaster_worker::protocol::{AttemptId, Context, TaskId, WorkerId};
 use rusqlite::{OpenFlags, OptionalExtension, params};
 
 use super::tasks::{Extra, SubmissionId, stored_env};
@@ -77,7 +77,16 @@ impl Store {
     }
 
     pub fn past(&self) -> Result<Past> {
-        Ok(Past { tally: self.tally, pilots: self.pilots()?, workers: self.workers()? })
+        let select = "SELECT s.worker, s.task, s.attempt FROM starts s LEFT JOIN histories h ON h.task = s.task
+                      WHERE s.attempt > ifnull(h.attempts, 0)
+                      AND NOT EXISTS (SELECT 1 FROM results r WHERE r.task = s.task)";
+        let starts = self.all(select, |row| {
+            Ok((
+                WorkerId(row.get(0)?),
+                AttemptId { task: TaskId(row.get(1)?), number: row.get(2)? },
+            ))
+        })?;
+        Ok(Past { tally: self.tally, pilots: self.pilots()?, workers: self.workers()?, starts })
     }
 
     /// The sites where pilots or workers may still be alive.

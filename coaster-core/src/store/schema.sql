@@ -26,6 +26,9 @@ CREATE TABLE histories (
     losses INTEGER NOT NULL
 );
 
+-- The latest attempt that a task began, unless its worker's tasks were very short.
+CREATE TABLE starts (task INTEGER PRIMARY KEY, attempt INTEGER NOT NULL, worker INTEGER NOT NULL);
+
 -- Times are Unix seconds.
 CREATE TABLE results (
     task INTEGER PRIMARY KEY, state TEXT NOT NULL, attempts INTEGER NOT NULL, error TEXT,

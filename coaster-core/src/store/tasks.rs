@@ -1,5 +1,6 @@
 //! The backlog on disk: adding tasks, and loading them for the engine a window at a time.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -13,6 +14,9 @@ use super::{Bulk, Store};
 use crate::engine::{History, Task};
 use crate::problem::{At, Problem, Result};
 use crate::task::{NewTask, Origin, Shape, ShapeId, Wants};
+
+/// A load stops at this, however many tasks were asked for.
+const LOAD_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct SubmissionId(pub(super) i64);
@@ -210,7 +214,7 @@ impl Store {
         // Only this wording lets SQLite use the partial index.
         let index = if shape.0 == 0 { "" } else { "AND shape != 0" };
         let filter = format!("shape = ? {index} AND id > ? ORDER BY id LIMIT ?");
-        self.unfinished_where(&filter, params![shape.0, after.0, limit as i64])
+        self.unfinished_where(&filter, params![shape.0, after.0, limit as i64], LOAD_BYTES)
     }
 
     /// Those of `ids` that have no result.
@@ -218,6 +222,7 @@ impl Store {
         self.unfinished_where(
             "id IN (SELECT value FROM json_each(?))",
             [serde_json::to_string(ids)?],
+            usize::MAX,
         )
     }
 
@@ -225,7 +230,9 @@ impl Store {
         &mut self,
         filter: &str,
         values: impl rusqlite::Params,
+        most_bytes: usize,
     ) -> Result<Vec<Task>> {
+        let bytes = Cell::new(0);
         let mut select = self.db.prepare_cached(&format!(
             "SELECT id, submission, command, extra, h.attempts, failures, losses, shape
              FROM tasks LEFT JOIN histories h ON h.task = id
@@ -234,9 +241,14 @@ impl Store {
         let rows = select.query_and_then(values, |row| -> Result<_> {
             let count = |column| row.get::<_, Option<u32>>(column).map(Option::unwrap_or_default);
             let history = History { attempts: count(4)?, failures: count(5)?, losses: count(6)? };
-            let extra = Extra::parse(row.get_ref(3)?.as_str_or_null()?)?;
+            let (stored, extra) = (row.get_ref(2)?.as_blob()?, row.get_ref(3)?.as_str_or_null()?);
+            let before = bytes.replace(bytes.get() + stored.len() + extra.map_or(0, str::len));
+            if before > most_bytes {
+                return Ok(None);
+            }
+            let extra = Extra::parse(extra)?;
             let program = Program {
-                command: command(row.get_ref(2)?.as_blob()?),
+                command: command(stored),
                 cwd: extra.cwd.map(Into::into),
                 files: extra.files.map(|[inputs, outputs]| {
                     Box::new(Files { inputs: paths(inputs), outputs: paths(outputs) })
@@ -248,16 +260,16 @@ impl Store {
                     .collect(),
             };
             let own = (extra.wants != Wants::default()).then(|| Box::new(extra.wants));
-            Ok((
+            Ok(Some((
                 TaskId(row.get(0)?),
                 ShapeId(row.get(7)?),
                 SubmissionId(row.get(1)?),
                 Arc::new(program),
                 own,
                 history,
-            ))
+            )))
         });
-        let rows: Vec<_> = rows?.collect::<Result<_>>()?;
+        let rows: Vec<_> = rows?.map_while(Result::transpose).collect::<Result<_>>()?;
         drop(select);
         let tasks = rows.into_iter().map(|(id, shape, submission, program, own, history)| {
             let (context, defaults) = self.submission(submission)?;

@@ -1,16 +1,17 @@
 //! The invariants. They are judged by what the workers and the scheduler really did, never by the
 //! engine's own books.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 use std::time::Duration;
 
 use coaster_core::engine::{Action, Ending, Engine, Order, Record, Tally};
-use coaster_worker::protocol::{Size, TaskId, ToWorker};
+use coaster_worker::protocol::{AttemptId, Size, TaskId, ToWorker};
 use lrm_mocks::model::{Model, Share, State};
 
 use super::cluster::Cluster;
 use super::idle::Idleness;
+use super::progress::Progress;
 use super::store::Store;
 use super::worker::Worker;
 use super::{Outcome, START, Scenario, SiteOutcome, Upset};
@@ -28,6 +29,8 @@ pub enum Invariant {
     Idle,
     /// Every task is recorded once, and none starts again unless its last attempt failed or was lost.
     Once,
+    /// A run in which no task can start says why, and its pilots do not come and go for ever.
+    Progress,
     /// The run ends, and leaves no pilot.
     End,
 }
@@ -69,6 +72,9 @@ pub(super) struct Checker<'a> {
     last_result: Duration,
     tasks: Vec<TaskState>,
     idleness: Idleness<'a>,
+    progress: Progress,
+    /// A crash may lose the latest starts, and with them their numbers.
+    has_crashed: bool,
     /// Slots rightly idle while a core recovers, or for a task that must run alone.
     may_idle: bool,
     /// What no core can see, it cannot count against a limit.
@@ -77,6 +83,7 @@ pub(super) struct Checker<'a> {
     lost: BTreeSet<usize>,
     /// Tasks that wait on each worker, or are on their way there.
     unstarted: BTreeSet<(usize, TaskId)>,
+    attempts: HashSet<AttemptId>,
     loads: Vec<Load>,
     sites: Vec<SiteOutcome>,
     /// Granted and busy cores, and their integrals over the time in which tasks waited.
@@ -100,10 +107,13 @@ impl<'a> Checker<'a> {
             last_result: START,
             tasks: store.rows.iter().map(|row| state(row.batch)).collect(),
             idleness: Idleness::new(scenario),
+            progress: Progress::new(scenario.places.len()),
+            has_crashed: false,
             may_idle: scenario.is_forecast,
             is_unseen: false,
             lost: BTreeSet::new(),
             unstarted: BTreeSet::new(),
+            attempts: HashSet::new(),
             loads: vec![Load::default(); scenario.places.len()],
             sites: vec![SiteOutcome::default(); scenario.places.len()],
             cores: [0; 2],
@@ -127,7 +137,13 @@ impl<'a> Checker<'a> {
         &mut self.tasks[task.0 as usize - 1]
     }
 
-    pub(super) fn time_passes(&mut self, now: Duration, engine: &Engine, workers: &[Worker]) {
+    pub(super) fn time_passes(
+        &mut self,
+        now: Duration,
+        engine: &Engine,
+        workers: &[Worker],
+        is_down: bool,
+    ) {
         let seconds = (now - std::mem::replace(&mut self.now, now)).as_secs_f64();
         if self.idleness.is_any_waiting() {
             (0..2).for_each(|kind| self.core_seconds[kind] += self.cores[kind] as f64 * seconds);
@@ -143,6 +159,11 @@ impl<'a> Checker<'a> {
         }
         let idle = (!self.may_idle).then(|| self.idleness.overdue(now, engine, workers)).flatten();
         self.require(Invariant::Idle, idle.is_none(), || idle.unwrap_or_default());
+        if is_down || self.cores[1] > 0 || !self.idleness.is_any_waiting() {
+            self.progress.restart(now);
+        }
+        let flaw = self.progress.flaw(now, engine);
+        self.require(Invariant::Progress, flaw.is_none(), || flaw.unwrap_or_default());
         let wait = self
             .scenario
             .places
@@ -166,6 +187,7 @@ impl<'a> Checker<'a> {
 
     pub(super) fn notes(&mut self, upset: Upset) {
         self.may_idle = true;
+        self.has_crashed |= matches!(upset, Upset::Crash(_));
         self.is_unseen |= upset != Upset::Reset;
     }
 
@@ -178,6 +200,7 @@ impl<'a> Checker<'a> {
     }
 
     pub(super) fn engine_acts(&mut self, action: &Action) {
+        self.progress.engine_acts(action);
         match action {
             Action::Send(worker, ToWorker::Run(assignment)) => {
                 let task = assignment.attempt.task;
@@ -251,6 +274,9 @@ impl<'a> Checker<'a> {
             (load.nodes - nodes, self.cores[0] - cores)
         };
         self.sites[site].pilots_started += u32::from(runs);
+        if !runs {
+            self.progress.pilot_ends(site);
+        }
     }
 
     pub(super) fn task_waits(&mut self, task: TaskId, waits: bool) {
@@ -266,7 +292,10 @@ impl<'a> Checker<'a> {
         self.task_waits(task, false);
     }
 
-    pub(super) fn task_starts(&mut self, index: usize, worker: &Worker, task: TaskId) {
+    pub(super) fn task_starts(&mut self, index: usize, worker: &Worker, attempt: AttemptId) {
+        let AttemptId { task, number } = attempt;
+        let is_new = self.attempts.insert(attempt) || self.has_crashed;
+        self.require(Invariant::Once, is_new, || format!("task {task} has two attempts {number}"));
         self.task_waits(task, false);
         let earlier = self.task(task).host.replace(index);
         // A lost worker may still start what it held, and be the later of the two.
@@ -347,6 +376,8 @@ impl<'a> Checker<'a> {
             may_stop |= faults.refuses_all
                 || faults.bad_start > 0.0
                 || faults.short_grant > 0
+                || faults.memory_cap.is_some()
+                || !faults.slow_setup.is_zero()
                 || place.site.max_node_hours.is_some();
             // The engine names the jobs that a scheduler that stays down will not let it cancel.
             let is_down = faults.outages.iter().any(|outage| {

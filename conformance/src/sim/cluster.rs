@@ -118,6 +118,7 @@ impl World<'_> {
                 let trace = |pilot| Trace {
                     pilot,
                     exit_code: cluster.exit_codes.get(&pilot).copied(),
+                    ran: None,
                     log: String::new(),
                 };
                 return self.agenda.after(
@@ -173,10 +174,11 @@ impl World<'_> {
         let offer = place.offer().ok().filter(|_| !place.faults.refuses_all);
         let offer = offer.ok_or(refusal(RefusalKind::Permanent, "the project has expired"))?;
         let cores = offer.cores.unwrap_or(1).saturating_sub(place.faults.short_grant).max(1);
+        let memory = order.memory.or(offer.default_memory).unwrap_or(offer.node.memory);
         let chunk = Chunk {
             count: order.nodes,
             cores,
-            memory_mb: offer.node.memory >> 20,
+            memory_mb: memory.min(place.faults.memory_cap.unwrap_or(u64::MAX)) >> 20,
             gpus: offer.node.gpus,
         };
         let is_delayed = !place.queue_jitter.is_zero();

@@ -133,7 +133,7 @@ impl<'a> Idleness<'a> {
             let status = engine.status();
             for ((place, site), capped) in places.iter().zip(&status.sites).zip(&mut self.capped) {
                 let is_capped = max_running.is_some_and(|most| status.tasks.running >= most.into())
-                    || place.site.max_tasks.is_some_and(|most| site.slots.used >= most.get());
+                    || place.site.max_tasks.is_some_and(|most| site.running >= most.get());
                 *capped = if is_capped { now } else { *capped };
             }
         }

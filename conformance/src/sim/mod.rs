@@ -6,6 +6,7 @@
 mod check;
 mod cluster;
 mod idle;
+mod progress;
 mod random;
 mod scenario;
 mod store;
@@ -130,7 +131,7 @@ impl World<'_> {
             Duration::min,
         );
         self.agenda.now = self.agenda.now.max(next);
-        self.checker.time_passes(self.agenda.now, &self.engine, &self.workers);
+        self.checker.time_passes(self.agenda.now, &self.engine, &self.workers, self.is_down);
         (0..self.clusters.len()).for_each(|site| self.run_scheduler(site));
         while let Some(happening) = self.agenda.pop_due() {
             match happening {

@@ -82,14 +82,24 @@ impl Dice {
             kills_unannounced: self.0.bool(),
             outages,
             node_losses: self.moments(4),
+            ..Faults::default()
         };
         Place {
             site,
             profile,
             latency: self.millis(&[1, 4, 100]),
             queue_jitter: self.millis(&[0, 3000, 120_000]),
+            default_memory: None,
             faults,
         }
+    }
+
+    /// Ways in which pilots start and are of little use, or of none.
+    fn stint(&mut self, place: &mut Place) {
+        place.default_memory = self.rarely(5, &[256 << 20, 1 << 30]);
+        place.faults.memory_cap = self.rarely(8, &[512 << 20, 4 << 30]);
+        place.faults.slow_setup =
+            self.rarely(12, &[20, 260, 4000]).map_or(Duration::ZERO, Duration::from_secs);
     }
 
     fn upsets(&mut self) -> Vec<(Duration, super::Upset)> {
@@ -138,8 +148,10 @@ impl Dice {
 impl Scenario {
     pub fn random(seed: u64) -> Scenario {
         let mut dice = Dice(Rng::with_seed(seed));
-        let places: Vec<Place> =
+        let mut places: Vec<Place> =
             (0..dice.one_of(&[1, 1, 2, 3])).map(|number| dice.place(number)).collect();
+        let mut other_dice = Dice(Rng::with_seed(!seed));
+        places.iter_mut().for_each(|place| other_dice.stint(place));
         let mut batches: Vec<Batch> =
             (0..dice.one_of(&[1, 1, 2, 4])).map(|_| dice.batch(places.len())).collect();
         // A run refuses these before it starts.

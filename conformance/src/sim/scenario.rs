@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use coaster_core::engine::{Action, Ending, Tally};
 use coaster_core::problem::Result;
-use coaster_core::site::{Facts, Offer, Site};
+use coaster_core::site::{Bounds, Facts, Limits, Memory, Offer, Site};
 use coaster_core::task::Wants;
 use lrm_mocks::Profile;
 
@@ -64,6 +64,8 @@ pub struct Place {
     pub latency: Duration,
     /// Each job waits up to this much longer than the profile says.
     pub queue_jitter: Duration,
+    /// For each core of a job that asks for none.
+    pub default_memory: Option<u64>,
     pub faults: Faults,
 }
 
@@ -75,6 +77,10 @@ pub struct Faults {
     pub unclear_submission: f64,
     /// Each node's grant is this many cores below the request.
     pub short_grant: u32,
+    /// No node's grant is above this, whatever was asked.
+    pub memory_cap: Option<u64>,
+    /// `setup` takes this long, of the pilot's time.
+    pub slow_setup: Duration,
     /// Jobs are killed with no signal that a worker could act on.
     pub kills_unannounced: bool,
     /// Since the start.
@@ -89,6 +95,7 @@ impl Place {
             profile,
             latency: Duration::from_millis(1),
             queue_jitter: Duration::ZERO,
+            default_memory: None,
             faults: Faults::default(),
         }
     }
@@ -99,10 +106,14 @@ impl Place {
             cores: Some(nodes.cores),
             most_cores: Some(nodes.cores),
             memory: Some(nodes.memory_mb << 20),
-            max_time: queue.max_time.map(|span| span.0),
+            default_memory: self.default_memory.map(Memory::PerCore),
             nodes: Some(nodes.count),
-            max_nodes: queue.max_nodes.into_iter().chain([nodes.count]).min(),
-            max_cores: queue.max_cores,
+            limits: Limits {
+                time: Bounds::at_most(queue.max_time.map(|span| span.0)),
+                nodes: Bounds::at_most(queue.max_nodes.into_iter().chain([nodes.count]).min()),
+                cores: Bounds::at_most(queue.max_cores),
+                ..Limits::default()
+            },
         })
     }
 }

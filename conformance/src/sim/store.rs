@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use coaster_core::engine::{Event, History, Past, Record, State, Task};
 use coaster_core::task::{ShapeId, Wants};
-use coaster_worker::protocol::{Command, Context, Program, TaskId, WorkerId};
+use coaster_worker::protocol::{AttemptId, Command, Context, Program, TaskId, WorkerId};
 
 use super::{Happening, Scenario, World};
 
@@ -24,6 +24,7 @@ pub(super) struct Row {
     pub(super) duration: Duration,
     pub(super) result: Option<(State, Option<String>)>,
     history: History,
+    start: Option<(WorkerId, AttemptId)>,
 }
 
 pub(super) struct Store {
@@ -53,6 +54,7 @@ impl Store {
                 duration: Duration::from_millis(random.u64(millis.clone())),
                 result: None,
                 history: History::default(),
+                start: None,
             }));
         }
         if scenario.is_shuffled {
@@ -91,7 +93,10 @@ impl Store {
     }
 
     pub(super) fn past(&self) -> Past {
-        self.past.clone()
+        let unfinished = self.rows.iter().filter(|row| row.result.is_none());
+        let starts = unfinished
+            .filter_map(|row| row.start.filter(|start| start.1.number > row.history.attempts));
+        Past { starts: starts.collect(), ..self.past.clone() }
     }
 
     pub(super) fn lose_uncommitted(&mut self) {
@@ -134,6 +139,9 @@ impl Store {
                 self.past.workers.push(worker);
             }
             Record::Requeued(task, history) => self.rows[task.0 as usize - 1].history = history,
+            Record::Started(worker, attempt) => {
+                self.rows[attempt.task.0 as usize - 1].start = Some((worker, attempt));
+            }
             _ => {}
         }
     }

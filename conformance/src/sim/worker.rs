@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use coaster_core::engine::Event;
+use coaster_core::engine::{Event, end_margin};
 use coaster_worker::protocol::{
     Assignment, AttemptId, Exit, FromWorker, Grant, Hello, KILL_GRACE, LINGER, Outcome, PilotId,
     Report, SILENCE, Size, TaskId, ToWorker, Trouble, WorkerId,
@@ -79,7 +79,7 @@ impl World<'_> {
         walltime: Duration,
     ) -> usize {
         let index = self.workers.len();
-        let time_left = walltime - (walltime / 6).min(Duration::from_secs(30));
+        let time_left = walltime - end_margin(walltime);
         self.workers.push(Worker {
             site,
             node,
@@ -106,7 +106,7 @@ impl World<'_> {
             sent: 0,
             is_flush_planned: false,
         });
-        let delay = self.up_to(START_TIME);
+        let delay = self.up_to(START_TIME) + self.scenario.places[site].faults.slow_setup;
         self.agenda.after(delay, Happening::Worker(index, Step::Dial));
         self.agenda.after(time_left, Happening::Worker(index, Step::Leave));
         index
@@ -336,7 +336,7 @@ impl World<'_> {
             let attempt = next.attempt;
             worker.used = worker.used.plus(next.size);
             worker.running.insert(attempt.task, (next, self.agenda.now));
-            self.checker.task_starts(index, worker, attempt.task);
+            self.checker.task_starts(index, worker, attempt);
             self.agenda.after(
                 self.store.row(attempt.task).duration,
                 Happening::Worker(index, Step::TaskEnds(attempt)),

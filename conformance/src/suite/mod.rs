@@ -86,14 +86,20 @@ impl Subject {
     /// Up to `pilots` of the smallest size, as far as the cluster can run them at once.
     pub(crate) fn shape(&self, pilots: u32, time: Duration) -> Shape {
         let facts = &self.offer.facts;
-        let nodes = if self.site.is_batch() { self.site.node_granularity.get() } else { 1 };
+        let nodes = self.offer.min_nodes;
         let share = facts
             .cores
             .zip(self.offer.cores)
             .filter(|_| !self.site.exclusive)
             .map_or(1, |(all, ours)| (all / ours).max(1));
         let room = facts.nodes.map_or(u32::MAX, |all| (all / nodes).saturating_mul(share).max(1));
-        Shape { pilots: pilots.min(room), nodes, time: time.min(facts.max_time.unwrap_or(time)) }
+        Shape {
+            pilots: pilots.min(room),
+            nodes,
+            time: time
+                .max(self.offer.min_time)
+                .min(facts.limits.time.most.unwrap_or(Duration::MAX)),
+        }
     }
 
     pub(crate) fn needs_a_scheduler(&self) -> Trial<()> {

@@ -18,8 +18,7 @@ pub(crate) fn around_setup(site: &Site) -> Vec<String> {
 }
 
 pub(crate) fn task(time: Duration) -> Value {
-    let fields =
-        "$PROBE_SITE ${LRM_MOCK_NODE:-$HOSTNAME} $PROBE_PILOT $COASTER_ATTEMPT $PROBE_BEGAN $start";
+    let fields = "$PROBE_SITE ${LRM_MOCK_NODE:-$(</proc/sys/kernel/hostname)} $PROBE_PILOT $COASTER_ATTEMPT $PROBE_BEGAN $start";
     json!({ "command": format!("start={NOW}; sleep {}; echo probe {fields} {NOW}", time.as_secs_f64()) })
 }
 

@@ -169,7 +169,12 @@ mod polling {
         for (profile, options, words, setting) in [
             ("slurm", "--set directives=--time=9:00:00", "PartitionTimeLimit", "`pilot_time`"),
             ("pbspro", "--set memory_per_node=900G", "Can Never Run", "`memory_per_node`"),
-            ("torque", "--queue stopped", "Queue not started", "`queue`"),
+            (
+                "torque",
+                "--set 'directives=-l procs=8' --set skip_directives=nodes",
+                "PBS Error",
+                "`request`",
+            ),
             ("sge", "--set 'directives=-o /nosuch/out'", "Eqw", "`directives`"),
         ] {
             let run = format!(

@@ -3,14 +3,18 @@
 
 mod allocation;
 mod control;
+mod descendants;
+mod environment;
 mod faults;
 mod field_cases;
 mod input;
+mod limits;
 mod manual;
 mod other_tools;
 mod output;
 mod ownership;
 mod privacy;
+mod progress;
 mod recovery;
 mod remote;
 mod reports;

@@ -54,6 +54,7 @@ fn granted(
         count,
         nodes,
         walltime: Some(walltime),
+        memory: None,
     };
     let request = Request { site: &site, order: &order, cores, walltime };
     let scheduler = scheduler::named(site.scheduler).unwrap();

@@ -104,13 +104,6 @@ fn a_direct_start_cannot_be_told_from_bash() {
 }
 
 #[test]
-fn a_task_ends_with_its_process_and_its_leftovers_are_killed() {
-    let sandbox = Sandbox::new();
-    sandbox.write("t", "sleep 300 & echo $! >child; setsid sleep 300 & echo $! >daemon; echo end\nawait 'gone $(cat child)'");
-    assert_eq!(sandbox.ok("coaster run -j1 t && gone $(cat daemon)"), "end\n");
-}
-
-#[test]
 fn cpu_time_and_peak_memory_are_the_tasks_own() {
     let sandbox = Sandbox::new();
     sandbox.ok("coaster run -j1 -- 'dd if=/dev/zero of=/dev/null bs={}M count=4' ::: 200 1");

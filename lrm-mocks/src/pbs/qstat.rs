@@ -155,6 +155,10 @@ fn full(cluster: &Cluster, Row { id, name, state, job }: &Row, wraps: bool) -> S
         ("stime", started.filter(|_| is_pro(cluster)).map(date)),
         ("Variable_List", Some(variables.join(","))),
         ("comment", job::comment(cluster, job)),
+        (
+            either(cluster, "Submit_arguments", "submit_args"),
+            submission.attr("arguments").map(String::from),
+        ),
         ("start_time", started.filter(|_| !is_pro(cluster)).map(date)),
         ("Walltime.Remaining", remaining),
     ];

@@ -126,6 +126,7 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
     let ranks: Vec<_> =
         ranks.iter().map(|[processes, threads]| format!("{processes}:{threads}")).collect();
     attrs.insert("ranks".into(), ranks.join(" "));
+    attrs.insert("arguments".into(), call.args.join(" "));
     let submission = Submission {
         name: if name.is_empty() { "none" } else { name }.into(),
         script: script.into(),

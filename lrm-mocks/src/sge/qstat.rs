@@ -226,6 +226,9 @@ fn details(cluster: &Cluster, call: &Call, list: &str, is_xml: bool) -> Answer {
             "owner:                      {}\njob_name:                   {}",
             cluster.host.user, submission.name
         );
+        if let Some(path) = submission.attr("script_file") {
+            let _ = writeln!(text, "script_file:                {path}");
+        }
         if let Some(project) = submission.attr("P") {
             let _ = writeln!(text, "project:                    {project}");
         }

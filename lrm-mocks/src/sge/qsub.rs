@@ -44,6 +44,7 @@ fn submission(cluster: &Cluster, call: &Call) -> Result<Submission, Reply> {
     let (path, mut args) =
         operands.split_first().map_or((None, &[][..]), |(path, args)| (Some(path.as_str()), args));
     let mut attrs = Env::new();
+    set(&mut attrs, "script_file", path.unwrap_or("STDIN"));
     let script = if given.get("b").is_some_and(|value| value.starts_with('y')) {
         args = &[];
         operands.join(" ")

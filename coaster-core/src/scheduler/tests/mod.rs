@@ -26,7 +26,9 @@ fn paths() -> Paths {
         directory: "/home/a b".to_owned(),
         access: "/home/a b/run/access".to_owned(),
         pilots: "/home/a b/run/pilots".to_owned(),
-        search_paths: vec![("PATH".to_owned(), "/home/bin:/usr/bin".to_owned())],
+        env: [("PATH", "/home/bin:/usr/bin"), ("A", "it's"), ("DISPLAY", ":0")]
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .into(),
     }
 }
 
@@ -39,6 +41,7 @@ fn job(site: &Site, count: u32, nodes: u32) -> String {
         count,
         nodes,
         walltime: Some(walltime),
+        memory: None,
     };
     let request = Request { site, order: &order, cores: 8, walltime };
     let scheduler = named(site.scheduler).unwrap();
@@ -156,7 +159,7 @@ fn poll(
     answer: impl Fn(&str) -> Reply,
 ) -> Result<Vec<String>, String> {
     let site = site(&format!("scheduler={scheduler}"));
-    let poll = Poll { jobs: argv(jobs), wants_names: false };
+    let poll = Poll { jobs: argv(jobs), ..Poll::default() };
     let listings =
         answered(|replies| named(site.scheduler).unwrap().poll(&site, &poll, replies), answer)?;
     let row = |Listing { id, name, state }: Listing| {
@@ -215,7 +218,11 @@ fn decorated_ids_reach_status_and_cancel_as_arguments() {
     let far = |command: &str| {
         reply(
             0,
-            if command.ends_with("-M far") { "CLUSTER: far\n7|RUNNING|None|x\n" } else { "" },
+            if command.starts_with("squeue -M far") {
+                "CLUSTER: far\n7|RUNNING|None|x\n"
+            } else {
+                ""
+            },
             "",
         )
     };

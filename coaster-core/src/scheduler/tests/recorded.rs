@@ -145,7 +145,8 @@ fn pbs_jobs_that_can_never_run() {
                 poll(scheduler, &[], |_| reply(0, &format!("Job Id: 1.h\n{}", found.stdout), ""))
                     .unwrap();
             // A busy cluster says this too. The check of cores_per_node catches it beforehand.
-            let may_pass = found.stdout.contains("Not Running: Insufficient");
+            let may_pass = found.stdout.contains("Not Running: Insufficient")
+                || found.stdout.contains("Queue not started");
             assert_eq!(rows[0].contains("stuck"), !may_pass, "{rows:?}");
         });
         assert!(checked.count() >= 2, "{folder}");
@@ -165,7 +166,7 @@ fn slurm_jobs_that_can_never_run() {
     );
     assert_eq!(
         rows.iter().filter(|row| row.contains("stuck")).count(),
-        ours.matches("PENDING").count()
+        ours.matches("PENDING").count() - ours.matches("PartitionDown").count()
     );
 }
 
@@ -203,6 +204,10 @@ fn queues_and_their_limits() {
         let site = site(&format!("scheduler={scheduler};{settings}"));
         let answer = |command: &str| {
             let sinfo = "sinfo -h -o '%P|%a|%l|%L|%D|%c|%m|%s|%h|%z|%C|%f|%G'";
+            let is_recorded = recording(folder, "discovery").iter().any(|call| call.0 == command);
+            if !is_recorded && !command.starts_with("sinfo") {
+                return reply(1, "", "not recorded");
+            }
             replied(folder, "discovery", if command.starts_with("sinfo") { sinfo } else { command })
         };
         let scheduler = named(site.scheduler).unwrap();

@@ -234,7 +234,9 @@ impl Relay {
 
     async fn cancel_all(&self) {
         let (ids, names) = self.jobs.borrow().clone();
-        let poll = Poll { jobs: ids.iter().cloned().collect(), wants_names: true };
+        let prefix =
+            names.first().map_or("", |name| name.trim_end_matches(char::is_numeric)).into();
+        let poll = Poll { jobs: ids.iter().cloned().collect(), wants_names: true, prefix };
         let is_ours = |row: &Listing| {
             row.state != JobState::Ended && (ids.contains(&row.id.job) || names.contains(&row.name))
         };

@@ -1,19 +1,17 @@
 //! Grid Engine. A job gets several cores only through a parallel environment, whose names and
 //! rules are each site's own.
 
-use std::collections::BTreeMap;
-use std::num::NonZeroU32;
-use std::time::Duration;
+mod queues;
 
+use super::probe::Probe;
 use super::{
     Argv, Asking, Dialect, Pending, Queue, Replies, Reply, Request, Scheduler, argv, elements,
-    node_facts,
 };
 use crate::engine::RefusalKind::{Limit, Outage, Permanent};
 use crate::engine::{JobRef, JobState, Listing, Poll};
 use crate::problem::Problem;
-use crate::site::{Launcher, Site};
-use crate::units::{Span, clock_time};
+use crate::site::Site;
+use crate::units::Span;
 
 pub(super) struct Sge;
 
@@ -21,12 +19,14 @@ const DIALECT: Dialect = Dialect {
     marker: "#$",
     index_variable: "SGE_TASK_ID",
     refusals: &[
+        ("jobs are allowed per user", Limit, "ask the site why you may have no jobs"),
         ("jobs are allowed per", Limit, ""),
         ("unable to send message to qmaster", Outage, ""),
         ("unable to contact qmaster", Outage, ""),
         ("commlib error", Outage, ""),
         ("failed receiving gdi", Outage, ""),
         ("unknown queue", Permanent, "set `queue` to one that `qconf -sql` lists"),
+        ("project", Permanent, "set `account` to one of the projects that `qconf -sprjl` lists"),
         ("parallel environment", Permanent, "set `pe` to one that `qconf -spl` lists"),
         (
             "unknown resource",
@@ -47,9 +47,24 @@ impl Scheduler for Sge {
         &DIALECT
     }
 
-    fn directives(&self, &Request { site, order, cores, walltime }: &Request) -> Vec<String> {
+    fn directives(&self, request: &Request) -> Vec<String> {
+        let &Request { site, order, cores, walltime } = request;
+        let customs = &site.customs;
         // `-w e` refuses a job that could never start, which would otherwise wait in silence.
-        let fixed = ["-S /bin/bash", "-j y", "-o /dev/null", "-r n", "-w e"].map(str::to_owned);
+        let verification = if customs.skips_verification { "-w n" } else { "-w e" };
+        let fixed =
+            ["-S /bin/bash", "-j y", "-o /dev/null", "-r n", verification].map(str::to_owned);
+        let project = site.account.as_ref().filter(|_| customs.account_is_project);
+        // Grid Engine counts most resources for each slot.
+        let memory = request.memory().map(|memory| {
+            let slots = if customs.counts_memory_per_job { 1 } else { cores };
+            let name = customs.memory_resource.as_deref().unwrap_or("h_vmem");
+            format!("-l {name}={}M", memory.mebibytes().div_ceil(slots.into()))
+        });
+        let gpus = site.gpus_per_node.filter(|&gpus| gpus > 0).map(|gpus| {
+            let slots = if customs.counts_gpus_per_slot { cores } else { 1 };
+            format!("-l gpu={}", (f64::from(gpus) / f64::from(slots) * 1e6).floor() / 1e6)
+        });
         let always = [format!("-N {}", order.name), format!("-l h_rt={}", Span(walltime).clock())];
         let sometimes = [
             site.pe
@@ -58,10 +73,9 @@ impl Scheduler for Sge {
             (order.count > 1).then(|| format!("-t 1-{}", order.count)),
             site.queue.as_ref().map(|queue| format!("-q {queue}")),
             site.account.as_ref().map(|account| format!("-A {account}")),
-            // Grid Engine counts memory for each slot.
-            site.memory_per_node
-                .map(|memory| format!("-l h_vmem={}M", memory.mebibytes().div_ceil(cores.into()))),
-            site.gpus_per_node.filter(|&gpus| gpus > 0).map(|gpus| format!("-l gpu={gpus}")),
+            project.map(|project| format!("-P {project}")),
+            memory,
+            gpus,
             site.exclusive.then(|| "-l exclusive=true".to_owned()),
         ];
         always.into_iter().chain(sometimes.into_iter().flatten()).chain(fixed).collect()
@@ -124,103 +138,44 @@ impl Scheduler for Sge {
         vec![["qdel".to_owned()].into_iter().chain(ids).collect()]
     }
 
-    fn queues(&self, site: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
-        // This shows the slots on each host with its overrides applied; `qhost` shows hardware.
-        let mut hosts = BTreeMap::<&str, Vec<_>>::new();
-        for row in whole_document(replies, &["qstat", "-f", "-xml"])?.split("<Queue-List>").skip(1)
-        {
-            let name = tag(row, "name").and_then(|instance| instance.split('@').next());
-            let slots = tag(row, "slots_total").and_then(|slots| slots.parse::<u32>().ok());
-            name.zip(slots)
-                .into_iter()
-                .for_each(|(name, slots)| hosts.entry(name).or_default().push((1, slots, None)));
-        }
-        let mut queues = Vec::new();
-        for (name, hosts) in hosts {
-            let mut queue = Queue {
-                name: name.to_owned(),
-                is_open: true,
-                facts: node_facts(hosts),
-                ..Queue::default()
-            };
-            if site.queue.is_none() || queue.is_used_by(site) {
-                let settings = settings(&replies.to(&["qconf", "-sq", name])?.stdout);
-                let words =
-                    |key| settings.get(key).into_iter().flat_map(|value| value.split([' ', ',']));
-                let time =
-                    |text: &str| clock_time(text).or(text.parse().ok().map(Duration::from_secs));
-                queue.facts.max_time =
-                    ["h_rt", "s_rt"].into_iter().filter_map(|key| time(words(key).next()?)).min();
-                let pes = words("pe_list").take_while(|word| !word.starts_with('['));
-                queue.pes =
-                    pes.filter(|&pe| !pe.is_empty() && pe != "NONE").map(str::to_owned).collect();
-            }
-            queues.push(queue);
-        }
-        // There is no default queue. The roomiest is the best guess at where a pilot will go.
-        let suited = queues
-            .iter_mut()
-            .rev()
-            .filter(|queue| site.pe.as_ref().is_none_or(|pe| queue.pes.contains(pe)));
-        let room = |queue: &&mut Queue| {
-            let slots = u64::from(queue.facts.cores.unwrap_or(0))
-                * u64::from(queue.facts.max_nodes.unwrap_or(0));
-            (!queue.pes.is_empty(), slots, queue.facts.max_time.unwrap_or(Duration::MAX))
-        };
-        suited.max_by_key(room).into_iter().for_each(|queue| queue.is_default = true);
-        Ok(queues)
+    fn details(&self, job: &str) -> Option<Argv> {
+        Some(argv(&["qstat", "-j", job]))
     }
 
-    /// Chooses the parallel environment, and what follows from its rules.
+    fn free_cores(&self, site: &Site, reason: &str, replies: &Replies) -> Asking<Option<u32>> {
+        if reason.is_empty() { queues::free_cores(site, replies) } else { Ok(None) }
+    }
+
+    fn queues(&self, site: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
+        queues::list(site, replies)
+    }
+
     fn settle(&self, site: &mut Site, queue: &mut Queue, replies: &Replies) -> Asking<()> {
-        let is_one_node = site.max_nodes.get() == 1;
-        let asked = site.cores_per_node.map(NonZeroU32::get);
-        if site.pe.is_none() && is_one_node && asked == Some(1) {
+        queues::choose_pe(site, queue, replies)?;
+        if queue.name.is_empty() {
             return Ok(());
         }
-        let cores = asked.or(queue.facts.cores);
-        let mut best: Option<((bool, u8), _, _, _)> = None;
-        for name in site.pe.as_ref().map_or(&queue.pes[..], std::slice::from_ref) {
-            let pe = settings(&replies.to(&["qconf", "-sp", name])?.stdout);
-            let rule = pe.get("allocation_rule").map_or("", String::as_str);
-            let per_host = rule.parse::<NonZeroU32>().ok();
-            let fit = match (rule, per_host) {
-                ("$pe_slots", _) if is_one_node => 4,
-                (_, Some(per_host)) if Some(per_host.get()) == cores => 3,
-                ("$fill_up", _) => 2,
-                ("$round_robin", _) => 1,
-                _ if site.pe.is_some() || (per_host.is_some() && asked.is_none()) => 0,
-                _ => continue,
-            };
-            let has_qrsh =
-                pe.get("control_slaves").is_none_or(|value| value.eq_ignore_ascii_case("true"));
-            let rank = (has_qrsh || fit == 4 || (fit == 3 && is_one_node), fit);
-            if best.as_ref().is_none_or(|(other, ..)| rank > *other) {
-                best = Some((rank, name.clone(), per_host, has_qrsh));
-            }
+        queues::read_consumables(site, queue, replies)?;
+        if let Some(account) = &site.account {
+            let mut projects = replies.optional(&["qconf", "-sprjl"])?.lines();
+            site.customs.account_is_project = projects.any(|project| project.trim() == account);
         }
-        match best {
-            Some((_, name, per_host, has_qrsh)) => {
-                site.pe = Some(name);
-                queue.facts.cores = per_host.map(NonZeroU32::get).or(queue.facts.cores);
-                site.launcher = site.launcher.take().or((!has_qrsh).then_some(Launcher::Ssh));
-            }
-            None if is_one_node && asked.is_none() => {
-                queue.facts.cores = queue.facts.cores.and(Some(1))
-            }
-            None => {
-                return Err(Pending::Failed(
-                    "no parallel environment gives a job such nodes, so set `pe`, or set cores_per_node = 1 and max_nodes = 1".to_owned(),
-                ));
-            }
+        // The later `-w` counts.
+        let command: [&[&str]; 2] = [&["qsub"], &["-w", "v", "-b", "y", "true"]];
+        let probe = Probe { scheduler: self, command, replies };
+        if let Ok(offer) = site.offer(&queue.facts) {
+            // Verification sees no load values, such as `mem_free`.
+            let said = probe.ask(site, &offer, None)?.words();
+            site.customs.skips_verification = said.contains("job requests unknown resource");
         }
-        Ok(())
+        if site.customs.skips_verification { Ok(()) } else { probe.narrow(site, queue) }
     }
 }
 
 fn whole_document<'a>(replies: &'a Replies, command: &[&str]) -> Asking<&'a str> {
     let reply = replies.to(command)?;
-    if reply.succeeded() && reply.stdout.contains("</job_info>") && !reply.stderr.contains("error")
+    let has_rows = reply.stdout.contains("<job_list") || reply.stdout.contains("<Queue-List>");
+    if reply.succeeded() && reply.stdout.contains("</job_info>") && (has_rows || !reply.complains())
     {
         Ok(&reply.stdout)
     } else {
@@ -231,11 +186,4 @@ fn whole_document<'a>(replies: &'a Replies, command: &[&str]) -> Asking<&'a str>
 /// An XML parser would give the whole listing up over one job's odd name.
 fn tag<'a>(row: &'a str, name: &str) -> Option<&'a str> {
     Some(row.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.trim())
-}
-
-/// What `qconf` prints: a name and its value on each line, continued after a backslash.
-fn settings(text: &str) -> BTreeMap<String, String> {
-    let joined = text.replace("\\\n", " ");
-    let pairs = joined.lines().filter_map(|line| line.split_once(' '));
-    pairs.map(|(name, value)| (name.to_owned(), value.trim().to_owned())).collect()
 }

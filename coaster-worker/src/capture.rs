@@ -1,0 +1,108 @@
+//! One stream of a task's output, on its way from a pipe to the outbox.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::fs::OFlags;
+use tokio::net::unix::pipe::Receiver;
+use tokio::time::{Instant, sleep};
+
+use crate::outbox::Outbox;
+use crate::protocol::{AttemptId, Chunk, Report, Stream};
+use crate::until;
+
+const CHUNK_SIZE: usize = 64 << 10;
+
+/// How long a little output waits for more, so that a chatty task does not make a row per line.
+const OUTPUT_DELAY: Duration = Duration::from_secs(2);
+
+/// A task's pipes are watched only after this long. Most that end sooner fit their output into them,
+/// and cost several system calls and wake-ups less.
+const UNWATCHED: Duration = Duration::from_millis(8);
+
+pub(crate) struct Capture {
+    attempt: AttemptId,
+    stream: Stream,
+    unwatched: Option<OwnedFd>,
+    watched: Option<Receiver>,
+    pending: Pending,
+}
+
+#[derive(Default)]
+struct Pending {
+    position: u64,
+    bytes: Vec<u8>,
+}
+
+impl Capture {
+    pub(crate) fn new(attempt: AttemptId, stream: Stream, pipe: OwnedFd) -> Capture {
+        Capture {
+            attempt,
+            stream,
+            unwatched: Some(pipe),
+            watched: None,
+            pending: Pending::default(),
+        }
+    }
+
+    pub(crate) async fn pump(&mut self, outbox: &Outbox) {
+        sleep(UNWATCHED).await;
+        // If this fails the pipe closes, and the task fails at its next write.
+        self.watched = self.unwatched.take().and_then(|pipe| {
+            rustix::fs::fcntl_setfl(&pipe, OFlags::NONBLOCK).ok()?;
+            Receiver::from_owned_fd_unchecked(pipe).ok()
+        });
+        let Some(pipe) = &self.watched else { return };
+        let mut due = None;
+        loop {
+            outbox.room().await;
+            let is_due = tokio::select! {
+                Ok(()) = pipe.readable() => match pipe.try_io(|| self.pending.read(pipe)) {
+                    Ok(1..) => self.pending.bytes.len() >= CHUNK_SIZE,
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                    _ => return,
+                },
+                () = until(due) => true,
+            };
+            if is_due {
+                self.pending.flush(self.attempt, self.stream, outbox);
+                due = None;
+            } else {
+                due.get_or_insert_with(|| Instant::now() + OUTPUT_DELAY);
+            }
+        }
+    }
+
+    /// Takes what the pipe holds now. Returns whether the stream had any output.
+    pub(crate) fn drain(&mut self, outbox: &Outbox) -> bool {
+        let pipe =
+            self.unwatched.as_ref().map(AsFd::as_fd).or(self.watched.as_ref().map(AsFd::as_fd));
+        let mut left =
+            pipe.and_then(|pipe| rustix::io::ioctl_fionread(pipe).ok()).unwrap_or(0) as usize;
+        while left > 0
+            && let Some(Ok(count @ 1..)) = pipe.map(|pipe| self.pending.read(pipe))
+        {
+            left = left.saturating_sub(count);
+        }
+        self.pending.flush(self.attempt, self.stream, outbox);
+        self.pending.position > 0
+    }
+}
+
+impl Pending {
+    fn read(&mut self, pipe: impl AsFd) -> io::Result<usize> {
+        // Most tasks print little, and a chatty one soon earns a large buffer.
+        let wanted = (self.position as usize + self.bytes.len()).clamp(512, CHUNK_SIZE);
+        self.bytes.reserve(wanted);
+        Ok(rustix::io::read(pipe, rustix::buffer::spare_capacity(&mut self.bytes))?)
+    }
+
+    fn flush(&mut self, attempt: AttemptId, stream: Stream, outbox: &Outbox) {
+        if !self.bytes.is_empty() {
+            let (position, bytes) = (self.position, std::mem::take(&mut self.bytes));
+            self.position += bytes.len() as u64;
+            outbox.report(Report::Output(Chunk { attempt, stream, position, bytes: bytes.into() }));
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! The one rule for a task's environment: it is the user's, as changed by `setup`, with the
+//! scheduler's variables describing the task's share, and nothing of the launcher's step or of the
+//! login host. `docs/environment.md` has it as a table.
+//!
+//! The layers that tasks share are merged once, since a start must be cheap.
+
+mod gpus;
+pub mod names;
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString};
+use std::fs::{self, DirBuilder};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use bstr::{BString, ByteSlice};
+pub(crate) use gpus::Gpus;
+use names::{ARRAY, BEFORE_SETUP, INHERITED, LAUNCHERS, MPI_WORLD, SESSION, SHARES, Share};
+
+use crate::access::host_name;
+use crate::files::as_path;
+use crate::protocol::{Assignment, Context, Job, SiteEnv, Size};
+
+type Table = BTreeMap<BString, BString>;
+
+/// The node, as its tasks are told of it.
+#[derive(Default)]
+pub(crate) struct Node {
+    pub(crate) name: String,
+    /// Where the worker started.
+    pub(crate) home: PathBuf,
+    /// Made at need, and removed when the worker ends.
+    pub(crate) scratch: PathBuf,
+    pub(crate) gpus: Gpus,
+}
+
+/// What one task has been given on its node.
+pub(crate) struct Seat {
+    /// From 1, and no other running task's.
+    pub(crate) slot: usize,
+    /// Places among the node's GPUs.
+    pub(crate) gpus: Vec<usize>,
+    pub(crate) directory: PathBuf,
+    /// The directory is the task's alone, with copies of its inputs.
+    pub(crate) is_private: bool,
+}
+
+/// What all tasks of one submission share on this node.
+pub(crate) struct Base {
+    pub(crate) directory: PathBuf,
+    pub(crate) umask: Option<u32>,
+    node: Rc<Node>,
+    capacity: Size,
+    entries: BTreeMap<BString, CString>,
+    /// The variables that differ from task to task.
+    shares: Vec<(&'static str, Share)>,
+    has_memory_per_cpu: bool,
+}
+
+impl Base {
+    pub(crate) fn new(context: &Context, site: &SiteEnv, node: &Rc<Node>, capacity: Size) -> Base {
+        let own = std::env::vars_os();
+        let own: Table =
+            own.map(|(name, value)| (name.into_vec().into(), value.into_vec().into())).collect();
+        let mut table = merge(context, site, &own);
+        let mut shares = Vec::new();
+        if site.job != Job::None {
+            let is_ours = |(sign, _): &&(&str, _)| own.contains_key(sign.as_bytes());
+            shares.extend(SHARES.iter().filter(is_ours).flat_map(|(_, shares)| *shares));
+            table.insert("HOSTNAME".into(), host_name().into());
+        }
+        if site.job == Job::Users {
+            shares.retain(|(_, share)| !matches!(share, Share::SubmitDirectory));
+        }
+        // Steps wait for cores of their own, which only a pilot is sure to have for them.
+        let has_own_cores = site.job == Job::Pilot && !site.is_oversubscribed;
+        if site.job != Job::None && !has_own_cores && own.contains_key(&b"SLURM_JOB_ID"[..]) {
+            table.insert("SLURM_OVERLAP".into(), "1".into());
+        }
+        for (name, share) in std::mem::take(&mut shares) {
+            match share {
+                _ if site.site.iter().any(|(set, _)| set == name) => {}
+                Share::Fixed(value) => drop(table.insert(name.into(), value.into())),
+                Share::Node => drop(table.insert(name.into(), node.name.as_str().into())),
+                _ => {
+                    table.remove(name.as_bytes());
+                    shares.push((name, share));
+                }
+            }
+        }
+        table.extend(site.site.iter().cloned());
+        let entry = |(name, value): (&BString, &BString)| Some((name.clone(), entry(name, value)?));
+        Base {
+            directory: match context.directory.as_slice() {
+                [] => node.home.clone(),
+                path => as_path(path).to_owned(),
+            },
+            umask: context.umask,
+            node: node.clone(),
+            capacity,
+            entries: table.iter().filter_map(entry).collect(),
+            shares,
+            has_memory_per_cpu: own.contains_key(&b"SLURM_MEM_PER_CPU"[..]),
+        }
+    }
+
+    fn describe(&self, share: Share, size: Size, seat: &Seat) -> Option<BString> {
+        let (node, cores) = (&self.node.name, size.cores);
+        let path = |path: &Path| BString::from(path.as_os_str().as_bytes());
+        match share {
+            Share::Fixed(_) | Share::Node => None,
+            Share::Cores => Some(cores.to_string().into()),
+            Share::SubmitDirectory if seat.is_private => Some(path(&seat.directory)),
+            Share::SubmitDirectory => Some(path(&self.directory)),
+            Share::NodeFile => self
+                .file(&format!("nodes.{cores}"), || format!("{node}\n").repeat(cores as usize))
+                .map(|file| path(&file)),
+            Share::HostFile => {
+                let queue = || std::env::var("QUEUE").unwrap_or_default();
+                let line = || format!("{node} {cores} {}@{node} UNDEFINED\n", queue());
+                self.file(&format!("hosts.{cores}"), line).map(|file| path(&file))
+            }
+            // srun refuses to be told both.
+            Share::StepMemory if self.has_memory_per_cpu => None,
+            Share::StepMemory => {
+                std::env::var_os("SLURM_MEM_PER_NODE")?;
+                let even = self.capacity.memory / u64::from(self.capacity.cores) * u64::from(cores);
+                Some(((if size.memory > 0 { size.memory } else { even }) >> 20).to_string().into())
+            }
+            Share::StepGpus if self.capacity.gpus == 0 => None,
+            Share::StepGpus if size.gpus == 0 => Some("none".into()),
+            Share::StepGpus => Some(format!("gpu:{}", size.gpus).into()),
+        }
+    }
+
+    /// Absent if it cannot be written, which most tasks will not mind.
+    fn file(&self, name: &str, text: impl FnOnce() -> String) -> Option<PathBuf> {
+        let path = self.node.scratch.join(name);
+        if !path.metadata().is_ok_and(|file| file.len() > 0) {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.node.scratch).ok()?;
+            fs::write(&path, text()).ok()?;
+        }
+        Some(path)
+    }
+}
+
+/// The submitter's variables, less what `setup` removed, under those that the job or `setup` set.
+fn merge(context: &Context, site: &SiteEnv, own: &Table) -> Table {
+    let before = own.get(BEFORE_SETUP.as_bytes()).into_iter();
+    let before: Vec<&[u8]> =
+        before.flat_map(|names| names.fields_with(char::is_whitespace)).collect();
+    let is_from_setup = |name: &[u8]| !before.is_empty() && !before.contains(&name);
+    let is_removed = |name: &[u8]| before.contains(&name) && !own.contains_key(name);
+    let is_left_behind = |name: &[u8]| site.job != Job::None && SESSION.has(name);
+    let is_the_workers = |name: &[u8]| match site.job {
+        _ if name == BEFORE_SETUP.as_bytes() || name == INHERITED.as_bytes() => true,
+        _ if is_from_setup(name) => false,
+        Job::None => MPI_WORLD.has(name),
+        Job::Pilot if ARRAY.has(name) => true,
+        Job::Pilot | Job::Users => LAUNCHERS.iter().any(|names| names.has(name)),
+    };
+    let mut table = Table::from([("SHLVL".into(), "0".into())]);
+    let users = context.env.iter().filter(|(name, _)| !is_removed(name) && !is_left_behind(name));
+    table.extend(users.cloned());
+    for (name, value) in own.iter().filter(|(name, _)| !is_the_workers(name)) {
+        let is_it = |(other, _): &&(BString, BString)| other == name;
+        let cores = site.core.iter().filter(is_it).map(|(_, core)| core);
+        let inherited = cores.filter(|core| value.contains_str(core)).max_by_key(|core| core.len());
+        // What the job inherited from a core gives way to the submitter's, also in a search path.
+        let value = match (inherited, context.env.iter().find(is_it)) {
+            _ if is_left_behind(name) && !is_from_setup(name) => continue,
+            _ if is_from_setup(name) => value.clone(),
+            // `setup` may have given it the same value.
+            (Some(core), None) if core == value && !before.is_empty() => value.clone(),
+            (Some(core), _) if core == value => continue,
+            (Some(core), Some((_, theirs))) if name.ends_with(b"PATH") && !core.is_empty() => {
+                value.replacen(core, theirs, 1).into()
+            }
+            _ => value.clone(),
+        };
+        table.insert(name.clone(), value);
+    }
+    table
+}
+
+/// A [`Base`] under one task's own variables.
+pub(crate) struct Environment<'a> {
+    base: &'a Base,
+    own: Vec<(&'a [u8], CString)>,
+}
+
+impl<'a> Environment<'a> {
+    /// `directory` is the seat's, as the task should call it.
+    pub(crate) fn new(
+        base: &'a Base,
+        Assignment { attempt, size, program, .. }: &'a Assignment,
+        seat: &Seat,
+        directory: &Path,
+    ) -> Self {
+        let mut env = Environment { base, own: Vec::with_capacity(8 + base.shares.len()) };
+        env.set(b"PWD", directory.as_os_str().as_bytes());
+        if env.get(b"OMP_NUM_THREADS").is_none() {
+            env.set(b"OMP_NUM_THREADS", size.cores.to_string());
+        }
+        for &(name, share) in &base.shares {
+            if let Some(value) = base.describe(share, *size, seat) {
+                env.set(name.as_bytes(), value);
+            }
+        }
+        if base.capacity.gpus > 0 {
+            base.node.gpus.show(&seat.gpus, &mut env);
+        }
+        program.env.iter().for_each(|(name, value)| env.set(name, value));
+        env.set(b"COASTER_TASK_ID", attempt.task.to_string());
+        env.set(b"COASTER_ATTEMPT", attempt.number.to_string());
+        env.set(b"COASTER_CORES", size.cores.to_string());
+        env.set(b"COASTER_SLOT", seat.slot.to_string());
+        env
+    }
+
+    pub(crate) fn set(&mut self, name: &'a [u8], value: impl AsRef<[u8]>) {
+        self.own.retain(|(other, _)| *other != name);
+        self.own.extend(entry(name, value.as_ref()).map(|entry| (name, entry)));
+    }
+
+    pub(crate) fn get(&self, name: &[u8]) -> Option<&[u8]> {
+        let own = self.own.iter().find(|(other, _)| *other == name).map(|(_, entry)| entry);
+        let entry = own.or_else(|| self.base.entries.get(name.as_bstr()))?;
+        Some(&entry.to_bytes()[name.len() + 1..])
+    }
+
+    pub(crate) fn entries(&self) -> impl Iterator<Item = &CStr> {
+        let is_overridden = |name: &[u8]| self.own.iter().any(|(other, _)| *other == name);
+        let inherited = self.base.entries.iter().filter(move |(name, _)| !is_overridden(name));
+        inherited.map(|(_, entry)| &**entry).chain(self.own.iter().map(|(_, entry)| &**entry))
+    }
+}
+
+fn entry(name: &[u8], value: &[u8]) -> Option<CString> {
+    CString::new([name, b"=", value].concat()).ok()
+}

@@ -1,0 +1,173 @@
+//! A task is all of its descendants: for waiting, for ending it, and for its usage figures.
+//!
+//! The worker is a subreaper, so a process whose parent has ended becomes its child. It tells whose
+//! that is by a *mark*: the limit on file locks, which Linux ignores, and which a process inherits
+//! whatever it does to its group, its session or its environment.
+
+use std::cell::{Cell, RefCell};
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use rustix::process::{self, Pid, Resource, Rlimit, Signal};
+use tokio::sync::Notify;
+
+use crate::protocol::Exit;
+use crate::{sys, tree};
+
+pub(crate) struct Family {
+    /// The task's first process, which leads its process group.
+    pub(crate) root: Pid,
+    /// Its processes that are the worker's children. All others lie below these.
+    heads: RefCell<Vec<Pid>>,
+    pub(crate) exit: Cell<Option<Exit>>,
+    pub(crate) cpu: Cell<Duration>,
+    pub(crate) max_rss: Cell<u64>,
+    /// One of the heads has ended.
+    pub(crate) changed: Notify,
+}
+
+impl Family {
+    pub(crate) fn is_over(&self) -> bool {
+        self.heads.borrow().is_empty()
+    }
+
+    pub(crate) fn members(&self) -> Vec<Pid> {
+        tree::below(self.heads.borrow().clone())
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        let members = self.members();
+        self.weigh(&members);
+        // The group's id is ours only while it has a member. One call misses none that is new.
+        let (inside, outside): (Vec<Pid>, Vec<Pid>) =
+            members.iter().partition(|&&pid| process::getpgid(Some(pid)) == Ok(self.root));
+        if !inside.is_empty() {
+            let _ = process::kill_process_group(self.root, signal);
+        }
+        for pid in outside {
+            let _ = process::kill_process(pid, signal);
+        }
+    }
+
+    /// The kernel keeps each process's own peak, and not what several held at once.
+    pub(crate) fn sample_memory(&self) {
+        if *tree::HAS_LISTS {
+            self.weigh(&self.members());
+        }
+    }
+
+    fn weigh(&self, members: &[Pid]) {
+        if members.len() > 1 {
+            self.max_rss.update(|peak| peak.max(tree::resident_bytes(members)));
+        }
+    }
+}
+
+/// The worker's children, and whose they are.
+pub(crate) struct Families {
+    by_child: FxHashMap<Pid, Weak<Family>>,
+    by_mark: FxHashMap<u64, Weak<Family>>,
+    limit: Rlimit,
+    mark: u64,
+    /// Kept open, since it is read whenever a task ends.
+    list: Option<File>,
+}
+
+impl Families {
+    pub(crate) fn new() -> io::Result<Families> {
+        process::set_child_subreaper(Some(process::getpid()))?;
+        Ok(Families {
+            by_child: FxHashMap::default(),
+            by_mark: FxHashMap::default(),
+            limit: process::getrlimit(Resource::Locks),
+            mark: 0,
+            list: File::open(tree::own_list()).ok(),
+        })
+    }
+
+    /// Calls `start` with a new mark on this process, for its child to inherit.
+    pub(crate) fn found(
+        &mut self,
+        start: impl FnOnce() -> io::Result<Pid>,
+    ) -> io::Result<Rc<Family>> {
+        let highest = self.limit.maximum.unwrap_or(u64::MAX).min(i64::MAX as u64);
+        // A task may be another worker, whose marks should not be ours.
+        self.mark =
+            self.mark.checked_sub(1).unwrap_or_else(|| fastrand::u64(highest / 2..=highest));
+        process::setrlimit(Resource::Locks, Rlimit { current: Some(self.mark), ..self.limit })?;
+        let root = start()?;
+        let family = Rc::new(Family {
+            root,
+            heads: RefCell::new(vec![root]),
+            exit: Cell::default(),
+            cpu: Cell::default(),
+            max_rss: Cell::default(),
+            changed: Notify::new(),
+        });
+        if self.by_mark.len() > 2 * self.by_child.len() + 64 {
+            self.by_mark.retain(|_, family| family.strong_count() > 0);
+        }
+        self.by_mark.insert(self.mark, Rc::downgrade(&family));
+        self.by_child.insert(root, Rc::downgrade(&family));
+        Ok(family)
+    }
+
+    /// Collects the children that have ended, and takes in the orphans that they left.
+    pub(crate) fn reap(&mut self) {
+        let mut has_reaped = false;
+        while let Some(pid) = sys::next_ended() {
+            has_reaped = true;
+            // Its mark goes with it.
+            self.adopt(pid);
+            let (family, reaped) = (self.by_child.remove(&pid), sys::reap(Some(pid)));
+            let (Some(family), Some((_, reaped))) = (family.and_then(|f| f.upgrade()), reaped)
+            else {
+                continue;
+            };
+            family.heads.borrow_mut().retain(|&head| head != pid);
+            family.exit.update(|exit| exit.or((pid == family.root).then_some(reaped.exit)));
+            family.cpu.update(|cpu| cpu + reaped.cpu);
+            family.max_rss.update(|peak| peak.max(reaped.max_rss));
+            family.changed.notify_one();
+        }
+        if has_reaped {
+            self.adopt_orphans();
+        }
+    }
+
+    /// Nothing announces an orphan whose parent was not our own child.
+    pub(crate) fn adopt_orphans(&mut self) {
+        let mut bytes = Vec::with_capacity(8 * self.by_child.len() + 64);
+        // `take` spares the calls that ask for the file's size.
+        let mut read =
+            |mut list: &File| list.rewind().and(list.take(u64::MAX).read_to_end(&mut bytes));
+        match self.list.as_ref().map(&mut read) {
+            Some(Ok(_)) => tree::pids(&bytes).for_each(|pid| self.adopt(pid)),
+            _ => tree::children(process::getpid()).into_iter().for_each(|pid| self.adopt(pid)),
+        }
+    }
+
+    fn adopt(&mut self, pid: Pid) {
+        if self.by_child.contains_key(&pid) {
+            return;
+        }
+        let by_group = || {
+            let group = process::getpgid(Some(pid)).ok()?;
+            self.by_mark.values().filter_map(Weak::upgrade).find(|family| family.root == group)
+        };
+        let marked = mark_of(pid).and_then(|mark| self.by_mark.get(&mark)?.upgrade());
+        let family = marked.or_else(by_group);
+        if let Some(family) = &family {
+            family.heads.borrow_mut().push(pid);
+        }
+        self.by_child.insert(pid, family.as_ref().map_or(Weak::new(), Rc::downgrade));
+    }
+}
+
+fn mark_of(pid: Pid) -> Option<u64> {
+    let limits = std::fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
+    limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok()
+}

@@ -1,0 +1,62 @@
+//! What `/proc` says of a process and of those below it.
+
+use std::fs;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use bstr::ByteSlice;
+use rustix::process::Pid;
+
+/// Without these lists, which a kernel may be built without, all processes must be read.
+pub(crate) static HAS_LISTS: LazyLock<bool> = LazyLock::new(|| own_list().exists());
+
+/// Lists this process's children, as long as only its first thread starts any.
+pub(crate) fn own_list() -> std::path::PathBuf {
+    format!("/proc/self/task/{}/children", std::process::id()).into()
+}
+
+pub(crate) fn pids(list: &[u8]) -> impl Iterator<Item = Pid> {
+    list.split_str(" ").filter_map(|word| Pid::from_raw(word.to_str().ok()?.parse().ok()?))
+}
+
+pub(crate) fn children(parent: Pid) -> Vec<Pid> {
+    let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
+    if *HAS_LISTS {
+        let threads = entries(format!("/proc/{parent}/task").as_ref());
+        let lists = threads.filter_map(|thread| fs::read(thread.path().join("children")).ok());
+        return pids(&lists.collect::<Vec<_>>().concat()).collect();
+    }
+    let parent_line = format!("\nPPid:\t{parent}\n");
+    let children = entries("/proc".as_ref()).filter_map(|entry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        fs::read(entry.path().join("status")).ok()?.contains_str(&parent_line).then_some(pid)
+    });
+    children.collect()
+}
+
+/// These processes, and all their descendants.
+pub(crate) fn below(mut processes: Vec<Pid>) -> Vec<Pid> {
+    let mut next = 0;
+    while let Some(&parent) = processes.get(next) {
+        processes.extend(children(parent));
+        next += 1;
+    }
+    processes
+}
+
+pub(crate) fn name(pid: Pid) -> Option<String> {
+    Some(fs::read(format!("/proc/{pid}/comm")).ok()?.trim_ascii().to_str_lossy().into_owned())
+}
+
+/// The bytes that these processes hold together. What they can share, such as code, counts once.
+pub(crate) fn resident_bytes(processes: &[Pid]) -> u64 {
+    let (mut private, mut shared) = (0, 0);
+    for pid in processes {
+        let pages = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
+        let mut pages = pages.split(' ').skip(1).map(|count| count.parse::<u64>().unwrap_or(0));
+        let (resident, shareable) = (pages.next().unwrap_or(0), pages.next().unwrap_or(0));
+        private += resident.saturating_sub(shareable);
+        shared = shared.max(shareable);
+    }
+    (private + shared) * rustix::param::page_size() as u64
+}
