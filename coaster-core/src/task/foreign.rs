@@ -171,6 +171,13 @@ pub(super) fn check_variables(
     Ok(())
 }
 
+/// For a script, which may have ways of its own to set them.
+pub(super) fn doubt_variables(text: &[u8], place: impl Fn() -> String, to: &Warnings) {
+    if let Err(problem) = check_variables(text, &Vec::new(), place, to) {
+        to.once(Doubt::ForeignVariable, || problem);
+    }
+}
+
 /// Whether what follows is outside single quotes and comments, and nothing was sourced before it.
 fn is_surely_expanded(before: &[u8]) -> bool {
     before.iter().filter(|&&byte| byte == b'\'').count().is_multiple_of(2)

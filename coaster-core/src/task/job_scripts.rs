@@ -9,7 +9,7 @@ use coaster_worker::files::as_path;
 use coaster_worker::protocol::{Command, Program};
 use rustc_hash::FxHashSet;
 
-use super::foreign::scheduler_directive;
+use super::foreign::{doubt_variables, scheduler_directive};
 use super::shells::{base_name, inline_script, is_one_of, is_shell};
 use super::warnings::{Doubt, Warnings};
 use crate::problem::Problem;
@@ -116,6 +116,13 @@ impl JobScripts {
         let mut head = Vec::new();
         if file.take(HEAD_BYTES).read_to_end(&mut head).is_ok() && !head.contains(&0) {
             self.check_directives(&head, &name.to_string_lossy(), place);
+            if !self.warnings.has_told(Doubt::IdleDirectives) {
+                doubt_variables(
+                    &head,
+                    || format!("{}: {}", place(), name.display()),
+                    &self.warnings,
+                );
+            }
         }
     }
 

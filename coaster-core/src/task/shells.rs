@@ -47,9 +47,22 @@ pub(super) fn reads_script(words: &[&[u8]]) -> bool {
         .take_while(|word| *word != b"-s")
         .filter(|word| !word.starts_with(b"-"))
         .collect();
+    let is_reader = |word| is_shell(word) || is_one_of(word, "sbatch qsub bsub");
     match operands[..] {
         [b"ssh", _] => true,
-        [.., last] => is_shell(last) || is_one_of(last, "sbatch qsub bsub"),
-        [] => false,
+        [only] => is_reader(only),
+        [b"ssh" | b"sudo" | b"env" | b"srun" | b"timeout", .., last] => is_reader(last),
+        _ => false,
     }
+}
+
+pub(super) fn is_script_name(word: &[u8]) -> bool {
+    let name = word.trim_end_with(|last| "'\"".contains(last));
+    name.rsplit_once_str(".").is_some_and(|(_, end)| is_one_of(end, "sh bash sbatch slurm pbs"))
+}
+
+/// Whether the text begins with a line such as `#!/bin/bash`.
+pub(super) fn starts_script(text: &[u8]) -> bool {
+    let line = text.trim_ascii_start().lines().next().unwrap_or_default();
+    line.starts_with(b"#!") && line.split(u8::is_ascii_whitespace).any(is_shell)
 }

@@ -35,6 +35,8 @@ fn a_variable_of_another_runner_is_fine_once_it_is_set() {
     for line in ["echo ${LAUNCHER_JID:-1}", "echo '$LAUNCHER_JID'", "echo $SGE_TASK_ID"] {
         assert_warns_once(sandbox.write("list", line).sh("coaster run -j1 list"), "is not set");
     }
+    sandbox.write("task.sh", "echo $LAUNCHER_JID");
+    assert_warns_once(sandbox.sh("coaster run -j1 -- sh task.sh"), "task.sh: $LAUNCHER_JID is not");
 }
 
 #[test]

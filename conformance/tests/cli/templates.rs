@@ -15,6 +15,7 @@ fn a_name_is_text_wherever_its_placeholder_stands() {
         "echo $'{}'",
         "echo \"$(case a in a) echo {};; esac)\"",
         "# it's {}\necho {} # {}",
+        "timeout 99 sh -c \"echo '{}'\"",
         "bash -c 'echo \"{}\"'",
     ] {
         let sandbox = Sandbox::new();

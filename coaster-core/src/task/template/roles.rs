@@ -30,7 +30,7 @@ pub(super) struct Word<'a> {
 }
 
 /// Builtins that take the names of variables, and so evaluate subscripts.
-const TAKE_NAMES: &str = "let declare typeset local readonly unset read mapfile readarray wait";
+const TAKE_NAMES: &str = "let declare typeset local readonly unset read";
 
 /// Holes in command substitutions below `level` are only those commands' arguments.
 pub(super) fn assign(holes: &mut [Hole], role: Role, level: usize) {
@@ -85,15 +85,31 @@ pub(super) fn assign_in_command(words: &[Word], is_array: bool, holes: &mut [Hol
     }
 }
 
-/// The index of a word in single quotes that this shell or its child will run.
-pub(super) fn quoted_script(words: &[&[u8]]) -> Option<usize> {
-    let index = match *words.first()? {
-        b"trap" => 1,
-        name if is_shell(name) => inline_script(words)?,
-        _ => return None,
-    };
-    let inner = words.get(index)?.strip_prefix(b"'")?.strip_suffix(b"'")?;
-    (!inner.contains(&b'\'')).then_some(index)
+/// The index of a word that this shell will run, or a child that inherits its variables.
+pub(super) fn inner_script(words: &[&[u8]]) -> Option<usize> {
+    let name = *words.iter().find(|word| !word.contains(&b'='))?;
+    if name == b"trap" {
+        return (words.len() > 1).then_some(1);
+    }
+    let index = inline_script(words)?;
+    let wrappers = "env exec timeout nice nohup stdbuf taskset flock srun xargs find";
+    let strangers = "-i - --ignore-environment sudo su ssh docker podman singularity apptainer";
+    let may_lose = |word: &&[u8]| is_one_of(word, strangers) || word.starts_with(b"--export");
+    let inherits = is_one_of(name, wrappers) && !words[..index].iter().any(may_lose);
+    (is_shell(name) || inherits).then_some(index)
+}
+
+/// The text within a word that is one quotation, and has no command substitution of its own.
+pub(super) fn unquoted(word: &[u8]) -> Option<Vec<u8>> {
+    match word {
+        [b'\'', inner @ .., b'\''] if !inner.contains(&b'\'') => Some(inner.to_vec()),
+        [b'"', inner @ .., b'"'] => {
+            let bare = inner.replace(r"\\", "").replace("\\\"", "").replace(r"\$", "");
+            let is_simple = bare.find_byteset(b"\"`").is_none() && !bare.contains_str("$(");
+            shlex::bytes::split(word).filter(|_| is_simple)?.pop()
+        }
+        _ => None,
+    }
 }
 
 /// Whether a placeholder is plainly a command of its own, as in `sh -c 'cd x && {}'`.
@@ -135,7 +151,7 @@ pub(super) fn runs_if_evaluated(item: &[u8]) -> bool {
 }
 
 pub(super) fn has_substitution(item: &[u8]) -> bool {
-    item.find_byteset(b"$`").is_some() || item.contains_str("<(") || item.contains_str(">(")
+    ["$(", "${", "$[", "$_", "`", "<(", ">("].iter().any(|mark| item.contains_str(mark))
 }
 
 /// Numbers and operators, without the name of any variable.

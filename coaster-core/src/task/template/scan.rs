@@ -7,7 +7,7 @@ use bstr::{BString, ByteSlice};
 
 use super::placeholder::Placeholder;
 use super::roles::{self, Role, Word};
-use crate::task::shells::{is_one_of, reads_script};
+use crate::task::shells::{is_one_of, is_script_name, reads_script, starts_script};
 
 const MAX_DEPTH: usize = 64;
 
@@ -33,6 +33,8 @@ pub(super) struct Hole {
     pub(super) role: Role,
     /// How many command substitutions enclose it.
     pub(super) level: usize,
+    /// `quoting` is that within a script in double quotes, which need our variable escaped.
+    pub(super) is_escaped: bool,
 }
 
 pub(super) struct HereDocument {
@@ -77,6 +79,8 @@ struct Scanner<'a> {
     /// Here-documents whose bodies begin on the next line.
     awaited: Vec<HereDocument>,
     line_feeds_shell: bool,
+    /// The command so far is redirected to a file such as `job.sh`.
+    writes_script: bool,
     is_lost: bool,
 }
 
@@ -123,7 +127,8 @@ impl<'a> Scanner<'a> {
             return false;
         };
         let span = self.at..self.at + length;
-        let hole = Hole { span, placeholder, quoting, role: Role::Text, level: self.level };
+        let (role, level) = (Role::Text, self.level);
+        let hole = Hole { span, placeholder, quoting, role, level, is_escaped: false };
         self.found.holes.push(hole);
         self.skip(length);
         true
@@ -270,7 +275,7 @@ impl<'a> Scanner<'a> {
                 ..hole
             }
         }));
-        if !documents.is_empty() {
+        if !documents.is_empty() || self.found.holes[first..].iter().any(|hole| hole.is_escaped) {
             self.mark_unknown(first);
         }
     }
@@ -349,24 +354,33 @@ impl<'a> Scanner<'a> {
 
     fn end_command(&mut self, words: &mut Vec<Word>, is_array: bool) {
         let texts: Vec<&[u8]> = words.iter().map(|word| word.text).collect();
-        self.line_feeds_shell |= reads_script(&texts);
+        let writes_script = std::mem::take(&mut self.writes_script);
+        if !self.awaited.is_empty() {
+            self.line_feeds_shell |= writes_script || reads_script(&texts);
+        }
         roles::assign_in_command(words, is_array, &mut self.found.holes, self.level);
-        if let Some(script) = roles::quoted_script(&texts).map(|index| &words[index]) {
-            let inner = &script.text[1..script.text.len() - 1];
-            let Scan { holes, documents, .. } = scan_within(inner, self.depth);
-            for hole in &mut self.found.holes[script.holes.clone()] {
-                let start = hole.span.start - script.start - 1;
-                if let Ok(at) = holes.binary_search_by_key(&start, |inner| inner.span.start)
-                    && documents.is_empty()
-                    && !roles::is_command(inner, &holes[at].span)
-                {
-                    hole.quoting = holes[at].quoting;
-                    hole.role = holes[at].role;
-                    self.found.is_inherited = true;
-                }
-            }
+        if let Some(index) = roles::inner_script(&texts) {
+            self.nested(|this| this.inner_script(&words[index]));
         }
         words.clear();
+    }
+
+    /// As in `sh -c 'echo {}'`, where it is for the inner shell to expand our variables.
+    fn inner_script(&mut self, word: &Word) {
+        let Some(script) = roles::unquoted(word.text) else { return };
+        let Scan { holes, documents, is_inherited } = scan_within(&script, self.depth);
+        if holes.len() != word.holes.len() || !documents.is_empty() {
+            return;
+        }
+        let is_escaped = word.text.starts_with(b"\"");
+        for (hole, inner) in self.found.holes[word.holes.clone()].iter_mut().zip(holes) {
+            if !roles::is_command(&script, &inner.span) {
+                hole.quoting = if is_inherited { Quoting::Unknown } else { inner.quoting };
+                hole.role = inner.role;
+                hole.is_escaped = is_escaped;
+                self.found.is_inherited = true;
+            }
+        }
     }
 
     fn redirection(&mut self) {
@@ -379,6 +393,7 @@ impl<'a> Scanner<'a> {
         }
         while self.eat(" ") || self.eat("\t") {}
         let word = self.word();
+        self.writes_script |= is_script_name(word.text);
         if is_duplication {
             // Bash expands this word twice.
             roles::assign(&mut self.found.holes[word.holes], Role::Evaluated, self.level);
@@ -423,7 +438,7 @@ impl<'a> Scanner<'a> {
                 }
             }
             self.text = whole;
-            if feeds_shell {
+            if feeds_shell || starts_script(&whole[start..end]) {
                 self.nested(|this| this.script_body(start..end, first));
             }
             self.skip(document.closer.len() + 1);

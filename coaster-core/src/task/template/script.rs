@@ -222,14 +222,15 @@ fn is_plain(item: &[u8]) -> bool {
 }
 
 fn reference(name: &str, hole: &Hole) -> Option<String> {
-    Some(match hole.quoting {
+    let spelled = match hole.quoting {
         Quoting::Unknown => return None,
         _ if hole.role == (Role::InScript { is_bare: true }) => format!("'${{{name}}}'"),
         Quoting::Bare | Quoting::Operand | Quoting::Comment => format!("\"${name}\""),
         Quoting::Double => format!("${{{name}}}"),
         Quoting::Single => format!("'\"${name}\"'"),
         Quoting::Escaped => format!("'\"${name}\"$'"),
-    })
+    };
+    Some(if hole.is_escaped { spelled.replace('"', "\\\"").replace('$', r"\$") } else { spelled })
 }
 
 pub(super) fn single_quoted(item: &[u8]) -> Vec<u8> {
