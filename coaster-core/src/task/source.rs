@@ -107,7 +107,7 @@ fn from_lines(lines: Lines, is_json: bool, warnings: Warnings) -> Tasks {
             }
             foreign::doubt_line(&line, std::mem::take(&mut is_first), place, &warnings);
         }
-        if is_comment(&line) {
+        if is_comment(&line) || (is_json && line.trim_ascii_start().starts_with(b"//")) {
             return foreign::check_comment(&line, &name).at(place()).map(|()| None);
         }
         let task = if is_json { json::parse(&line, number) } else { shell_task(line, number) };

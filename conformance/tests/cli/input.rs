@@ -119,7 +119,8 @@ fn input_without_tasks_gets_a_warning_that_names_it() {
 fn lines_may_end_in_carriage_returns_alone() {
     let sandbox = Sandbox::new();
     sandbox.write("items", "a\rb\r").write("tasks", "# note\recho a\r\recho b\n");
-    sandbox.write("t.jsonl", "# note\r{\"command\": \"echo a\"}\r{\"command\": \"echo b\"}");
+    sandbox
+        .write("t.jsonl", "# note\r{\"command\": \"echo a\"}\r// note\r{\"command\": \"echo b\"}");
     for arguments in ["-- echo :::: items", "-- echo {} <items", "tasks", "t.jsonl"] {
         assert_eq!(sandbox.ok(&format!("coaster run -kj1 {arguments}")), "a\nb\n");
     }
@@ -135,19 +136,16 @@ fn spaces_around_an_item_are_kept_with_a_warning() {
 #[test]
 fn too_many_combinations_and_endless_pipes_are_refused() {
     let sandbox = Sandbox::new();
-    sandbox.ok("seq 1000 >n; coaster serve -j1 --dir s --detach");
-    let refusals = [
+    sandbox.ok("seq 1000 >n; coaster serve -j1 --dir s --detach; coaster stop s");
+    for (command, words) in [
         ("coaster run -j1 -- true ::: $(<n) ::: $(<n) ::: $(<n)", "100 million"),
         ("coaster run -j1 -- true :::: n n <(cat n)", "100 million"),
         ("coaster run -j1 -- true ::: a :::: <(yes)", "from a pipe"),
         ("yes | coaster submit --dir s -", "from a pipe"),
         ("yes '' | coaster run -j1 --dry-run -", "from a pipe"),
         ("coaster run -j1 /dev/zero", "longer than the limit"),
-    ]
-    .map(|(command, words)| (sandbox.sh(&format!("ulimit -f 30000 -t 20; {command}")), words));
-    sandbox.ok("coaster stop s");
-    for (ran, words) in refusals {
-        ran.exits(2).says(words);
+    ] {
+        sandbox.sh(&format!("ulimit -f 30000 -t 20; {command}")).exits(2).says(words);
     }
 }
 

@@ -158,3 +158,10 @@ fn an_unset_variable_is_noticed_in_any_of_a_pools_environment_settings() {
         .exits(2)
         .says("UNSET");
 }
+
+#[test]
+fn the_lines_of_a_conf_may_end_in_carriage_returns_alone() {
+    let sandbox = Sandbox::new();
+    sandbox.write("s.conf", "# note\rsite.a {\r  maxParallelTasks: 7\r}\r");
+    assert!(sandbox.ok("coaster sites show s.conf").contains("max_tasks = 7"));
+}

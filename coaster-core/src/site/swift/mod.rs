@@ -54,7 +54,8 @@ pub(super) fn xml(text: &str, file: &str) -> Result<Vec<Settings>> {
 }
 
 pub(super) fn conf(text: &str, file: &str) -> Result<Vec<Settings>> {
-    Ok(conf::pools(text, file)?.into_iter().map(|pool| convert::convert(pool, file)).collect())
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    Ok(conf::pools(&text, file)?.into_iter().map(|pool| convert::convert(pool, file)).collect())
 }
 
 /// The value of one of Swift's own variables.
