@@ -23,7 +23,7 @@ pub struct Owner {
     /// How other hosts may reach it. Empty if it listens on loopback only.
     pub addresses: Vec<String>,
     pub state: OwnerState,
-    /// Where `pid` has its meaning. Hosts may share a name, and containers a host.
+    /// Where `pid` and a loopback `port` have their meaning. Hosts may share a name, and containers a host.
     #[serde(default)]
     pub kernel: Option<String>,
     /// How often it touches its file.
@@ -125,10 +125,11 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Names this boot of this machine, and its set of process ids.
+/// Names this boot of this machine, and our sets of process ids and of ports there.
 pub fn kernel() -> Option<String> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(format!("{} {}", boot.trim(), fs::read_link("/proc/self/ns/pid").ok()?.display()))
+    let [pids, ports] = ["/proc/self/ns/pid", "/proc/self/ns/net"].map(fs::read_link);
+    Some(format!("{} {} {}", boot.trim(), pids.ok()?.display(), ports.ok()?.display()))
 }
 
 /// Puts the path into an error's message.
