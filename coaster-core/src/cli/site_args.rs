@@ -148,7 +148,7 @@ fn without_unusable(mut sites: Vec<Settings>) -> Vec<Settings> {
     if sites.iter().any(|site| site.import.flaws.is_empty()) {
         for site in sites.extract_if(.., |site| !site.import.flaws.is_empty()) {
             let why = printable(&site.import.flaws[0].1.what);
-            eprintln!("coaster: warning: site {} is left out: {why}", site.name);
+            super::say(format_args!("warning: site {} is left out: {why}", site.name));
         }
     }
     sites
