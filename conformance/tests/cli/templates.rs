@@ -1,6 +1,6 @@
 //! An item is text, wherever its placeholder stands.
 
-use crate::support::Sandbox;
+use crate::support::{Sandbox, sorted};
 
 const NAME: &str = "$(touch x)`touch x`' \"\ntouch x #";
 
@@ -63,4 +63,20 @@ fn a_name_is_text_in_the_script_of_sh_c() {
 fn an_item_that_is_handed_to_another_shell_gets_a_warning() {
     let ran = Sandbox::new().sh("coaster run -kj1 -- 'eval echo {}' ::: a 'b; echo c'").exits(0);
     assert_eq!(ran.says("will read the item `b; echo c` as code").stdout, "a\nb\nc\n");
+}
+
+#[test]
+fn the_slot_placeholder_is_the_lowest_free_number() {
+    let sandbox = Sandbox::new();
+    sandbox.write("show", "barrier 2; echo $1");
+    for template in
+        ["'barrier 2; echo gpu{%}'", "bash show gpu{%}", "bash -c 'barrier 2; echo gpu{%}'"]
+    {
+        let printed =
+            sandbox.ok(&format!("rm -rf arrived; coaster run -j2 --range 1-6 -- {template}"));
+        let mut slots = sorted(&printed);
+        slots.dedup();
+        assert_eq!(slots, ["gpu1", "gpu2"], "{template}");
+    }
+    sandbox.sh("coaster run -j1 --output {%}.out -- true").exits(2).says("write {#}");
 }
