@@ -25,22 +25,31 @@ const WRAPPERS: &str = "env time timeout nice nohup exec command stdbuf taskset 
 pub(super) struct JobScripts {
     warnings: Warnings,
     looked_at: FxHashSet<PathBuf>,
+    /// The last program that was started by name, and a blank. Most tasks start the same.
+    last_start: Vec<u8>,
 }
 
 impl JobScripts {
     pub(super) fn new(warnings: Warnings) -> JobScripts {
-        JobScripts { warnings, looked_at: FxHashSet::default() }
+        JobScripts { warnings, looked_at: FxHashSet::default(), last_start: Vec::new() }
     }
 
     pub(super) fn check(&mut self, program: &Program, place: &dyn Fn() -> String) {
         let folder = program.cwd.as_ref().map_or(Path::new(""), |cwd| as_path(cwd));
         match &program.command {
+            Command::Shell(text) if program.cwd.is_none() && self.is_like_last(text) => {}
             Command::Shell(text) => self.check_text(text, folder, place),
             Command::Argv(words) => {
                 let words: Vec<&[u8]> = words.iter().map(|word| word.as_slice()).collect();
                 self.check_words(&words, folder, place);
             }
         }
+    }
+
+    fn is_like_last(&self, text: &[u8]) -> bool {
+        !self.last_start.is_empty()
+            && text.starts_with(&self.last_start)
+            && text.find_byteset(b";&|(`\n'\"").is_none()
     }
 
     fn check_text(&mut self, text: &[u8], folder: &Path, place: &dyn Fn() -> String) {
@@ -78,6 +87,9 @@ impl JobScripts {
                 || word == b"<"
         };
         let Some(at) = words.iter().position(|word| !is_prelude(word)) else { return };
+        if at == 0 && folder == "" && !only_submits(&words[..1]) {
+            self.last_start = [words[0], b" "].concat();
+        }
         if only_submits(&words[at..]) {
             self.warnings.once(Doubt::OnlySubmits, || {
                 let name = base_name(words[at]).as_bstr();

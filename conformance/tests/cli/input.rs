@@ -145,7 +145,7 @@ fn too_many_combinations_and_endless_pipes_are_refused() {
         ("yes '' | coaster run -j1 --dry-run -", "from a pipe"),
         ("coaster run -j1 /dev/zero", "longer than the limit"),
     ] {
-        sandbox.sh(&format!("ulimit -f 30000 -t 20; {command}")).exits(2).says(words);
+        sandbox.sh(&format!("ulimit -f 30000 -t 5; {command}")).exits(2).says(words);
     }
 }
 
