@@ -191,7 +191,7 @@ fn a_pilot_outlives_one_of_its_nodes(site: &Site) {
     // What Slurm does by itself after five minutes of silence.
     site.cluster.as_root("scontrol update nodename=node2 state=down reason=dead");
     assert_eq!(site.ok("squeue --noheader --states=all --format=%T"), "RUNNING\n");
-    site.await_in_run("grep -q 'lost the worker on node2' r/coaster.log");
+    site.await_in_run("grep -q 'lost the worker on node2' err");
     site.ok("echo >>log");
     site.finish();
     let rows = json_lines(&site.ok("coaster results r"));
