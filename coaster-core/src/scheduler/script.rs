@@ -143,7 +143,7 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
         if site.setup.iter().any(|line| line.contains("module ")) {
             script += "type module >/dev/null 2>&1 || . /etc/profile\n";
         }
-        script += &restore(&paths.env);
+        script += &restore(&paths.env, site.ssh.is_some() || site.scheduler == SchedulerKind::Here);
     }
     if !site.setup.is_empty() {
         for names in LAUNCHERS.iter().filter(|_| site.scheduler != SchedulerKind::Local) {
@@ -161,8 +161,9 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
     script + &format!("exec {}{detach} \"${{coaster_options[@]}}\"\n", paths.worker_command(site))
 }
 
-/// Gives a job the user's variables. Their search paths go before the node's own.
-fn restore(env: &[(String, String)]) -> String {
+/// Gives a job the user's variables. Their search paths go before the node's own. Those that were
+/// taken on another of the site's hosts may describe that host, so they `only_fill` gaps.
+fn restore(env: &[(String, String)], only_fill: bool) -> String {
     let (mut plain, mut search_paths) = (String::new(), String::new());
     for (name, value) in env {
         let is_name = name.starts_with(|c: char| !c.is_ascii_digit())
@@ -177,6 +178,7 @@ fn restore(env: &[(String, String)]) -> String {
                 search_paths,
                 "[[ ${name} == *{value}* ]] || export {name}={value}${{{name}:+:${name}}}"
             ),
+            false if only_fill => writeln!(plain, "[ \"${{{name}+set}}\" ] || export {name}={value}"),
             false => writeln!(plain, "export {name}={value}"),
         };
     }
