@@ -36,11 +36,13 @@ pub(crate) async fn await_inputs(
     loop {
         // Opening a folder makes NFS forget that a name in it was missing.
         let inputs = program.files.iter().flat_map(|files| &files.inputs);
+        let mut may_come = false;
         for path in inputs.map(|input| directory.join(as_path(input))).chain([directory.clone()]) {
+            may_come |= path.try_exists().is_ok_and(|exists| !exists);
             let _ = path.ancestors().skip(1).any(|folder| std::fs::File::open(folder).is_ok());
         }
         match check_inputs(&directory, program) {
-            Err(_) if Instant::now() < deadline => sleep(patience / 40).await,
+            Err(_) if may_come && Instant::now() < deadline => sleep(patience / 40).await,
             verdict => return verdict,
         }
     }

@@ -93,7 +93,10 @@ impl Backlog {
     }
 
     pub(super) fn request_loads(&mut self, out: &mut Outbox) {
-        let shares = self.lines.len().max(1);
+        if self.hungry.is_empty() {
+            return;
+        }
+        let shares = self.lines.values().filter(|line| line.len() > 0).count().max(1);
         for shape in std::mem::take(&mut self.hungry) {
             let Some(line) = self.lines.get_mut(&(shape, None)) else { continue };
             // The first load is small, so that the first task starts soon.

@@ -3,11 +3,25 @@
 //! The shell text here expects `$node_script`, `$pilot` and `$deadline`.
 
 use crate::site::{Launcher, SchedulerKind, Site};
+use crate::text::quote_all;
 
 const NODE: &str = r#"/bin/bash "$node_script" "$pilot" "$deadline""#;
 
 /// The same on this node. Hundreds of pilots may start at once, so they start few processes.
 const THIS_NODE: &str = r#". "$node_script" "$pilot" "$deadline""#;
+
+/// What a configuration that was written for interactive logins must not do to ours. The first
+/// lets an older ssh pass over those that it does not know.
+pub(crate) const SSH_OVERRIDES: [&str; 8] = [
+    "IgnoreUnknown=*",
+    "ConnectTimeout=20",
+    "RemoteCommand=none",
+    "RequestTTY=no",
+    "SessionType=default",
+    "StdinNull=no",
+    "ForkAfterAuthentication=no",
+    "ExitOnForwardFailure=no",
+];
 
 /// Defines `field NAME`, which puts one of the current PBS job's attributes into `value`.
 const PBS_JOB: &str = r#"job=$(timeout 20 qstat -f "$PBS_JOBID" 2>/dev/null); job=${job//$'\n\t'/}
@@ -136,7 +150,10 @@ pub(super) fn launch(site: &Site, kind: SchedulerKind, shape: Option<(u32, u32)>
         }
         Launcher::PbsTmrsh => r#"pbs_tmrsh "$host" "$@""#,
         Launcher::Qrsh => r#"qrsh -inherit -nostdin -noshell "$host" "$@""#,
-        Launcher::Ssh => r#"ssh -n -o BatchMode=yes "$host" "$(printf '%q ' "$@")""#,
+        Launcher::Ssh => &format!(
+            r#"ssh -n -o BatchMode=yes {} "$host" "$(printf '%q ' "$@")""#,
+            quote_all(SSH_OVERRIDES.map(|option| ["-o", option]).as_flattened())
+        ),
     };
     // Elsewhere the script runs on the job's first node, which needs no launcher.
     let is_on_first_node =

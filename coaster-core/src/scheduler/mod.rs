@@ -19,7 +19,7 @@ use std::time::Duration;
 pub(crate) use custom::SUBMIT_PLACEHOLDERS;
 pub use environment::Surroundings;
 pub(crate) use environment::current_job;
-pub(crate) use launcher::read_grant;
+pub(crate) use launcher::{SSH_OVERRIDES, read_grant};
 pub use script::{Paths, job_script, parse_log};
 pub(crate) use script::{here_script, node_script, note_names};
 

@@ -27,6 +27,8 @@ const NOT_RESTORED: Names = Names(
 pub struct Paths {
     /// Starts a worker.
     pub worker: Vec<String>,
+    /// Where its first word leads, if that is a link, which the nodes may lack.
+    pub linked_program: Option<String>,
     /// Where `setup` runs.
     pub directory: String,
     pub access: String,
@@ -158,7 +160,15 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
         );
     }
     let detach = if site.scheduler == SchedulerKind::Local { " --detach" } else { "" };
-    script + &format!("exec {}{detach} \"${{coaster_options[@]}}\"\n", paths.worker_command(site))
+    let exec = |paths: &Paths| {
+        format!("exec {}{detach} \"${{coaster_options[@]}}\"\n", paths.worker_command(site))
+    };
+    if let Some(program) = &paths.linked_program {
+        let mut resolved = paths.clone();
+        resolved.worker[0].clone_from(program);
+        let _ = write!(script, "[ -x {} ] || {}", quote(&paths.worker[0]), exec(&resolved));
+    }
+    script + &exec(paths)
 }
 
 /// Gives a job the user's variables. Their search paths go before the node's own. Those that were
@@ -178,7 +188,9 @@ fn restore(env: &[(String, String)], only_fill: bool) -> String {
                 search_paths,
                 "[[ ${name} == *{value}* ]] || export {name}={value}${{{name}:+:${name}}}"
             ),
-            false if only_fill => writeln!(plain, "[ \"${{{name}+set}}\" ] || export {name}={value}"),
+            false if only_fill => {
+                writeln!(plain, "[ \"${{{name}+set}}\" ] || export {name}={value}")
+            }
             false => writeln!(plain, "export {name}={value}"),
         };
     }

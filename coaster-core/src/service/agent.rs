@@ -48,8 +48,10 @@ pub(crate) fn paths_for(dir: &RunDir) -> Result<Paths> {
     let env = surroundings
         .for_scheduler()
         .filter_map(|(name, value)| Some((name.to_str()?.to_owned(), value.to_str()?.to_owned())));
+    let (named, real) = (place::program()?, std::env::current_exe()?);
     Ok(Paths {
-        worker: vec![text(&place::program()?)?, "worker".to_owned()],
+        worker: vec![text(&named)?, "worker".to_owned()],
+        linked_program: text(&real).ok().filter(|_| real != named),
         directory: text(&place::directory()?)?,
         access: text(&dir.access().0)?,
         pilots: text(&dir.pilots())?,

@@ -72,7 +72,7 @@ pub(super) struct Checker<'a> {
     last_result: Duration,
     tasks: Vec<TaskState>,
     idleness: Idleness<'a>,
-    progress: Progress,
+    pub(super) progress: Progress,
     /// A crash may lose the latest starts, and with them their numbers.
     has_crashed: bool,
     /// Slots rightly idle while a core recovers, or for a task that must run alone.
@@ -187,7 +187,10 @@ impl<'a> Checker<'a> {
 
     pub(super) fn notes(&mut self, upset: Upset) {
         self.may_idle = true;
-        self.has_crashed |= matches!(upset, Upset::Crash(_));
+        if let Upset::Crash(_) = upset {
+            self.has_crashed = true;
+            self.progress.core_dies();
+        }
         self.is_unseen |= upset != Upset::Reset;
     }
 
@@ -274,9 +277,6 @@ impl<'a> Checker<'a> {
             (load.nodes - nodes, self.cores[0] - cores)
         };
         self.sites[site].pilots_started += u32::from(runs);
-        if !runs {
-            self.progress.pilot_ends(site);
-        }
     }
 
     pub(super) fn task_waits(&mut self, task: TaskId, waits: bool) {

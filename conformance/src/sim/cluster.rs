@@ -269,6 +269,7 @@ impl World<'_> {
         let pilot = cluster.pilot(job);
         cluster.exit_codes.extend((!is_killed).then_some((pilot, code)));
         cluster.model.finish(job, Exit::Code(code));
+        self.checker.progress.pilot_ends(site, pilot);
         self.checker.job_runs(site, cluster.model.job(job).map_or(&[], |job| &job.shares), false);
     }
 }

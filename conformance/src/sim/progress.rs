@@ -1,8 +1,10 @@
 //! Finds a run that stands still in silence, or whose pilots keep coming and going to no end.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use coaster_core::engine::{Action, Engine, STALLED};
+use coaster_worker::protocol::PilotId;
 
 use super::START;
 
@@ -18,11 +20,18 @@ pub(super) struct Progress {
     was_told: bool,
     /// For each site, its rounds of pilots, and whether one of the last round has ended.
     rounds: Vec<(u32, bool)>,
+    /// An earlier core's pilots don't count, since the site's keys may have been mended since.
+    ordered_by_this_core: HashSet<u32>,
 }
 
 impl Progress {
     pub(super) fn new(sites: usize) -> Progress {
-        Progress { since: START, was_told: false, rounds: vec![(0, false); sites] }
+        let rounds = vec![(0, false); sites];
+        Progress { since: START, was_told: false, rounds, ordered_by_this_core: HashSet::new() }
+    }
+
+    pub(super) fn core_dies(&mut self) {
+        self.ordered_by_this_core.clear();
     }
 
     pub(super) fn restart(&mut self, now: Duration) {
@@ -31,14 +40,15 @@ impl Progress {
         self.rounds.fill((0, false));
     }
 
-    pub(super) fn pilot_ends(&mut self, site: usize) {
-        self.rounds[site].1 = true;
+    pub(super) fn pilot_ends(&mut self, site: usize, pilot: PilotId) {
+        self.rounds[site].1 |= self.ordered_by_this_core.contains(&pilot.0);
     }
 
     pub(super) fn engine_acts(&mut self, action: &Action) {
         match action {
             Action::Tell(text) | Action::Warn(text) => self.was_told |= text.starts_with(STALLED),
-            Action::Submit(site, _) => {
+            Action::Submit(site, order) => {
+                self.ordered_by_this_core.extend(order.first.0..order.first.0 + order.count);
                 let (rounds, has_ended) = &mut self.rounds[site.0];
                 *rounds += u32::from(std::mem::take(has_ended));
             }

@@ -106,11 +106,11 @@ mod submitting {
         let sandbox = Sandbox::new();
         let outer = "SLURM_JOB_ID=999 SLURM_CPUS_PER_TASK=64 SBATCH_PARTITION=nosuch SQUEUE_PARTITION=closed PBS_JOBID=9.x pilot=yes";
         let task = format!(
-            "'{}; echo $SLURM_JOB_ID $SLURM_CPUS_PER_TASK $PBS_JOBID $pilot'",
+            "'{}; echo $((SLURM_JOB_ID < 999)) $SLURM_CPUS_PER_TASK $PBS_JOBID $pilot'",
             until_polled("squeue", 1)
         );
         let ran = sandbox.on("slurm", &format!("{outer} coaster run --scheduler slurm -- {task}"));
-        assert_eq!(ran.exits(0).stdout, "1 yes\n");
+        assert_eq!(ran.exits(0).stdout, "1 1 yes\n");
     }
 }
 

@@ -50,6 +50,20 @@ fn every_link_of_the_manual_leads_to_a_file_and_a_heading() {
 }
 
 #[test]
+fn every_promise_names_a_test_that_exists() {
+    let page = include_str!("../../../docs/guarantees.md");
+    let promises = page.split("\n## ").nth(1).unwrap().lines().filter(|line| line.starts_with('|'));
+    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli")).unwrap();
+    let tests: String =
+        files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect();
+    let names: Vec<&str> = promises.skip(2).map(|row| row.rsplit('`').nth(1).unwrap()).collect();
+    assert!(names.len() >= 10);
+    for name in names {
+        assert!(tests.contains(&format!("#[test]\nfn {name}()")), "{name}");
+    }
+}
+
+#[test]
 fn a_report_tells_of_live_and_ended_runs_and_keeps_text_as_text() {
     let sandbox = Sandbox::new();
     sandbox.write(

@@ -99,6 +99,14 @@ fn pilots_get_paths_as_the_user_gave_them_also_after_resuming() {
 }
 
 #[test]
+fn a_link_to_the_program_that_the_nodes_lack_is_followed() {
+    let script =
+        "ln -s $(which coaster) link; printf '[site.s]\nsetup = [\"rm -f link\"]' >sites.toml
+        ./link run --scheduler slurm -- echo ran";
+    assert_eq!(Sandbox::new().on("slurm", script).exits(0).stdout, "ran\n");
+}
+
+#[test]
 fn a_cluster_with_ipv6_only_is_served() {
     let sandbox = Sandbox::new();
     let script = r#"ip link set lo up; ip addr del 127.0.0.1/8 dev lo; ip addr add fd00::1/64 dev lo nodad

@@ -56,13 +56,16 @@ fn a_pilot_is_adopted_although_the_core_died_before_it_knew_the_id() {
     for profile in ["slurm", "pbspro", "torque", "sge"] {
         let sandbox = Sandbox::new();
         let submit = if profile == "slurm" { "sbatch" } else { "qsub" };
-        sandbox.write(submit, "#!/bin/bash\n$REAL \"$@\"; [ $1 = --version ] || kill -9 $PPID");
+        sandbox.write(submit, "#!/bin/bash\n$REAL \"$@\"; [[ $* != *.sh ]] || kill -9 $PPID");
         let script = format!(
             "chmod +x {submit}; REAL=$(which {submit}) PATH=$PWD:$PATH coaster run --scheduler {profile} --range 1-16 -- echo hello
             [ $? = 137 ] && coaster resume"
         );
         assert_hellos(&sandbox.on(profile, &script).exits(0).stdout, 16);
-        let jobs = sandbox.calls(submit).into_iter().filter(|call| call["args"][0] != "--version");
+        let jobs = sandbox
+            .calls(submit)
+            .into_iter()
+            .filter(|call| call["args"].to_string().contains(".sh"));
         assert_eq!(jobs.count(), 1, "{profile}");
     }
 }

@@ -198,7 +198,7 @@ fn a_request_that_can_never_start_ends_with_the_setting_to_change() {
         ),
         (
             "sge",
-            "--scheduler sge --set pe=smp --set max_nodes=2 --set node_granularity=2",
+            "--scheduler sge --set pe=smp --set cores_per_node=8 --set max_nodes=2 --set node_granularity=2",
             3,
             "no suitable queues",
             "`max_nodes`",

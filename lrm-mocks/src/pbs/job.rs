@@ -129,6 +129,13 @@ pub(super) fn shares<'a>(cluster: &Cluster, job: &'a Job) -> Vec<&'a Share> {
     either(cluster, job.shares.iter().collect(), job.shares.iter().rev().collect())
 }
 
+pub(super) fn core_range(share: &Share) -> String {
+    match share.cores[..] {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => share.cores[0].to_string(),
+    }
+}
+
 pub(super) fn exec_host(cluster: &Cluster, job: &Job) -> String {
     let shares = shares(cluster, job);
     let hosts = shares.iter().enumerate().map(|(at, share)| {
@@ -137,8 +144,7 @@ pub(super) fn exec_host(cluster: &Cluster, job: &Job) -> String {
         match (is_pro(cluster), count) {
             (true, 1) => format!("{host}/{chunk}"),
             (true, _) => format!("{host}/{chunk}*{count}"),
-            (false, 1) => format!("{host}/{}", share.cores[0]),
-            (false, _) => format!("{host}/{}-{}", share.cores[0], share.cores[count - 1]),
+            (false, _) => format!("{host}/{}", core_range(share)),
         }
     });
     hosts.collect::<Vec<_>>().join("+")

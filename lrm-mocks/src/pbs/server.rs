@@ -92,7 +92,7 @@ pub(super) fn nodes(cluster: &Cluster, call: &Call) -> Answer {
     if call.args != ["-a"] {
         return Err(unsupported(call, "anything but -a"));
     }
-    let nodes = cluster.model.nodes().iter().map(|node| {
+    let nodes = cluster.model.nodes().iter().enumerate().map(|(index, node)| {
         let spec = &node.spec;
         let state = match node.used_cores() {
             _ if node.lost => "down",
@@ -125,9 +125,21 @@ pub(super) fn nodes(cluster: &Cluster, call: &Call) -> Answer {
                 ),
             ],
         };
+        let more = gpus.into_iter().chain(jobs_on(cluster, index).filter(|_| !is_pro(cluster)));
         let lines: String =
-            lines.into_iter().chain(gpus).map(|line| format!("     {line}\n")).collect();
+            lines.into_iter().chain(more).map(|line| format!("     {line}\n")).collect();
         format!("{}\n{lines}\n", spec.name)
     });
     Ok(Reply::out(nodes.collect::<String>()))
+}
+
+/// Torque's line for the cores that are taken, such as `jobs = 0-4/1.head,5/2.head`.
+fn jobs_on(cluster: &Cluster, node: usize) -> Option<String> {
+    let live = cluster.model.jobs().filter(|job| !job.is_done());
+    let shares = live.flat_map(|job| job.shares.iter().map(move |share| (job.id, share)));
+    let jobs: Vec<String> = shares
+        .filter(|(_, share)| share.node == node)
+        .map(|(id, share)| format!("{}/{}", job::core_range(share), job::id(id)))
+        .collect();
+    (!jobs.is_empty()).then(|| format!("jobs = {}", jobs.join(",")))
 }

@@ -22,6 +22,7 @@ fn site(settings: &str) -> Site {
 
 fn paths() -> Paths {
     Paths {
+        linked_program: None,
         worker: vec!["/opt/coaster".to_owned(), "worker".to_owned()],
         directory: "/home/a b".to_owned(),
         access: "/home/a b/run/access".to_owned(),
@@ -253,6 +254,12 @@ fn odd_ids_and_states_are_parsed_and_an_unknown_state_is_alive() {
         poll("sge", &[], |_| reply(0, &xml, "")).unwrap(),
         ["running", "running", "waiting", "ending", "waiting"].map(|state| format!("1 a {state}"))
     );
+}
+
+#[test]
+fn a_job_that_a_federation_runs_elsewhere_is_alive() {
+    let rows = poll("slurm", &["8"], |_| reply(0, "8|REVOKED|None|a\n", ""));
+    assert_eq!(rows.unwrap(), ["8 a waiting"]);
 }
 
 #[test]

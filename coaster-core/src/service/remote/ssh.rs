@@ -17,6 +17,7 @@ use tokio::time::timeout;
 
 use super::wire::{MARK, Setup};
 use crate::problem::{At, Problem, Result};
+use crate::scheduler::SSH_OVERRIDES;
 use crate::site::Site;
 use crate::text::brief;
 
@@ -29,19 +30,6 @@ mkdir -p "${p%/*}" && head -c "$size" >"$p.$$" && [ $(wc -c <"$p.$$") -eq "$size
 
 /// For each step after the login, and for the login too if nobody is there to answer a prompt.
 const STEP_LIMIT: Duration = Duration::from_mins(2);
-
-/// What a configuration that was written for interactive logins must not do to ours. The first
-/// lets an older ssh pass over those that it does not know.
-const OVERRIDES: [&str; 8] = [
-    "IgnoreUnknown=*",
-    "ConnectTimeout=20",
-    "RemoteCommand=none",
-    "RequestTTY=no",
-    "SessionType=default",
-    "StdinNull=no",
-    "ForkAfterAuthentication=no",
-    "ExitOnForwardFailure=no",
-];
 
 const NETWORK_TROUBLE: [&str; 8] = [
     "resolve",
@@ -62,7 +50,7 @@ pub type Sockets = [std::os::unix::net::UnixStream; 2];
 pub(super) fn argv(site: &Site, is_attended: bool) -> Vec<String> {
     // A configuration that silences ssh would hide a refusal, which must not be tried again.
     let unattended = ["-o", "BatchMode=yes", "-o", "LogLevel=INFO"].iter().filter(|_| !is_attended);
-    let overrides = OVERRIDES.iter().flat_map(|option| [&"-o", option]);
+    let overrides = SSH_OVERRIDES.iter().flat_map(|option| [&"-o", option]);
     let options = ["-T", "-x"].iter().chain(overrides).chain(unattended);
     let script = BOOTSTRAP.replace('\n', " ").replace("MARK", MARK);
     site.ssh_command
