@@ -101,8 +101,8 @@ fn pilots_get_paths_as_the_user_gave_them_also_after_resuming() {
 #[test]
 fn a_link_to_the_program_that_the_nodes_lack_is_followed() {
     let script =
-        "ln -s $(which coaster) link; printf '[site.s]\nsetup = [\"rm -f link\"]' >sites.toml
-        ./link run --scheduler slurm -- echo ran";
+        "ln -s $(which coaster) coaster; printf '[site.s]\nsetup = [\"rm -f coaster\"]' >sites.toml
+        ./coaster run --scheduler slurm -- echo ran";
     assert_eq!(Sandbox::new().on("slurm", script).exits(0).stdout, "ran\n");
 }
 
