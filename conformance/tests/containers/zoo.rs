@@ -24,7 +24,8 @@ const GIB: u64 = 1 << 30;
 
 /// `bash task N ID` logs its start and end, and ends only once N tasks have started.
 const TASK: &str = r#"
-job=${SLURM_JOB_ID:-$JOB_ID} node=$(uname -n)
+# The elements of a Grid Engine array share a JOB_ID; the folder's name is JOB.ELEMENT.
+job=$(basename "${SLURM_JOB_ID:-${SGE_JOB_SPOOL_DIR:?}}") node=$(uname -n)
 ulimit -v >"address-space.$job"
 echo "$job $node 1" >>log
 until [ "$(wc -l <log)" -ge "$1" ]; do sleep 0.3; done
@@ -128,8 +129,9 @@ const MEM_FREE: &str = r#"--set 'directives=["-l mem_free=100M"]'"#;
 const SGE: &[Case] = &[
     ("projects", "projects", |site| {
         site.stops("", "no project assigned", "account");
-        site.fills("--account p1", 16);
-        site.assert_charged("p1");
+        // From the job's own record, since a new master does not always write the file for qacct.
+        let in_project = "grep -qx acct_project=p1 $SGE_JOB_SPOOL_DIR/config && bash task 16";
+        site.greets("--account p1", in_project);
     }),
     ("verify", "verify", |site| site.fills("", 16)),
     ("mem-free", "", |site| site.fills(MEM_FREE, 16)),
@@ -365,17 +367,11 @@ impl Site<'_> {
         self.once_printed(&format!("sacct --allocations --state=R --starttime=now-1hour --endtime=now+1hour {format} | sed -n 's/^{job}|//p'"))
     }
 
-    /// `payer` is Slurm's account, partition and QOS, or Grid Engine's project.
+    /// `payer` is an account, a partition and a QOS.
     #[track_caller]
     fn assert_charged(&self, payer: &str) {
         for job in self.peaks_by_job().keys() {
-            let record = match self.kind {
-                Kind::Sge => {
-                    self.once_printed(&format!("qacct -j {job} | sed -n 's/^project *//p'"))
-                }
-                _ => self.sacct(job, "Account,Partition,QOS"),
-            };
-            assert!(record.lines().all(|line| line.trim() == payer), "job {job}: {record}");
+            assert_eq!(self.sacct(job, "Account,Partition,QOS").trim(), payer, "job {job}");
         }
     }
 
