@@ -30,6 +30,9 @@ const SIGNAL_DOUBT: Duration = Duration::from_millis(500);
 const FIRST_SAMPLE: Duration = Duration::from_millis(250);
 const RAREST_SAMPLES: Duration = Duration::from_secs(10);
 
+/// Long enough for a failed task's `tee` to write why.
+const AFTER_FAILURE: Duration = Duration::from_secs(2);
+
 /// KILL is repeated, since a process may start another between our look and our signal.
 const KILL_PAUSE: Duration = Duration::from_millis(100);
 
@@ -106,6 +109,7 @@ impl Process {
             end = watch(&family, families, &mut stop, alarm, background_timeout) => end,
             never = pumps => never,
         };
+        let leftovers = leftovers.filter(|_| family.exit.get() == Some(Exit::Code(0)));
         let mut warning = leftovers.map(|names| {
             format!(
                 "it left {} running, which had to be killed; end the command with `wait`, or raise \
@@ -140,9 +144,10 @@ async fn watch(
     family: &Family,
     families: &RefCell<Families>,
     stop: &mut oneshot::Receiver<Trouble>,
-    mut alarm: Option<Instant>,
+    deadline: Option<Instant>,
     background_timeout: Duration,
 ) -> End {
+    let mut alarm = deadline;
     let (mut end, began) = (End::default(), Instant::now());
     let mut sample = began + FIRST_SAMPLE;
     let mut termed: Option<Instant> = None;
@@ -170,7 +175,7 @@ async fn watch(
             family.signal(Signal::KILL);
             alarm = Some(now + KILL_PAUSE);
         } else if is_due {
-            if !has_exited {
+            if !has_exited || deadline.is_some_and(|deadline| deadline <= now) {
                 end.trouble.get_or_insert(Trouble::TimedOut);
             } else if end.trouble.is_none() {
                 end.leftovers = Some(family.members().into_iter().filter_map(tree::name).collect());
@@ -179,7 +184,11 @@ async fn watch(
             termed = Some(now);
             alarm = Some(now + KILL_GRACE);
         } else if has_exited && termed.is_none() {
-            alarm = alarm.into_iter().chain(now.checked_add(background_timeout)).min();
+            let wait = match family.exit.get() {
+                Some(Exit::Code(0)) => background_timeout,
+                _ => background_timeout.min(AFTER_FAILURE),
+            };
+            alarm = alarm.into_iter().chain(now.checked_add(wait)).min();
         }
         if now >= sample {
             family.sample_memory();

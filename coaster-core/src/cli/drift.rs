@@ -12,6 +12,7 @@ use coaster_worker::protocol::Context;
 use super::{intake, say};
 use crate::place;
 use crate::problem::Result;
+use crate::scheduler::Surroundings;
 use crate::store::Store;
 use crate::task::Source;
 use crate::text::quote;
@@ -73,11 +74,13 @@ fn chosen(context: &Context) -> BTreeMap<&BStr, &BStr> {
     chosen.map(|(name, value)| (name.as_bstr(), value.as_bstr())).collect()
 }
 
-/// Names the variables, and never shows a value, which may be a secret.
-pub(super) fn warn_of_environment(store: &mut Store) -> Result<()> {
+/// Keeps the stored environment for pilots too. Names what differs, and never shows a value, which
+/// may be a secret.
+pub(super) fn keep_environment(store: &mut Store) -> Result<()> {
     let (context, mut changed) = (intake::context()?, BTreeSet::new());
     let now = chosen(&context);
     store.review_contexts(|stored| {
+        Surroundings::inherit(&stored.env);
         let then = chosen(stored);
         let names = now.keys().chain(then.keys()).filter(|&name| now.get(name) != then.get(name));
         changed.extend(names.map(|name| name.to_string()));

@@ -139,7 +139,7 @@ pub(super) async fn take_over(
     if changes.takes_environment {
         drift::take_environment(&mut store)?;
     } else if is_compared {
-        drift::warn_of_environment(&mut store)?;
+        drift::keep_environment(&mut store)?;
     }
     let mut samples = Samples::default();
     let is_checked = !matches!(more, More::Cancellation);

@@ -3,8 +3,10 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::OnceLock;
 
 use coaster_worker::environment::names::{DEVICES, Names};
+use coaster_worker::protocol::Variables;
 
 use crate::site::SchedulerKind;
 
@@ -39,6 +41,8 @@ pub(crate) fn current_job() -> Option<SchedulerKind> {
     signs.into_iter().find(|(name, _)| std::env::var_os(name).is_some()).map(|(_, kind)| kind)
 }
 
+static OF_THE_RUN: OnceLock<Vec<(OsString, OsString)>> = OnceLock::new();
+
 /// The variables that Coaster was started with, by whose they are.
 pub struct Surroundings {
     variables: Vec<(OsString, OsString)>,
@@ -53,6 +57,19 @@ impl Surroundings {
             variables.retain(|(name, value)| name != "OMP_NUM_THREADS" || *value != cores);
         }
         Surroundings { variables, is_inside_job: current_job().is_some() }
+    }
+
+    /// A resumed run keeps the variables that it started with.
+    pub(crate) fn inherit(variables: &Variables) {
+        let text = |bytes: &[u8]| OsStr::from_bytes(bytes).to_owned();
+        let _ = OF_THE_RUN
+            .set(variables.iter().map(|(name, value)| (text(name), text(value))).collect());
+    }
+
+    /// Those that shape the run's pilots and its `setup`.
+    pub(crate) fn of_the_run() -> Surroundings {
+        let inherited = |variables| Surroundings { variables, is_inside_job: false };
+        OF_THE_RUN.get().cloned().map_or_else(Surroundings::now, inherited)
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = (&OsString, &OsString)> {

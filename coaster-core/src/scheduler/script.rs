@@ -1,6 +1,7 @@
 //! A pilot's two scripts. The job script is submitted, and starts the node script once on each
 //! node; that runs the site's `setup` and becomes the worker.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ const EXIT_MARKER: &str = "coaster: pilot exited with code ";
 
 /// Bash and the job have their own of these.
 const NOT_RESTORED: Names = Names(
-    "_ PWD OLDPWD SHLVL SHELLOPTS BASHOPTS BASH_VERSINFO UID EUID PPID IFS TMPDIR TMP LC_ALL \
+    "_ PWD OLDPWD SHLVL SHELLOPTS BASHOPTS BASH_VERSINFO UID EUID PPID IFS TMPDIR TMP LC_ALL HOSTNAME \
      OMP_NUM_THREADS COASTER_* coaster_*",
 );
 
@@ -34,7 +35,9 @@ pub struct Paths {
     pub access: String,
     pub pilots: String,
     /// The submitter's variables, among which `setup` runs.
-    pub env: Vec<(String, String)>,
+    pub env: BTreeMap<String, String>,
+    /// This core's, which a pilot may inherit. They differ after a `resume` from another shell.
+    pub core_env: BTreeMap<String, String>,
 }
 
 impl Paths {
@@ -145,10 +148,14 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
         if site.setup.iter().any(|line| line.contains("module ")) {
             script += "type module >/dev/null 2>&1 || . /etc/profile\n";
         }
-        script += &restore(&paths.env, site.ssh.is_some() || site.scheduler == SchedulerKind::Here);
+    }
+    script += &undo_changes(paths);
+    if site.scheduler != SchedulerKind::Local {
+        script += &restore(&paths.env, site.ssh.is_some());
     }
     if !site.setup.is_empty() {
-        for names in LAUNCHERS.iter().filter(|_| site.scheduler != SchedulerKind::Local) {
+        let left_behind = LAUNCHERS.iter().chain([&SESSION]);
+        for names in left_behind.filter(|_| site.scheduler != SchedulerKind::Local) {
             let _ = writeln!(script, "{}", names.unset());
         }
         let _ = writeln!(script, "{}", note_names(site));
@@ -171,24 +178,42 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
     script + &exec(paths)
 }
 
-/// Gives a job the user's variables. Their search paths go before the node's own. Those that were
-/// taken on another of the site's hosts may describe that host, so they `only_fill` gaps.
-fn restore(env: &[(String, String)], only_fill: bool) -> String {
+fn is_carried(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        && !NOT_RESTORED.has(name.as_bytes())
+        && !SESSION.has(name.as_bytes())
+}
+
+/// What a job has inherited from a resuming shell gives way to what the run started with.
+fn undo_changes(Paths { env, core_env, .. }: &Paths) -> String {
+    let names: BTreeSet<&String> = env.keys().chain(core_env.keys()).collect();
+    let changed =
+        names.into_iter().filter(|&name| is_carried(name) && env.get(name) != core_env.get(name));
+    let undo = |name: &String| {
+        let cores = quote(core_env.get(name).map_or("", String::as_str));
+        let ours = env.get(name).map(|value| format!("export {name}={}", quote(value)));
+        format!("[ \"${name}\" != {cores} ] || {}\n", ours.unwrap_or(format!("unset {name}")))
+    };
+    changed.map(undo).collect()
+}
+
+/// Gives a job the user's variables. Their search paths go before the node's own. Those of a login
+/// shell on the site `only_fill` gaps, since the node's own are as good.
+fn restore(env: &BTreeMap<String, String>, only_fill: bool) -> String {
     let (mut plain, mut search_paths) = (String::new(), String::new());
-    for (name, value) in env {
-        let is_name = name.starts_with(|c: char| !c.is_ascii_digit())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        if !is_name || NOT_RESTORED.has(name.as_bytes()) || SESSION.has(name.as_bytes()) {
-            continue;
-        }
-        let is_search_path = name.ends_with("PATH") && !value.is_empty();
+    for (name, value) in env.iter().filter(|(name, _)| is_carried(name)) {
+        let is_one_place =
+            name.ends_with("_PATH") && !name.ends_with("LIBRARY_PATH") && !value.contains(':');
+        let is_search_path = name.ends_with("PATH") && !value.is_empty() && !is_one_place;
         let value = quote(value);
         let _ = match is_search_path {
             true => writeln!(
                 search_paths,
                 "[[ ${name} == *{value}* ]] || export {name}={value}${{{name}:+:${name}}}"
             ),
-            false if only_fill => {
+            // The node knows its own name best.
+            false if only_fill || name.ends_with("_NODE") => {
                 writeln!(plain, "[ \"${{{name}+set}}\" ] || export {name}={value}")
             }
             false => writeln!(plain, "export {name}={value}"),

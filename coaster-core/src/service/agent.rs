@@ -44,10 +44,11 @@ pub(crate) fn paths_for(dir: &RunDir) -> Result<Paths> {
         let problem = || Problem::new("pilot scripts need a path in UTF-8").at(path.display());
         path.to_str().map(str::to_owned).ok_or_else(problem)
     };
-    let surroundings = Surroundings::now();
-    let env = surroundings
-        .for_scheduler()
-        .filter_map(|(name, value)| Some((name.to_str()?.to_owned(), value.to_str()?.to_owned())));
+    let variables = |surroundings: Surroundings| {
+        let texts =
+            surroundings.for_scheduler().map(|(name, value)| name.to_str().zip(value.to_str()));
+        texts.flatten().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+    };
     let (named, real) = (place::program()?, std::env::current_exe()?);
     Ok(Paths {
         worker: vec![text(&named)?, "worker".to_owned()],
@@ -55,7 +56,8 @@ pub(crate) fn paths_for(dir: &RunDir) -> Result<Paths> {
         directory: text(&place::directory()?)?,
         access: text(&dir.access().0)?,
         pilots: text(&dir.pilots())?,
-        env: env.collect(),
+        env: variables(Surroundings::of_the_run()),
+        core_env: variables(Surroundings::now()),
     })
 }
 
@@ -125,7 +127,7 @@ impl Agent {
             .map(|job| format!("\n$ {}\n--- {}\n{}", quote_all(&job.submit), job.path, job.script))
             .collect();
         // The user's variables may be secrets.
-        let paths = Paths { env: Vec::new(), ..self.paths.clone() };
+        let paths = Paths { env: <_>::default(), core_env: <_>::default(), ..self.paths.clone() };
         let (path, script) =
             (paths.node_script(&self.site()), scheduler::node_script(&self.site(), &paths));
         if jobs.is_empty() { jobs } else { format!("{jobs}--- {path}\n{script}") }

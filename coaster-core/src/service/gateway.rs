@@ -23,7 +23,7 @@ pub(super) enum Call {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Response {
-    Prepared(Result<Offer>),
+    Prepared(Result<Box<Offer>>),
     Described(String),
     Submitted(PilotId, Result<String, Refusal>),
     Polled(Result<Vec<Listing>, String>),
@@ -34,7 +34,7 @@ pub(super) enum Response {
 impl Call {
     pub(super) async fn on(self, agent: &Agent) -> Response {
         match self {
-            Call::Prepare => Response::Prepared(agent.prepare().await),
+            Call::Prepare => Response::Prepared(agent.prepare().await.map(Box::new)),
             Call::Describe(orders) => Response::Described(agent.describe(&orders)),
             Call::Submit(order) => Response::Submitted(order.first, agent.submit(&order).await),
             Call::Poll(poll) => Response::Polled(agent.poll(&poll).await),
@@ -62,7 +62,7 @@ impl Call {
 impl Response {
     pub(super) fn into_event(self, site: SiteId) -> Option<Event> {
         Some(match self {
-            Response::Prepared(offer) => Event::Surveyed(site, offer),
+            Response::Prepared(offer) => Event::Surveyed(site, offer.map(|offer| *offer)),
             Response::Described(_) => return None,
             Response::Submitted(first, answer) => Event::Submitted(first, answer),
             Response::Polled(answer) => Event::Polled(site, answer),
@@ -89,7 +89,7 @@ impl Gateway {
     /// Finds out what the site offers, and readies it for pilots.
     pub async fn prepare(&self) -> Result<Offer> {
         match self.call(Call::Prepare).await {
-            Response::Prepared(offer) => offer,
+            Response::Prepared(offer) => offer.map(|offer| *offer),
             _ => Err(Problem::new("the relay answered another question")),
         }
     }

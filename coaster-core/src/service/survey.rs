@@ -56,7 +56,7 @@ async fn ask_scheduler(scheduler: &dyn Scheduler, site: &Site) -> Result<Survey>
             .remedy("run on the cluster's login node with the scheduler's module loaded, or change `scheduler`"));
     }
     let site = &mut site.clone();
-    let dropped = scheduler.take_defaults(site, &Surroundings::now());
+    let dropped = scheduler.take_defaults(site, &Surroundings::of_the_run());
     let warnings = Vec::from_iter((!dropped.is_empty()).then(|| {
         let names = dropped.join(", ");
         format!("pilots are submitted without {names}\n  help: say what you need of that in the site's keys or `directives`")

@@ -69,6 +69,13 @@ impl Base {
         if site.job != Job::None {
             let is_ours = |(sign, _): &&(&str, _)| own.contains_key(sign.as_bytes());
             shares.extend(SHARES.iter().filter(is_ours).flat_map(|(_, shares)| *shares));
+            // csh names its host in `HOST`, which may as well be the user's own parameter.
+            let users = |name: &str| {
+                context.env.iter().find(|(other, _)| other == name).map(|(_, value)| value)
+            };
+            if users("HOST").is_some() && users("HOST") == users("HOSTNAME") {
+                table.insert("HOST".into(), host_name().into());
+            }
             table.insert("HOSTNAME".into(), host_name().into());
         }
         if site.job == Job::Users {

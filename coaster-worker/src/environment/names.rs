@@ -42,9 +42,9 @@ pub(super) const ARRAY: Names =
 
 /// These lead to sockets and files of the host where the user is logged in.
 pub const SESSION: Names = Names(
-    "HOSTNAME HOST DISPLAY WAYLAND_DISPLAY XAUTHORITY SSH_AUTH_SOCK SSH_AGENT_PID SSH_CLIENT \
+    "DISPLAY WAYLAND_DISPLAY XAUTHORITY SSH_AUTH_SOCK SSH_AGENT_PID SSH_CLIENT \
      SSH_CONNECTION SSH_TTY XDG_RUNTIME_DIR XDG_SESSION_* DBUS_SESSION_BUS_ADDRESS TMUX TMUX_PANE \
-     STY WINDOW WINDOWID GPG_TTY GPG_AGENT_INFO",
+     STY WINDOWID GPG_TTY GPG_AGENT_INFO",
 );
 
 /// Lists of a node's devices, with commas between them.

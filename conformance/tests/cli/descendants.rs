@@ -37,6 +37,15 @@ fn what_outlasts_the_wait_is_killed_and_named() {
 }
 
 #[test]
+fn a_timeout_holds_for_what_a_task_left_running_and_a_failure_does_not_wait_for_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("t", "sleep 900 & echo started");
+    sandbox.sh("coaster run -j1 --timeout 500ms t").exits(1).says("timed out");
+    sandbox.write("t", "sleep 900 & exit 3");
+    sandbox.sh("coaster run -j1 --set background_timeout=1h t").exits(1).says("exit code 3");
+}
+
+#[test]
 fn a_timeout_or_a_cancellation_ends_all_of_a_task_and_nothing_else() {
     for way in ESCAPES {
         for (timeout, end) in [(r#", "timeout": "2s""#, ":"), ("", "coaster cancel --task 1")] {

@@ -40,12 +40,40 @@ fn a_job_script_sees_its_own_share_and_the_users_directory() {
 
 #[test]
 fn tasks_get_the_users_umask_and_nothing_of_the_login_host() {
-    let login = "umask 007; HOSTNAME=login1 SSH_AUTH_SOCK=/tmp/agent DISPLAY=:7 XDG_RUNTIME_DIR=/run/user/1 MINE=kept";
+    let login = "umask 007; HOSTNAME=login1 HOST=login1 SSH_AUTH_SOCK=/tmp/agent DISPLAY=:7 XDG_RUNTIME_DIR=/run/user/1 MINE=kept";
     let task = "echo $(umask) $MINE $(env | grep -E '^(SSH_|DISPLAY|XDG_)|login1')";
     for scheduler in SCHEDULERS {
         assert_eq!(seen(scheduler, login, 2, task), ["0007 kept"], "{scheduler}");
     }
     assert_eq!(Sandbox::new().ok("DISPLAY=:7 coaster run -j1 -- 'echo $DISPLAY'"), ":7\n");
+}
+
+#[test]
+fn parameters_with_a_sessions_names_arrive_and_setup_may_make_a_session() {
+    let before = r#"echo "[site.s]
+        setup = ['export DISPLAY=:99']" >sites.toml; DISPLAY=:7 WINDOW=500 HOST=db1"#;
+    for scheduler in ["slurm", "pbspro"] {
+        assert_eq!(seen(scheduler, before, 2, "echo $DISPLAY $WINDOW $HOST"), [":99 500 db1"]);
+    }
+}
+
+#[test]
+fn the_resuming_shells_variables_reach_neither_setup_nor_the_scheduler() {
+    let script = r#"echo "[site.s]
+        setup = ['export OUT=\$BASE/out']" >sites.toml
+        task='[ -e go ] && echo $OUT $DATA_PATH ${NEW-none} $SLURM_JOB_ACCOUNT'
+        BASE=/proj DATA_PATH=/first SBATCH_ACCOUNT=mine coaster run --scheduler slurm -- "$task"
+        touch go; NEW=leak DATA_PATH=/other coaster resume --failed"#;
+    let ran = Sandbox::new().on("slurm --set extra.accounting=true", script).exits(0);
+    assert_eq!(ran.stdout, "/proj/out /first none mine\n");
+}
+
+#[test]
+fn here_gives_every_node_what_the_job_script_set() {
+    let submit = "FOO=old IN_PATH=/old qsub -V -l nodes=2:ppn=1";
+    let script = "export FOO=new IN_PATH=/new; mkdir in; coaster run --scheduler here --range 1-2 -- \
+        ': >in/{}; until [ -e in/1 -a -e in/2 ]; do sleep 0.02; done; echo $FOO $IN_PATH' 2>/dev/null";
+    assert_eq!(in_a_job(&Sandbox::new(), "torque", submit, script), "new /new\n".repeat(2));
 }
 
 #[test]

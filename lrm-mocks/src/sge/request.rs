@@ -82,7 +82,12 @@ pub(super) fn request(
     let mut request =
         Request { walltime, exclusive, ..Request::new(cluster.default_queue(), shape) };
     let mut reasons = resource_reasons(cluster, submission, &wishes, sees_load);
-    let (is_possible, mut is_pe_to_blame) = (reasons.is_empty(), false);
+    let is_possible = reasons.is_empty();
+    // With a PE, the real one does not say that it was a load value that it could not see.
+    let mut is_pe_to_blame = pe.is_some() && wishes.load_value.is_some() && !sees_load;
+    if is_pe_to_blame {
+        reasons.clear();
+    }
     for queue in cluster.profile.queues.iter().filter(|_| is_possible) {
         let cannot = format!("cannot run in queue \"{}\" because", queue.name);
         let is_wanted = |&node: &usize| {

@@ -164,8 +164,8 @@ impl Scheduler for Sge {
         let command: [&[&str]; 2] = [&["qsub"], &["-w", "v", "-b", "y", "true"]];
         let probe = Probe { scheduler: self, command, replies };
         if let Ok(offer) = site.offer(&queue.facts) {
-            // Verification sees no load values, such as `mem_free`.
-            let said = probe.ask(site, &offer, None)?.words();
+            // Verification sees no load values, such as `mem_free`, and says so only without a PE.
+            let said = probe.ask(&Site { pe: None, ..site.clone() }, &offer, None)?.words();
             site.customs.skips_verification = said.contains("job requests unknown resource");
         }
         if site.customs.skips_verification { Ok(()) } else { probe.narrow(site, queue) }

@@ -21,15 +21,19 @@ fn site(settings: &str) -> Site {
 }
 
 fn paths() -> Paths {
+    let variables = |a: &str| {
+        [("PATH", "/home/bin:/usr/bin"), ("A", a), ("DISPLAY", ":0")]
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .into()
+    };
     Paths {
         linked_program: None,
         worker: vec!["/opt/coaster".to_owned(), "worker".to_owned()],
         directory: "/home/a b".to_owned(),
         access: "/home/a b/run/access".to_owned(),
         pilots: "/home/a b/run/pilots".to_owned(),
-        env: [("PATH", "/home/bin:/usr/bin"), ("A", "it's"), ("DISPLAY", ":0")]
-            .map(|(name, value)| (name.to_owned(), value.to_owned()))
-            .into(),
+        env: variables("it's"),
+        core_env: variables("changed since"),
     }
 }
 
