@@ -62,7 +62,7 @@ async fn plan(
     let surveyed = offers
         .iter()
         .enumerate()
-        .map(|(index, offer)| Event::Surveyed(SiteId(index), Ok(offer.clone())));
+        .map(|(index, offer)| Event::Surveyed(SiteId(index), Ok(offer.clone().into())));
     let orders = first_orders(config.clone(), added.chain(surveyed).collect(), store)?;
     let mut text = format!("{}. Nothing was submitted.\n", count(store.tally()?.total(), "task"));
     for ((site, gateway), offer) in config.sites.iter().zip(gateways).zip(&offers) {

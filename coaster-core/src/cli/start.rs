@@ -234,7 +234,9 @@ impl Prepared {
         }
         let ((news, told), handle) = (std::sync::mpsc::channel(), inbox.0.handle.clone());
         for (index, offer) in offers.into_iter().enumerate() {
-            offer.into_iter().for_each(|offer| handle.send(Event::Surveyed(SiteId(index), offer)));
+            offer
+                .into_iter()
+                .for_each(|offer| handle.send(Event::Surveyed(SiteId(index), offer.map(Box::new))));
         }
         if detach.is_detached {
             Signals::catch()?.interrupt.run_until_cancelled(prompts::answered()).await;
@@ -276,7 +278,7 @@ impl Prepared {
         }
         tokio::task::spawn_local(async move {
             while let Some((site, offer)) = slow_surveys.next().await {
-                handle.send(Event::Surveyed(site, offer));
+                handle.send(Event::Surveyed(site, offer.map(Box::new)));
             }
         });
 

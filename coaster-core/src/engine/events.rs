@@ -42,7 +42,7 @@ pub enum Event {
     /// Nothing more will reach the disk.
     StoreFailed(Problem),
     /// The scheduler has been asked what the site offers.
-    Surveyed(SiteId, Result<Offer, Problem>),
+    Surveyed(SiteId, Result<Box<Offer>, Problem>),
     Submitted(PilotId, Result<String, Refusal>),
     Polled(SiteId, Result<Vec<Listing>, String>),
     Inspected(SiteId, Vec<Trace>),

@@ -166,7 +166,7 @@ impl Engine {
             }
             Event::Committed(mark) => self.committed(mark),
             Event::StoreFailed(problem) => self.store_failed(problem),
-            Event::Surveyed(site, offer) => self.surveyed(site, offer),
+            Event::Surveyed(site, offer) => self.surveyed(site, offer.map(|offer| *offer)),
             Event::Submitted(first, answer) => self.submitted(first, answer),
             Event::Polled(site, answer) => self.polled(site, answer),
             Event::Inspected(site, traces) => self.inspected(site, traces),

@@ -31,7 +31,7 @@ impl Story {
         let mut story = Story { engine, now, actions: Vec::new(), uncommitted: None };
         story.engine.handle(now, Event::Added { shape: ShapeId(0), count: tasks });
         story.engine.handle(now, Event::InputClosed);
-        story.tell(Event::Surveyed(SiteId(0), offer));
+        story.tell(Event::Surveyed(SiteId(0), offer.map(Box::new)));
         story
     }
 
@@ -227,7 +227,7 @@ fn a_site_is_not_called_unneeded_before_the_tasks_are_read() {
     let (offer, now) = (site.offer(&Facts::default()), Time(Duration::from_secs(1000)));
     let mut engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
     engine.handle(now, Event::Added { shape: ShapeId(0), count: 5 });
-    engine.handle(now, Event::Surveyed(SiteId(0), offer));
+    engine.handle(now, Event::Surveyed(SiteId(0), offer.map(Box::new)));
     engine.advance(now);
     assert_eq!(engine.status().sites[0].waiting.as_deref(), Some("reading the tasks"));
 }

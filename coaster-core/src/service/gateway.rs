@@ -62,7 +62,7 @@ impl Call {
 impl Response {
     pub(super) fn into_event(self, site: SiteId) -> Option<Event> {
         Some(match self {
-            Response::Prepared(offer) => Event::Surveyed(site, offer.map(|offer| *offer)),
+            Response::Prepared(offer) => Event::Surveyed(site, offer),
             Response::Described(_) => return None,
             Response::Submitted(first, answer) => Event::Submitted(first, answer),
             Response::Polled(answer) => Event::Polled(site, answer),

@@ -48,7 +48,7 @@ impl World<'_> {
             (Engine::new(config(self.scenario), Time(self.agenda.now)), false);
         self.tell(Event::Inherited(self.store.past()));
         for (site, place) in self.scenario.places.iter().enumerate() {
-            self.tell(Event::Surveyed(SiteId(site), place.offer()));
+            self.tell(Event::Surveyed(SiteId(site), place.offer().map(Box::new)));
         }
         self.store.backlog().into_iter().for_each(|added| self.tell(added));
         self.tell(Event::InputClosed);

@@ -181,7 +181,8 @@ fn an_item_that_reaches_an_evaluation_indirectly_does_not_run() {
         "cat <<E | sh\necho \"{}\"\nE",
     ] {
         let commands = HOSTILE.iter().filter_map(|item| fill(&[template], &[item]).ok());
-        assert!(commands.map(|command| run(&command)).count() > 0, "{template}");
+        let outputs: Vec<BString> = commands.map(|command| run(&command)).collect();
+        assert!(!outputs.is_empty(), "{template}");
     }
 }
 
