@@ -62,6 +62,11 @@ fn a_pilot_that_lost_a_node_is_not_taken_for_a_short_grant() {
 }
 
 #[test]
+fn a_task_that_a_slow_setup_leaves_no_time_moves_to_a_site_with_longer_pilots() {
+    assert_eq!(run(&Scenario::random(1352)).tasks.queued, 0);
+}
+
+#[test]
 fn a_seed_gives_the_same_run_every_time() {
     for seed in 0..10 {
         assert_eq!(run(&Scenario::random(seed)), run(&Scenario::random(seed)));

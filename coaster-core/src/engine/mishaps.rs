@@ -97,8 +97,10 @@ impl Engine {
         let limits = usable.map(|(_, s)| s.offer.as_ref().and_then(|offer| offer.pilot_time));
         let longest = limits.map(|limit| limit.unwrap_or(Duration::MAX)).max();
         let longest = longest.unwrap_or(Duration::MAX);
-        // It needs more than it had. Doubling finds out in few pilots how much.
-        needs.time = needs.time.max(Some((ran * 2).min(longest)));
+        // It needs more than it had, which after a slow `setup` is far more than it ran for.
+        // Doubling finds out in few pilots how much.
+        let had = worker.walltime.filter(|_| held.had_whole_pilot).unwrap_or(ran).max(ran);
+        needs.time = needs.time.max(Some((had * 2).min(longest)));
         (held.had_whole_pilot && worker.walltime >= Some(longest)).then(|| {
             format!(
                 "still running after {}, the whole of the longest pilot; raise pilot_time (now {})",

@@ -107,7 +107,7 @@ impl<'a> Checker<'a> {
             last_result: START,
             tasks: store.rows.iter().map(|row| state(row.batch)).collect(),
             idleness: Idleness::new(scenario),
-            progress: Progress::new(scenario.places.len()),
+            progress: Progress::new(scenario),
             has_crashed: false,
             may_idle: scenario.is_forecast,
             is_unseen: false,

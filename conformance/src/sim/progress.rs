@@ -6,7 +6,7 @@ use std::time::Duration;
 use coaster_core::engine::{Action, Engine, STALLED};
 use coaster_worker::protocol::PilotId;
 
-use super::START;
+use super::{START, Scenario};
 
 /// A core needs over a minute to give up a node that has vanished with its tasks.
 const LONGEST_SILENCE: Duration = Duration::from_mins(2);
@@ -14,20 +14,32 @@ const LONGEST_SILENCE: Duration = Duration::from_mins(2);
 /// Pilots that are ordered after others have ended begin a new round.
 const MOST_ROUNDS: u32 = 4;
 
+/// A submission that times out passes for an outage, with which a core has more patience.
+const MOST_UNCLEAR_ROUNDS: u32 = 11;
+
 /// All of it counts from when a task last ran, or a core started.
 pub(super) struct Progress {
     since: Duration,
     was_told: bool,
     /// For each site, its rounds of pilots, and whether one of the last round has ended.
     rounds: Vec<(u32, bool)>,
+    most_rounds: Vec<u32>,
     /// An earlier core's pilots don't count, since the site's keys may have been mended since.
     ordered_by_this_core: HashSet<u32>,
 }
 
 impl Progress {
-    pub(super) fn new(sites: usize) -> Progress {
-        let rounds = vec![(0, false); sites];
-        Progress { since: START, was_told: false, rounds, ordered_by_this_core: HashSet::new() }
+    pub(super) fn new(scenario: &Scenario) -> Progress {
+        let is_unclear = scenario.places.iter().map(|place| place.faults.unclear_submission > 0.0);
+        Progress {
+            since: START,
+            was_told: false,
+            rounds: vec![(0, false); scenario.places.len()],
+            most_rounds: is_unclear
+                .map(|is| if is { MOST_UNCLEAR_ROUNDS } else { MOST_ROUNDS })
+                .collect(),
+            ordered_by_this_core: HashSet::new(),
+        }
     }
 
     pub(super) fn core_dies(&mut self) {
@@ -58,7 +70,8 @@ impl Progress {
 
     /// For a moment at which tasks wait and none runs.
     pub(super) fn flaw(&self, now: Duration, engine: &Engine) -> Option<String> {
-        if let Some(site) = self.rounds.iter().position(|&(rounds, _)| rounds > MOST_ROUNDS) {
+        let mut sites = self.rounds.iter().zip(&self.most_rounds);
+        if let Some(site) = sites.position(|((rounds, _), most)| rounds > most) {
             return Some(format!("site {site} keeps ordering pilots that run no task"));
         } else if now < self.since + LONGEST_SILENCE {
             return None;
