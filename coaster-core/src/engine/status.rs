@@ -48,6 +48,7 @@ pub struct Status {
 pub struct SiteStatus {
     pub name: String,
     pub pilots: PilotCounts,
+    pub workers: u32,
     pub slots: SlotCounts,
     /// Tasks.
     pub running: u32,
@@ -103,6 +104,7 @@ impl Engine {
         };
         let workers = self.workers.values().filter(|worker| worker.site == site);
         let used = workers
+            .clone()
             .map(|worker| {
                 worker.record.capacity.slots - worker.free().slots.min(worker.free().cores)
             })
@@ -162,6 +164,7 @@ impl Engine {
         SiteStatus {
             name: state.site.name.clone(),
             pilots,
+            workers: workers.count() as u32,
             slots: SlotCounts { total: state.slots, used },
             running: state.running,
             waiting,

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::{Check, Finding, of_pool};
 use crate::suite::driver::{Driver, cost, settings};
-use crate::suite::pool::top_up;
+use crate::suite::load::Load;
 use crate::suite::probe::{self, peak};
 use crate::suite::{Cost, Halt, Shape, Subject, Suite, Trial};
 
@@ -47,16 +47,16 @@ fn run_together(suite: &Suite) -> Trial<Parts> {
     let slots = suite.subjects.iter().map(slots_of).sum();
     let is_stopped =
         |waiting: &Option<String>| waiting.as_ref().is_some_and(|why| why.starts_with("stopped"));
-    let time = top_up(&mut run, slots);
-    run.until(suite.wait, |run| {
-        top_up(run, slots);
-        Ok(!run.status.sites.is_empty()
-            && run.status.sites.iter().all(|site| site.slots.used > 0 || is_stopped(&site.waiting)))
+    let load = Load::on(slots);
+    load.keep_until(&mut run, suite.wait, |run| {
+        !run.status.sites.is_empty()
+            && run.status.sites.iter().all(|site| site.slots.used > 0 || is_stopped(&site.waiting))
     })?;
-    run.until(2 * time + Duration::from_secs(1), |run| {
-        top_up(run, slots);
-        Ok(false)
-    })?;
+    let nodes = Vec::from_iter(suite.subjects.iter().map(|subject| shape(subject).nodes));
+    load.await_nodes(&mut run, &nodes)?;
+    // The last worker to come may have had no task yet when the first wave was counted.
+    load.await_wave(&mut run)?;
+    load.await_wave(&mut run)?;
     let (probes, status, record) = (probe::read(&run.heard), run.status.clone(), run.end()?);
     let start = record.pilots.iter().map(|pilot| pilot.ordered).min().unwrap_or_default();
     let part = |(subject, status): (&Subject, &coaster_core::engine::SiteStatus)| {

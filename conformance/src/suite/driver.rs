@@ -144,10 +144,15 @@ impl<'a> Driver<'a> {
         let _ = self.child.stdin.as_mut().map(|stdin| stdin.write_all(lines.concat().as_bytes()));
     }
 
-    pub(crate) fn ask(&self, command: &str, more: &[String]) -> Trial<String> {
+    fn ask(&self, command: &str, more: &[String]) -> Trial<String> {
         let output =
             coaster()?.current_dir(&self.folder).args([command, "run"]).args(more).output()?;
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+
+    pub(crate) fn results(&self, options: &[String]) -> Trial<Vec<Value>> {
+        let rows = self.ask("results", options)?;
+        Ok(rows.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
     }
 
     pub(crate) fn is_drained(&self) -> bool {

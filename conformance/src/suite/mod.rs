@@ -2,6 +2,7 @@
 
 pub(crate) mod direct;
 pub(crate) mod driver;
+pub(crate) mod load;
 pub(crate) mod observer;
 pub(crate) mod pool;
 pub(crate) mod probe;

@@ -10,6 +10,7 @@ use coaster_core::units::Time;
 use serde_json::json;
 
 use super::driver::{self, Driver, Record};
+use super::load::Load;
 use super::observer::Job;
 use super::probe::{self, Probe};
 use super::{Halt, Shape, Subject, Suite, Trial};
@@ -102,14 +103,6 @@ impl Pool {
     }
 }
 
-/// Keeps every slot busy and as many tasks waiting. A probe outlasts the starts of a whole wave.
-pub(crate) fn top_up(run: &mut Driver, slots: u32) -> Duration {
-    let time = Duration::from_secs(2) + Duration::from_millis(8) * slots;
-    let unanswered = run.sent.saturating_sub(run.heard.len() as u32);
-    run.send(vec![probe::task(time); (3 * slots).saturating_sub(unanswered) as usize]);
-    time
-}
-
 pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Pool> {
     let mut shape = shape(subject);
     while shape.pilots > 1 && subject.site.is_batch() && !suite.can_afford(driver::cost(shape)) {
@@ -119,25 +112,26 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Pool> {
         subject.settings.keys.get("allocation").map(|value| ("allocation", value.clone()));
     let mut run = Driver::on(suite, subject, shape, allocation.as_slice())?;
     let slots = shape.pilots * shape.nodes * subject.offer.node.slots;
-    let time = top_up(&mut run, slots);
-    let fed = |is_done: &dyn Fn(&Driver) -> bool, run: &mut Driver| {
-        top_up(run, slots);
-        Ok(is_done(run))
-    };
-    run.await_queue(|run| fed(&|run| run.status.tasks.running > 0, run))?;
+    let load = Load::on(slots);
+    load.top_up(&mut run);
+    run.await_queue(|run| {
+        load.top_up(run);
+        Ok(run.status.tasks.running > 0)
+    })?;
     let queued = |run: &Driver| run.status.sites.iter().map(|site| site.pilots.queued).sum::<u32>();
-    run.until(suite.wait.min(STRAGGLERS), |run| fed(&|run| queued(run) == 0, run))?;
+    load.keep_until(&mut run, suite.wait.min(STRAGGLERS), |run| queued(run) == 0)?;
     let absent = queued(&run);
-    // A pilot's further nodes, and the first wave of its tasks, take a moment.
-    run.until(time, |run| fed(&|_| false, run))?;
+    load.await_nodes(&mut run, &[shape.nodes])?;
+    load.await_wave(&mut run)?;
     let (from, jobs) = (Time::now().seconds(), subject.jobs(&run.prefix)?);
-    run.until(2 * time + Duration::from_secs(1), |run| fed(&|_| false, run))?;
+    let window = (from, from + load.probe_time.as_secs_f64());
+    load.keep_until(&mut run, load.probe_time, |_| false)?;
+    load.await_wave(&mut run)?;
     let probes = probe::read(&run.heard);
     run.clear()?;
     if probes.is_empty() {
         return Err(Halt::Broken(format!("no probe task succeeded: {}", failures(&run)?)));
     }
-    let window = (from, from + time.as_secs_f64());
 
     let token = run.folder.join("sites.toml");
     batch(
@@ -175,10 +169,8 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Pool> {
 }
 
 fn failures(run: &Driver) -> Trial<String> {
-    let rows = run.ask("results", &["--failed".to_owned()])?;
-    let errors = rows.lines().filter_map(|row| {
-        Some(serde_json::from_str::<serde_json::Value>(row).ok()?["error"].as_str()?.to_owned())
-    });
+    let rows = run.results(&["--failed".to_owned()])?;
+    let errors = rows.iter().filter_map(|row| row["error"].as_str());
     Ok(errors.take(2).collect::<Vec<_>>().join("; "))
 }
 

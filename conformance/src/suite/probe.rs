@@ -18,12 +18,13 @@ pub(crate) fn around_setup(site: &Site) -> Vec<String> {
 }
 
 pub(crate) fn task(time: Duration) -> Value {
-    let fields = "$PROBE_SITE ${LRM_MOCK_NODE:-$(</proc/sys/kernel/hostname)} $PROBE_PILOT $COASTER_ATTEMPT $PROBE_BEGAN $start";
+    let fields = "$COASTER_TASK_ID $PROBE_SITE ${LRM_MOCK_NODE:-$(</proc/sys/kernel/hostname)} $PROBE_PILOT $COASTER_ATTEMPT $PROBE_BEGAN $start";
     json!({ "command": format!("start={NOW}; sleep {}; echo probe {fields} {NOW}", time.as_secs_f64()) })
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Probe {
+    pub(crate) task: u64,
     pub(crate) site: String,
     pub(crate) node: String,
     pub(crate) pilot: u32,
@@ -39,7 +40,7 @@ pub(crate) struct Probe {
 /// The probes among what a run printed. Times from a node whose clock is wrong are put right.
 pub(crate) fn read(heard: &[(f64, String)]) -> Vec<Probe> {
     let parse = |(arrival, line): &(f64, String)| {
-        let ["probe", site, node, pilot, attempt, began, start, end] =
+        let ["probe", task, site, node, pilot, attempt, began, start, end] =
             line.split(' ').collect::<Vec<_>>()[..]
         else {
             return None;
@@ -47,6 +48,7 @@ pub(crate) fn read(heard: &[(f64, String)]) -> Vec<Probe> {
         let [job_began, start, end] =
             [began, start, end].map(|time| time.replace(',', ".").parse::<f64>().ok());
         Some(Probe {
+            task: task.parse().ok()?,
             site: site.into(),
             node: node.into(),
             pilot: pilot.parse().ok()?,

@@ -156,6 +156,30 @@ fn nodes_that_cannot_reach_the_core_fail_callback() {
     has(&row, "advice", "`address`");
 }
 
+/// One pilot of two nodes, on the second of which `setup` runs this first.
+fn two_nodes(sandbox: &Sandbox, on_second_node: &str) -> &'static str {
+    sandbox.write("node", format!("mkdir ~/first-$PROBE_PILOT 2>/dev/null || {on_second_node}"));
+    "--mock slurm --set max_pilots=1 --set max_nodes=2 --set node_granularity=2 \
+     --set 'setup=. ~/node'"
+}
+
+#[test]
+fn a_node_that_comes_late_is_waited_for() {
+    let sandbox = Sandbox::new();
+    let after_five_waves = r#"until [ "$(coaster results ~/conformance-*/trial-*/run |
+        grep -c '"state":"done"')" -ge 40 ]; do sleep 0.1; done"#;
+    let options = two_nodes(&sandbox, after_five_waves);
+    let table = sandbox.ok(&format!("{SUITE} --only callback packing fill {options}"));
+    assert!(table.contains("% of 16 cores"), "{table}");
+}
+
+#[test]
+fn a_node_that_never_comes_fails_callback() {
+    let sandbox = Sandbox::new();
+    let row = failure(&sandbox, "callback", two_nodes(&sandbox, "exec sleep 600"));
+    has(&row, "evidence", "pilot 1 ran tasks on 1 of its 2 nodes");
+}
+
 #[test]
 fn a_broken_setup_fails_environment() {
     let row = failure(&Sandbox::new(), "environment", "--mock sge --set 'setup=modul load gcc'");
