@@ -6,7 +6,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use bstr::{BStr, BString, ByteSlice};
+use bstr::{BStr, ByteSlice};
+use coaster_worker::environment::names::{Names, SESSION};
 use coaster_worker::protocol::Context;
 
 use super::{intake, say};
@@ -19,10 +20,11 @@ use crate::text::quote;
 
 const NAMES_SHOWN: usize = 8;
 
-/// These differ from one shell to the next, and a user does not mean anything by them.
-const OF_THE_SESSION: &str = "_ PWD OLDPWD SHLVL TERM COLORTERM COLUMNS LINES LS_COLORS DISPLAY \
-    XAUTHORITY WINDOW WINDOWID STY TERMCAP HOST HOSTNAME MAIL GPG_TTY KRB5CCNAME MOTD_SHOWN PS1";
-const SESSION_PREFIXES: [&str; 6] = ["SSH_", "XDG_SESSION_", "DBUS_", "TMUX", "TERM_", "VSCODE_"];
+/// Like the session's, these differ from one shell to the next, and a user means nothing by them.
+const OF_THE_SHELL: Names = Names(
+    "_ PWD OLDPWD SHLVL TERM TERM_* TERMCAP COLORTERM COLUMNS LINES LS_COLORS HOSTNAME MAIL \
+     KRB5CCNAME MOTD_SHOWN PS1 SSH_* DBUS_* TMUX* VSCODE_*",
+);
 
 /// The files that the tasks or their items come from.
 pub(super) fn files_of(source: &Source) -> Vec<PathBuf> {
@@ -64,30 +66,27 @@ pub(super) fn warn_of_files(store: &Store) -> Result<()> {
     Ok(())
 }
 
-fn is_of_the_session(name: &BString) -> bool {
-    OF_THE_SESSION.split(' ').any(|known| name == known)
-        || SESSION_PREFIXES.iter().any(|prefix| name.starts_with_str(prefix))
-}
-
 fn chosen(context: &Context) -> BTreeMap<&BStr, &BStr> {
-    let chosen = context.env.iter().filter(|(name, _)| !is_of_the_session(name));
+    let chosen =
+        context.env.iter().filter(|(name, _)| !SESSION.has(name) && !OF_THE_SHELL.has(name));
     chosen.map(|(name, value)| (name.as_bstr(), value.as_bstr())).collect()
 }
 
-/// Keeps the stored environment for pilots too. Names what differs, and never shows a value, which
-/// may be a secret.
-pub(super) fn keep_environment(store: &mut Store) -> Result<()> {
+/// Returns the stored environment, which is for pilots too. Names what differs, and never shows a
+/// value, which may be a secret.
+pub(super) fn keep_environment(store: &mut Store) -> Result<Option<Surroundings>> {
+    let mut kept = None;
     let (context, mut changed) = (intake::context()?, BTreeSet::new());
     let now = chosen(&context);
     store.review_contexts(|stored| {
-        Surroundings::inherit(&stored.env);
+        kept.get_or_insert_with(|| Surroundings::stored(&stored.env));
         let then = chosen(stored);
         let names = now.keys().chain(then.keys()).filter(|&name| now.get(name) != then.get(name));
         changed.extend(names.map(|name| name.to_string()));
         None
     })?;
     if changed.is_empty() {
-        return Ok(());
+        return Ok(kept);
     }
     let mut names = Vec::from_iter(changed.iter().take(NAMES_SHOWN).cloned()).join(", ");
     if changed.len() > NAMES_SHOWN {
@@ -97,7 +96,7 @@ pub(super) fn keep_environment(store: &mut Store) -> Result<()> {
         "warning: your environment has changed ({names}), and is not being used: tasks keep the one \
          that the run started with\n  help: to use it, resume with --current-env"
     ));
-    Ok(())
+    Ok(kept)
 }
 
 /// Tasks keep their directory, and so the variable that names it.

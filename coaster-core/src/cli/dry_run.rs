@@ -7,6 +7,7 @@ use super::start::{Work, filled, open_gateways};
 use super::{Exit, print, say};
 use crate::engine::{Action, Config, Engine, Event, Order, Record, SiteId};
 use crate::problem::{At, Result};
+use crate::scheduler::Surroundings;
 use crate::service::{Gateway, Inbox, Survey, survey};
 use crate::site::{Offer, Site};
 use crate::store::{RunDir, RunRecord, Store};
@@ -27,7 +28,7 @@ pub(super) async fn dry_run(
         |store: &mut Store| intake::read(Tasks { is_stdin: false, ..tasks }, defaults, store);
     let (mut store, work) = filled(Store::nameless(record)?, fill).await?;
     let (inbox, _inputs) = Inbox::new()?;
-    let gateways = open_gateways(dir, record, &Key::generate_pem()?, &inbox)?;
+    let gateways = open_gateways(dir, record, &Key::generate_pem()?, &work.surroundings(), &inbox)?;
     let text = plan(record.config()?, &gateways, &work, &mut store).await;
     join_all(gateways.iter().map(|gateway| gateway.dismiss(false))).await;
     tokio::task::spawn_blocking(|| print(text?)).await?
@@ -35,7 +36,7 @@ pub(super) async fn dry_run(
 
 async fn offer(site: &Site, gateway: &Gateway) -> Result<Offer> {
     let Gateway::Near(agent) = gateway else { return gateway.prepare().await };
-    agent.adopt(match survey(site).await {
+    agent.adopt(match survey(site, &Surroundings::now()).await {
         // The scripts can be shown all the same, as on a laptop.
         Err(problem) if site.cores_per_node.is_some() && crate::service::is_missing(site) => {
             say(format_args!("warning: site {}: {}", site.name, problem.what));

@@ -65,6 +65,7 @@ pub(super) fn read(mut tasks: Tasks, defaults: Wants, store: &mut Store) -> Resu
         added,
         demands,
         more: if is_whole { More::Nothing } else { More::Stdin(tasks, origin.into()) },
+        inherited: None,
     })
 }
 

@@ -136,10 +136,11 @@ pub(super) async fn take_over(
     let is_compared = matches!(more, More::Nothing)
         && store.meta("is_service")? != Some(true)
         && record.config()?.sites.iter().any(|site| site.ssh.is_none());
+    let mut inherited = None;
     if changes.takes_environment {
         drift::take_environment(&mut store)?;
     } else if is_compared {
-        drift::keep_environment(&mut store)?;
+        inherited = drift::keep_environment(&mut store)?;
     }
     let mut samples = Samples::default();
     let is_checked = !matches!(more, More::Cancellation);
@@ -152,7 +153,7 @@ pub(super) async fn take_over(
         store.note_cancelled_run()?;
     }
     store.set_meta("invocation", &invocation)?;
-    let work = Work { added, demands: samples.finish("task "), more };
+    let work = Work { added, demands: samples.finish("task "), more, inherited };
     unless_interrupted(prepare(&record, ownership, store, work), || ()).await
 }
 

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::{Exit, SiteArgs, print};
 use crate::problem::{Problem, Result};
 use crate::scheduler::Queue;
+use crate::scheduler::Surroundings;
 use crate::service::{Survey, installed_scheduler, is_on_path, survey};
 use crate::site::{self, Limits, SchedulerKind, Settings, Site};
 use crate::text::{count, printable};
@@ -134,15 +135,14 @@ async fn detect(queue: Option<String>) -> Result<String> {
             .to_owned());
     };
     let mut wanted = Site { scheduler, queue, ..Site::default() };
-    let mut found = survey(&wanted).await;
+    let surroundings = Surroundings::now();
+    let mut found = survey(&wanted, &surroundings).await;
     if found.is_err() && wanted.queue.is_none() {
         // With no default queue, any open one makes a file that works.
-        let queues =
-            survey(&Site { cores_per_node: Some(std::num::NonZeroU32::MIN), ..wanted.clone() })
-                .await?
-                .queues;
+        let sized = Site { cores_per_node: Some(std::num::NonZeroU32::MIN), ..wanted.clone() };
+        let queues = survey(&sized, &surroundings).await?.queues;
         wanted.queue = queues.into_iter().find(|queue| queue.is_open).map(|queue| queue.name);
-        found = survey(&wanted).await;
+        found = survey(&wanted, &surroundings).await;
     }
     let Survey { site, queue, queues, .. } = found?;
     let offer = site.offer(&queue.facts)?;

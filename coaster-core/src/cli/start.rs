@@ -19,10 +19,9 @@ use super::{Exit, SiteArgs, abandoned, intake, say};
 use crate::engine::{Config, Ending, Event, SiteId, misfit};
 use crate::messages::say_in_parting;
 use crate::problem::{Problem, Result};
+use crate::scheduler::Surroundings;
 use crate::service::remote::prompts;
-use crate::service::{
-    Agent, Gateway, Inbox, Inputs, News, Ownership, Remote, Service, Signals, paths_for,
-};
+use crate::service::{Agent, Gateway, Inbox, Inputs, News, Ownership, Remote, Service, Signals};
 use crate::site::{Offer, Site};
 use crate::store::{Added, RunDir, RunRecord, Store};
 use crate::task::{Demands, Origin, Tasks};
@@ -62,6 +61,14 @@ pub(super) struct Work {
     pub(super) added: Added,
     pub(super) demands: Demands,
     pub(super) more: More,
+    /// The variables that a resumed run started with.
+    pub(super) inherited: Option<Surroundings>,
+}
+
+impl Work {
+    pub(super) fn surroundings(&self) -> Surroundings {
+        self.inherited.clone().unwrap_or_else(Surroundings::now)
+    }
 }
 
 #[derive(Default)]
@@ -105,7 +112,8 @@ pub(super) async fn prepare(
     work.added
         .iter()
         .for_each(|(&shape, &count)| inbox.0.handle.send(Event::Added { shape, count }));
-    let gateways = open_gateways(&dir, record, &dir.access().pem()?, &inbox.0)?;
+    let gateways =
+        open_gateways(&dir, record, &dir.access().pem()?, &work.surroundings(), &inbox.0)?;
     let in_use = store.sites_in_use()?;
     let checked = async {
         let (offers, slow_surveys) = survey(&config.sites, &gateways).await?;
@@ -164,13 +172,14 @@ pub(super) fn open_gateways(
     dir: &RunDir,
     record: &RunRecord,
     key: &str,
+    surroundings: &Surroundings,
     inbox: &Inbox,
 ) -> Result<Vec<Gateway>> {
     let mut gateways = Vec::new();
     for (index, settings) in record.sites.iter().enumerate() {
         let site = settings.site()?;
         if site.ssh.is_none() {
-            gateways.push(Gateway::Near(Rc::new(Agent::new(site, paths_for(dir)?))));
+            gateways.push(Gateway::Near(Rc::new(Agent::new(site, dir, surroundings.clone())?)));
             continue;
         }
         let remote = Rc::new(Remote::new(

@@ -3,7 +3,6 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::OnceLock;
 
 use coaster_worker::environment::names::{DEVICES, Names};
 use coaster_worker::protocol::Variables;
@@ -41,9 +40,8 @@ pub(crate) fn current_job() -> Option<SchedulerKind> {
     signs.into_iter().find(|(name, _)| std::env::var_os(name).is_some()).map(|(_, kind)| kind)
 }
 
-static OF_THE_RUN: OnceLock<Vec<(OsString, OsString)>> = OnceLock::new();
-
 /// The variables that Coaster was started with, by whose they are.
+#[derive(Clone)]
 pub struct Surroundings {
     variables: Vec<(OsString, OsString)>,
     pub(super) is_inside_job: bool,
@@ -59,17 +57,11 @@ impl Surroundings {
         Surroundings { variables, is_inside_job: current_job().is_some() }
     }
 
-    /// A resumed run keeps the variables that it started with.
-    pub(crate) fn inherit(variables: &Variables) {
+    /// Those that a run started with. They hold none of a job's.
+    pub(crate) fn stored(variables: &Variables) -> Surroundings {
         let text = |bytes: &[u8]| OsStr::from_bytes(bytes).to_owned();
-        let _ = OF_THE_RUN
-            .set(variables.iter().map(|(name, value)| (text(name), text(value))).collect());
-    }
-
-    /// Those that shape the run's pilots and its `setup`.
-    pub(crate) fn of_the_run() -> Surroundings {
-        let inherited = |variables| Surroundings { variables, is_inside_job: false };
-        OF_THE_RUN.get().cloned().map_or_else(Surroundings::now, inherited)
+        let variables = variables.iter().map(|(name, value)| (text(name), text(value))).collect();
+        Surroundings { variables, is_inside_job: false }
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = (&OsString, &OsString)> {

@@ -29,6 +29,8 @@ pub struct Agent {
     /// Known once the site is surveyed.
     cores: Cell<Option<u32>>,
     paths: Paths,
+    /// Those that the run started with, which shape its pilots and its `setup`.
+    surroundings: Surroundings,
     local: LocalPilots,
 }
 
@@ -39,12 +41,12 @@ struct Job {
 }
 
 /// Where a run's pilots find things when they share its file system.
-pub(crate) fn paths_for(dir: &RunDir) -> Result<Paths> {
+fn paths_for(dir: &RunDir, surroundings: &Surroundings) -> Result<Paths> {
     let text = |path: &Path| {
         let problem = || Problem::new("pilot scripts need a path in UTF-8").at(path.display());
         path.to_str().map(str::to_owned).ok_or_else(problem)
     };
-    let variables = |surroundings: Surroundings| {
+    let variables = |surroundings: &Surroundings| {
         let texts =
             surroundings.for_scheduler().map(|(name, value)| name.to_str().zip(value.to_str()));
         texts.flatten().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
@@ -56,19 +58,20 @@ pub(crate) fn paths_for(dir: &RunDir) -> Result<Paths> {
         directory: text(&place::directory()?)?,
         access: text(&dir.access().0)?,
         pilots: text(&dir.pilots())?,
-        env: variables(Surroundings::of_the_run()),
-        core_env: variables(Surroundings::now()),
+        env: variables(surroundings),
+        core_env: variables(&Surroundings::now()),
     })
 }
 
 impl Agent {
-    pub fn new(site: Site, paths: Paths) -> Agent {
-        Agent {
+    pub fn new(site: Site, dir: &RunDir, surroundings: Surroundings) -> Result<Agent> {
+        Ok(Agent {
             site: Rc::new(site).into(),
             cores: Cell::new(None),
             local: LocalPilots::default(),
-            paths,
-        }
+            paths: paths_for(dir, &surroundings)?,
+            surroundings,
+        })
     }
 
     pub fn site(&self) -> Rc<Site> {
@@ -85,7 +88,7 @@ impl Agent {
 
     /// Finds out what the site offers, and writes the scripts that all its pilots share.
     pub async fn prepare(&self) -> Result<Offer> {
-        let offer = self.adopt(survey(&self.site()).await?)?;
+        let offer = self.adopt(survey(&self.site(), &self.surroundings).await?)?;
         let path = self.paths.node_script(&self.site());
         // An earlier core's pilot may be reading it. Like the draft, it is private to the user.
         let write = || -> io::Result<_> {

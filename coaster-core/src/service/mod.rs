@@ -24,7 +24,7 @@ mod survey;
 
 use std::time::Duration;
 
-pub(crate) use agent::{Agent, paths_for};
+pub(crate) use agent::Agent;
 pub use client::Run;
 pub(crate) use client::UNANSWERED;
 use coaster_worker::files::Shelf;

@@ -7,12 +7,13 @@ use coaster_worker::link::Key;
 use super::{Gateway, Inbox, Remote, survey};
 use crate::engine::SiteId;
 use crate::problem::Result;
+use crate::scheduler::Surroundings;
 use crate::site::{Offer, Settings};
 
 pub async fn offer_of(settings: &Settings) -> Result<Offer> {
     let site = settings.site()?;
     if site.ssh.is_none() {
-        let found = survey(&site).await?;
+        let found = survey(&site, &Surroundings::now()).await?;
         return found.site.offer(&found.queue.facts);
     }
     let ((inbox, _inputs), name) =

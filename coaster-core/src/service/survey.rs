@@ -33,10 +33,11 @@ pub fn is_missing(site: &Site) -> bool {
     scheduler::named(site.scheduler).is_some_and(|scheduler| !is_on_path(&scheduler.program(site)))
 }
 
-pub(crate) async fn survey(site: &Site) -> Result<Survey> {
+/// The user's `surroundings` may hold defaults for the scheduler's commands.
+pub(crate) async fn survey(site: &Site, surroundings: &Surroundings) -> Result<Survey> {
     let mut warnings = Vec::new();
     let facts = match (scheduler::named(site.scheduler), site.scheduler) {
-        (Some(scheduler), _) => return ask_scheduler(scheduler, site).await,
+        (Some(scheduler), _) => return ask_scheduler(scheduler, site, surroundings).await,
         (None, SchedulerKind::Local) => this_machine(),
         (None, SchedulerKind::Here) => this_job(&mut warnings).await?,
         (None, _) => Facts::default(),
@@ -50,13 +51,17 @@ fn checked(survey: Survey) -> Result<Survey> {
     survey.site.problems().into_iter().reduce(Problem::and).map_or(Ok(survey), Err)
 }
 
-async fn ask_scheduler(scheduler: &dyn Scheduler, site: &Site) -> Result<Survey> {
+async fn ask_scheduler(
+    scheduler: &dyn Scheduler,
+    site: &Site,
+    surroundings: &Surroundings,
+) -> Result<Survey> {
     if is_missing(site) {
         return Err(Problem::new(format!("`{}` is not on PATH", scheduler.program(site)))
             .remedy("run on the cluster's login node with the scheduler's module loaded, or change `scheduler`"));
     }
     let site = &mut site.clone();
-    let dropped = scheduler.take_defaults(site, &Surroundings::of_the_run());
+    let dropped = scheduler.take_defaults(site, surroundings);
     let warnings = Vec::from_iter((!dropped.is_empty()).then(|| {
         let names = dropped.join(", ");
         format!("pilots are submitted without {names}\n  help: say what you need of that in the site's keys or `directives`")

@@ -18,9 +18,10 @@ use super::wire::{FromRelay, LINK_SILENCE, Outgoing, ToRelay, pump};
 use crate::engine::{JobRef, JobState, Listing, Poll};
 use crate::place::private_tempdir;
 use crate::problem::{At, Result};
+use crate::scheduler::Surroundings;
 use crate::service::connections::{Budget, ConnectionId, Reception, Traffic};
 use crate::service::gateway::{Call, Response};
-use crate::service::{Agent, Ownership, Vacancy, installed_scheduler, paths_for};
+use crate::service::{Agent, Ownership, Vacancy, installed_scheduler};
 use crate::site::{Settings, Site};
 use crate::store::RunDir;
 
@@ -70,7 +71,7 @@ pub async fn serve(path: &Path) -> Result<()> {
         tell(&sender, (FromRelay::Transfer(transfer), None))
     }));
     let cache = Cache::new(scratch.path().to_owned(), site.cache_size.0, fetcher.clone());
-    let agent = Agent::new(site, paths_for(&dir)?);
+    let agent = Agent::new(site, &dir, Surroundings::now())?;
     let relay = Rc::new(Relay {
         dir,
         agent,
