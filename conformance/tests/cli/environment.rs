@@ -200,6 +200,16 @@ fn here_runs_as_many_tasks_as_the_job_was_granted_cores() {
 }
 
 #[test]
+fn here_keeps_tasks_within_the_memory_that_pbs_granted() {
+    let script = format!("export -f await; {}", fill("--scheduler here --memory 1G", 4, 20));
+    let sandbox = Sandbox::new();
+    in_a_job(&sandbox, "pbspro", "qsub -l select=1:ncpus=8:mem=3gb+1:ncpus=8:mem=1gb", &script);
+    let mut at_once = peaks(&sandbox.read("log"));
+    at_once.sort_unstable();
+    assert_eq!(at_once, [1, 3]);
+}
+
+#[test]
 fn here_starts_no_task_that_the_job_has_no_time_for() {
     for (cluster, submit) in [
         ("slurm", "sbatch --time=10"),
