@@ -161,7 +161,7 @@ impl Engine {
 
     fn is_fresh(&self, worker: &Worker) -> bool {
         let youth = worker.walltime.unwrap_or_default() / 50;
-        self.now <= worker.record.joined + youth.max(Duration::from_secs(1))
+        self.now <= worker.admitted + youth.max(Duration::from_secs(1))
     }
 
     /// Sends tasks ahead. They match the running ones in size, so that each end starts exactly

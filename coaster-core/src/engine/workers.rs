@@ -30,6 +30,8 @@ pub(super) struct Worker {
     pub(super) deadline: Option<Time>,
     pub(super) walltime: Option<Duration>,
     pub(super) is_stored: bool,
+    /// When it could first be given a task, which on a slow disk is well after it joined.
+    pub(super) admitted: Time,
     pub(super) is_leaving: bool,
     /// It has said that it leaves, and so which tasks it has not started.
     has_said_so: bool,
@@ -109,6 +111,7 @@ impl Worker {
         now: Time,
     ) -> Worker {
         Worker {
+            admitted: record.joined,
             record,
             site,
             deadline: None,
@@ -317,7 +320,7 @@ impl Engine {
 
     pub(super) fn admit(&mut self, id: WorkerId) {
         if let Some(worker) = self.workers.get_mut(&id) {
-            worker.is_stored = true;
+            (worker.is_stored, worker.admitted) = (true, self.now);
             if let Some(pilot) = worker.record.pilot.and_then(|pilot| self.pilots.get_mut(&pilot)) {
                 pilot.nodes_joined += 1;
             }

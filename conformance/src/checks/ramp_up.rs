@@ -42,7 +42,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let finding = Finding::new(format!("1 slot in {first:.1} s, half in {half:.1} s, all {all} in {full:.1} s"), "Coaster's own part under 5 s, the worker's start under 10 s")
         .because([format!("the last pilot: Coaster {own:.1} s, the submit command {command:.1} s, the queue {queue:.1} s, the worker's start {worker:.1} s")]);
     Ok(match () {
-        () if own >= 5.0 && submit_rate::holds_back(subject) => {
+        () if own >= 5.0 && submit_rate::holds_back(subject, pool) => {
             submit_rate::cure(subject, finding, true)
         }
         () if worker >= 10.0 && !subject.site.setup.is_empty() => {

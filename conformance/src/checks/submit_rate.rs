@@ -1,4 +1,5 @@
 use super::{Check, Finding, of_pool};
+use crate::suite::pool::Pool;
 use crate::suite::{Subject, Suite, Trial};
 
 pub(super) const CHECK: Check = Check {
@@ -10,9 +11,9 @@ pub(super) const CHECK: Check = Check {
     )
 };
 
-/// Whether the site's own keys slow its submissions.
-pub(super) fn holds_back(subject: &Subject) -> bool {
-    !subject.site.arrays || subject.site.max_submit_rate.is_some()
+/// Whether the site's own keys slowed its submissions. They cannot have slowed a single call.
+pub(super) fn holds_back(subject: &Subject, pool: &Pool) -> bool {
+    pool.submission().0 > 1 && (!subject.site.arrays || subject.site.max_submit_rate.is_some())
 }
 
 /// An array is one call, so it keeps to any limit on calls.
@@ -40,9 +41,10 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         (pilots as f64 / seconds.max(1e-3), direct.rates.into_iter().flatten().fold(0.0, f64::max));
     let is_slow = seconds > 2.0 && ours < best / 3.0;
     let stage = match subject.site.max_submit_rate {
-        Some(_) if is_slow => "max_submit_rate",
-        None if is_slow && !subject.site.arrays => "arrays = false",
-        _ => "the submit command",
+        _ if !is_slow || calls == 1 => "the submit command",
+        Some(_) => "max_submit_rate",
+        None if !subject.site.arrays => "arrays = false",
+        None => "the submit command",
     };
     let ways = ["singly", "concurrently", "as an array"].into_iter().zip(direct.rates);
     let ways = ways.map(|(way, rate)| {
@@ -57,7 +59,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     )
     .because([format!("Coaster: {pilots} pilots in {calls} calls and {seconds:.2} s")])
     .because(ways);
-    Ok(match (is_slow, holds_back(subject)) {
+    Ok(match (is_slow, holds_back(subject, pool)) {
         (true, true) => cure(subject, finding, direct.rates[2].is_some()),
         (true, false) => {
             finding.warn("the scheduler was slower for Coaster than for the sample; try again")

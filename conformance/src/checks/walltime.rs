@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use coaster_core::engine::WorkerRecord;
 use coaster_core::units::Span;
 
 use super::{Check, Finding, of_pool};
@@ -27,12 +28,18 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         settings(subject, shape, &[("max_pilots", 1.into()), ("max_tasks", 1.into())])?;
     let mut run = Driver::start(suite, &[(subject, shape, one_at_a_time)])?;
     run.expects_ends = true;
-    // The second fits a new pilot, but not what the first leaves of one.
-    run.send([0.25, 0.6].map(|share| probe::task(shape.time.mul_f64(share))));
+    // The second outlasts the first pilot, and ends at once in any other, however late that starts.
+    let outlast = format!("[ $PROBE_PILOT != 1 ] || sleep {}", shape.time.as_secs());
+    run.send([probe::task(shape.time.mul_f64(0.15)), probe::around(&outlast)]);
     let waited = run.await_queue(|run| Ok(run.heard.len() == 2 || run.status.tasks.failed > 0));
     let (probes, record) = (probe::read(&run.heard), run.end()?);
-    let lives = record.workers.iter().filter_map(|worker| Some(worker.left?.since(worker.joined)));
-    let longest = lives.max().unwrap_or_default();
+    // From the job's start where a probe tells it, since a worker may be slow to come.
+    let life = |worker: &WorkerRecord| {
+        let own = probes.iter().find(|probe| worker.pilot.is_some_and(|id| id.0 == probe.pilot));
+        let began = own.map_or(worker.joined.seconds(), |probe| probe.job_began);
+        Duration::try_from_secs_f64(worker.left?.seconds() - began).ok()
+    };
+    let longest = record.workers.iter().filter_map(life).max().unwrap_or_default();
     if !matches!(waited, Err(Halt::Broken(_))) || record.workers.is_empty() {
         waited?;
     }
@@ -49,10 +56,10 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
             probe.attempt
         )
     }))
-    .because([format!("the longest-lived worker lasted {}", Span(longest))]);
+    .because([format!("the longest-lived pilot lasted {}", Span(longest))]);
     Ok(match &probes[..] {
-        [first, second] if first.pilot != second.pilot => finding,
-        [_, _] => finding.fail("the pilot outlived its time; remove any walltime from `directives`"),
+        [_, second] if second.pilot == 1 => finding.fail("the pilot outlived its time; remove any walltime from `directives`"),
+        [_, _] if longest >= shape.time.mul_f64(0.6) => finding,
         _ => finding.fail(format!("pilots are ended after {}, before their time, so longer tasks never finish; ask the site why, or lower `pilot_time`", Span(longest))),
     })
 }

@@ -1,15 +1,21 @@
 //! A small sample of plain jobs, submitted with no Coaster in between: singly, together, and as an
 //! array. They ask for what a pilot would, so that the site takes them.
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use coaster_core::text::{quote, quote_all};
+use regex_lite::Regex;
 
 use super::driver::{prepare, settings};
 use super::{Halt, Shape, Subject, Suite, Trial};
 
 const SINGLES: u32 = 3;
 const GROUP: u32 = 4;
+
+/// How a run's jobs' names begin. On PBS they are shorter.
+static JOB_PREFIX: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new("co(aster-)?[0-9a-f]{6}-").expect("the pattern is valid"));
 
 pub(crate) struct Direct {
     /// Jobs a second, for each way that the site took: singly, concurrently, as an array.
@@ -37,12 +43,12 @@ fn job(suite: &Suite, subject: &Subject, count: u32) -> Trial<Option<(String, St
         lines.next().unwrap_or_default().trim_start_matches("--- "),
     );
     let header: Vec<&str> = lines.take_while(|line| !line.starts_with("# ")).collect();
-    let names = header.iter().copied().chain(submit.iter().map(String::as_str));
-    subject.prefixes.borrow_mut().extend(
-        names.filter_map(|word| Some(word[word.find("coaster-")?..].get(..15)?.to_owned())).take(1),
-    );
     let submit: Vec<String> =
         submit.iter().map(|word| word.replace(path, &format!("./job{count}"))).collect();
+    // A job whose name we don't know could be neither waited for nor cancelled.
+    let mut words = header.iter().copied().chain(submit.iter().map(String::as_str));
+    let Some(prefix) = words.find_map(|word| JOB_PREFIX.find(word)) else { return Ok(None) };
+    subject.prefixes.borrow_mut().push(prefix.as_str().to_owned());
     let write = format!(
         "printf '%s\\n' {} \"mktemp $(printf %q \"$PWD\")/ran.XXXXXX\" >job{count}; chmod +x job{count}",
         quote_all(&header)
@@ -55,7 +61,7 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Direct> {
     suite.spend(subject, shape(subject).cost())?;
     let known = subject.prefixes.borrow().len();
     let (write, submit) = job(suite, subject, 1)?
-        .ok_or(Halt::CouldNotRun("no job script could be made".to_owned()))?;
+        .ok_or(Halt::CouldNotRun("no job script with a name could be made".to_owned()))?;
     let (write_array, submit_array) =
         job(suite, subject, GROUP)?.unwrap_or(("true".to_owned(), "false".to_owned()));
     let prefixes = subject.prefixes.borrow()[known..].to_vec();
@@ -74,11 +80,7 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Direct> {
         array() {{ {submit_array}; }}
         timed singly; timed together; timed array"
     ));
-    let left = || {
-        Ok::<_, Halt>(
-            prefixes.iter().map(|prefix| subject.jobs(prefix)).collect::<Trial<Vec<_>>>()?.concat(),
-        )
-    };
+    let left = || subject.jobs_of(&prefixes);
     let have_left = suite.ask_until(suite.wait, || Ok(left()?.is_empty()));
     let seconds = began.elapsed().as_secs_f64();
     if !matches!(have_left, Ok(true)) {

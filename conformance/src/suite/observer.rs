@@ -70,6 +70,10 @@ impl Subject {
 
     /// The jobs whose names begin with `prefix`.
     pub(crate) fn jobs(&self, prefix: &str) -> Trial<Vec<Job>> {
+        self.jobs_of(&[prefix.to_owned()])
+    }
+
+    pub(crate) fn jobs_of(&self, prefixes: &[String]) -> Trial<Vec<Job>> {
         let mut jobs = match self.site.scheduler {
             SchedulerKind::Slurm => {
                 slurm(&self.shell(r#"squeue -h -r -u "$(id -un)" -o '%i|%j|%T|%C|%D|%N'"#)?)
@@ -77,28 +81,24 @@ impl Subject {
             SchedulerKind::Sge => sge(&self.shell("qstat -xml -g d")?),
             SchedulerKind::Custom => custom(
                 &self.shell(&format!("{} || true", self.template(&self.site.status, "")))?,
-                prefix,
+                prefixes,
             ),
             _ if self.site.is_batch() => pbs(&self.shell("qstat -f -t")?),
             _ => Vec::new(),
         };
-        jobs.retain(|job| job.name.starts_with(prefix));
-        for job in &mut jobs {
+        jobs.retain_mut(|job| {
+            let Some(rest) = after_prefix(&job.name, prefixes) else { return false };
             // A job is named after its first pilot.
-            let first = job.name[prefix.len()..]
-                .split('-')
-                .next()
-                .and_then(|number| number.parse::<u32>().ok());
+            let first = rest.split('-').next().and_then(|number| number.parse::<u32>().ok());
             job.pilot = first.map(|first| (first + job.pilot.unwrap_or(1)).saturating_sub(1));
-        }
+            true
+        });
         Ok(jobs)
     }
 
     /// The jobs of all the suite's runs so far.
     pub(crate) fn our_jobs(&self) -> Trial<Vec<Job>> {
-        let (mut jobs, prefixes) = (self.jobs("coaster-")?, self.prefixes.borrow());
-        jobs.retain(|job| prefixes.iter().any(|prefix| job.name.starts_with(prefix)));
-        Ok(jobs)
+        self.jobs_of(&self.prefixes.borrow())
     }
 
     /// Cancels what those runs left, and names what may still be there.
@@ -132,7 +132,11 @@ impl Subject {
     }
 }
 
-/// Until `jobs` has done, `pilot` holds the element's index.
+fn after_prefix<'a>(name: &'a str, prefixes: &[String]) -> Option<&'a str> {
+    prefixes.iter().find_map(|prefix| name.strip_prefix(prefix))
+}
+
+/// Until `jobs_of` has done, `pilot` holds the element's index.
 fn job(id: &str, name: &str, element: Option<&str>, cores: Option<u32>, record: String) -> Job {
     Job {
         id: id.to_owned(),
@@ -226,9 +230,9 @@ fn cores_in_exec_host(hosts: &str) -> u32 {
     parts.filter_map(size).sum()
 }
 
-fn custom(listing: &str, prefix: &str) -> Vec<Job> {
+fn custom(listing: &str, prefixes: &[String]) -> Vec<Job> {
     let rows = listing.lines().filter_map(|row| {
-        let name = row.split_whitespace().find(|word| word.starts_with(prefix))?;
+        let name = row.split_whitespace().find(|word| after_prefix(word, prefixes).is_some())?;
         Some(job(
             row.split_whitespace().next()?,
             name,

@@ -18,8 +18,13 @@ pub(crate) fn around_setup(site: &Site) -> Vec<String> {
 }
 
 pub(crate) fn task(time: Duration) -> Value {
+    around(&format!("sleep {}", time.as_secs_f64()))
+}
+
+/// A probe that lasts as long as `command` does.
+pub(crate) fn around(command: &str) -> Value {
     let fields = "$COASTER_TASK_ID $PROBE_SITE ${LRM_MOCK_NODE:-$(</proc/sys/kernel/hostname)} $PROBE_PILOT $COASTER_ATTEMPT $PROBE_BEGAN $start";
-    json!({ "command": format!("start={NOW}; sleep {}; echo probe {fields} {NOW}", time.as_secs_f64()) })
+    json!({ "command": format!("start={NOW}; {command}; echo probe {fields} {NOW}") })
 }
 
 #[derive(Clone, Debug)]

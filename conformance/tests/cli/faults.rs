@@ -20,7 +20,7 @@ fn a_task_that_kills_workers_is_stopped_and_takes_no_other_with_it() {
 #[test]
 fn a_node_on_which_everything_fails_is_set_aside() {
     let sandbox = Sandbox::new();
-    let task = "if [ $LRM_MOCK_NODE = node1 ]; then await \"[ -e good ]\"; exit 1; fi; : >good; sleep 0.05 # {}";
+    let task = "if [ $LRM_MOCK_NODE = node1 ]; then await \"[ -e good ]\"; sleep 0.2; exit 1; fi; : >good; sleep 0.05 # {}";
     let script =
         format!("coaster run --scheduler slurm --set max_pilots=2 --range 1-400 -- '{task}'");
     sandbox.on("slurm", &script).exits(1).says("node1 is set aside");
@@ -52,7 +52,7 @@ fn a_frozen_worker_is_replaced_and_its_late_result_is_not_recorded() {
 #[test]
 fn workers_that_reach_their_walltime_spend_no_retry() {
     let sandbox = Sandbox::new();
-    let script = "coaster run --scheduler slurm --set pilot_time=6s --set max_pilots=2 --range 1-48 -- 'sleep 2 # {}'";
+    let script = "coaster run --scheduler slurm --set pilot_time=10s --set max_pilots=2 --range 1-96 -- 'sleep 2 # {}'";
     sandbox.on("slurm", script).exits(0);
     let last_pilot = sandbox.column("pilot").iter().filter_map(|pilot| pilot.as_u64()).max();
     assert!(last_pilot > Some(2));

@@ -222,7 +222,7 @@ fn draining_finishes_only_the_running_tasks() {
 
 /// Kills fall in turn just after a core's start, and after a random amount of its work.
 fn kill_often(tasks: u32, kills: u32) {
-    let (sandbox, mut random) = (Sandbox::for_soak(), fastrand::Rng::with_seed(7));
+    let (sandbox, mut random) = (Sandbox::patient(), fastrand::Rng::with_seed(7));
     let mut script = format!(
         "touch log; coaster run -q --scheduler slurm --set cores_per_node=4 --set arrays=false --dir r \
             --range 1-{tasks} -- 'echo {{}} >>log; echo out {{}}; sleep 0.02; echo err {{}} >&2' &

@@ -64,7 +64,7 @@ fn output_past_the_limit_is_printed_whole_and_kept_cut() {
 fn soak_ten_gigabytes_of_output_grow_neither_core_nor_worker() {
     let task =
         "head -c 10G /dev/zero; grep -h VmHWM /proc/$PPID/status /proc/$(cat core)/status >peaks";
-    let sandbox = Sandbox::for_soak();
+    let sandbox = Sandbox::patient();
     sandbox.ok(&format!("echo $$ >core; exec coaster run -q -j1 --max-output 100M -- '{task}'"));
     let peaks = sandbox.read("peaks");
     println!("{peaks}");

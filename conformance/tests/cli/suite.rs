@@ -19,7 +19,7 @@ mod sound {
     use super::*;
 
     fn passes(profile: &str, not_applying: &[&str]) {
-        let sandbox = Sandbox::new();
+        let sandbox = Sandbox::patient();
         sandbox.ok(&format!("{SUITE} --mock {profile} --html report.html --junit report.xml"));
         assert_ready(&sandbox.read("report.json"), not_applying);
         assert_eq!(sandbox.read("report.xml").matches("<testcase ").count(), 14);
@@ -268,12 +268,23 @@ fn nothing_is_submitted_beyond_the_node_hours() {
 
 #[test]
 fn ctrl_c_clears_up_after_a_core_that_died() {
-    let script =
-        "coaster-conformance --scheduler slurm --yes --only fill & await 'squeue -h | grep PD'
-        kill -STOP $!; kill -9 $(grep -oP '\"pid\":\\K\\d+' conformance-*/*/run/access/owner.1)
-        kill -TERM $!; kill -CONT $!; wait $!; code=$?; squeue -h; exit $code";
-    let ran = Sandbox::new().on("slurm --set delays.queue_wait=1h", script);
-    assert!(ran.code != 0 && !ran.stdout.contains(" PD "), "{ran:?}");
+    for profile in ["slurm", "pbspro", "torque", "sge"] {
+        let script = format!(
+            "coaster-conformance --scheduler {profile} --yes --only fill &
+            await 'lrm-mock jobs | grep -i pending'
+            kill -STOP $!; kill -9 $(grep -oP '\"pid\":\\K\\d+' conformance-*/*/run/access/owner.1)
+            kill -TERM $!; kill -CONT $!; wait $!"
+        );
+        // A job that is left makes it 99.
+        let ran = Sandbox::new().on(&format!("{profile} --set delays.queue_wait=1h"), &script);
+        assert!(![0, 99, 124].contains(&ran.code), "{profile}: {ran:?}");
+    }
+}
+
+#[test]
+fn plain_jobs_are_waited_for_under_their_short_names() {
+    let slow_queue = "--mock torque --mock-set delays.queue_wait=2";
+    Sandbox::new().ok(&format!("{SUITE} {slow_queue} --only submit-rate"));
 }
 
 #[test]

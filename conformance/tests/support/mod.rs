@@ -45,7 +45,7 @@ impl Sandbox {
         Sandbox(root, 180)
     }
 
-    pub(crate) fn for_soak() -> Sandbox {
+    pub(crate) fn patient() -> Sandbox {
         Sandbox(Sandbox::new().0, 900)
     }
 
