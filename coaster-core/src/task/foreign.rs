@@ -66,9 +66,8 @@ pub(super) fn doubt_line(line: &[u8], is_first: bool, place: impl Fn() -> String
         ("`#!` begins a script", "to run it as one task, write `coaster run -- ./SCRIPT`")
     } else if line.starts_with(b"#") {
         return;
-    } else if is_simple
-        && (is_one_of(name, "cd export module set ulimit umask")
-            || (name == line && name.contains(&b'=')))
+    } else if (is_simple && is_one_of(name, "cd export module set ulimit umask"))
+        || (name.contains(&b'=') && only_assigns(line))
     {
         (
             "this line sets up the ones after it",
@@ -80,6 +79,15 @@ pub(super) fn doubt_line(line: &[u8], is_first: bool, place: impl Fn() -> String
         return;
     };
     doubt_file(what, remedy, place(), to);
+}
+
+fn only_assigns(line: &[u8]) -> bool {
+    let line = line.strip_suffix(b";").unwrap_or(line);
+    let value = line.split_once_str("=").unwrap_or_default().1;
+    let is_substitution =
+        value.starts_with(b"$(") && value.find_byte(b')') == Some(value.len() - 1);
+    let is_one_word = || shlex::bytes::split(line).is_some_and(|words| words.len() == 1);
+    is_substitution || (line.find_byteset(b";&|<>").is_none() && is_one_word())
 }
 
 const TABLE_REMEDY: &str =

@@ -128,13 +128,7 @@ impl JobScripts {
         let mut head = Vec::new();
         if file.take(HEAD_BYTES).read_to_end(&mut head).is_ok() && !head.contains(&0) {
             self.check_directives(&head, &name.to_string_lossy(), place);
-            if !self.warnings.has_told(Doubt::IdleDirectives) {
-                doubt_variables(
-                    &head,
-                    || format!("{}: {}", place(), name.display()),
-                    &self.warnings,
-                );
-            }
+            doubt_variables(&head, || format!("{}: {}", place(), name.display()), &self.warnings);
         }
     }
 

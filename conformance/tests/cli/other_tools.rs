@@ -59,6 +59,9 @@ fn a_script_or_a_table_as_a_list_of_tasks_gets_a_warning() {
     for (name, text, words) in [
         ("job.sh", "#!/bin/bash\ncd /\ntrue\n", "job.sh:1: `#!` begins a script"),
         ("steps", "true\ncd /\ntrue\n", "steps:2: this line sets up"),
+        ("steps", "X=\"a b\"\ntrue\n", "steps:1: this line sets up"),
+        ("steps", "X=$(date +%s)\ntrue\n", "steps:1: this line sets up"),
+        ("steps", "X=$(true) true\nX=1;true\n", ""),
         ("params.CSV", "true\ntrue\n", "looks like a table"),
         ("params", "A=1,2 true\n#\n", ""),
         ("params", "alpha,beta\n1,2\n", "looks like a table"),
@@ -102,4 +105,12 @@ fn a_task_that_only_submits_a_job_gets_one_warning() {
     for task in ["sbatch --wait j", "qsub -sync y j", "qsub -W block=true j", "echo sbatch"] {
         assert_eq!(run(task).exits(0).stderr, "", "{task}");
     }
+}
+
+#[test]
+fn an_array_script_is_told_of_its_index_as_well_as_of_its_directives() {
+    let sandbox = Sandbox::new();
+    sandbox.write("j.sh", "#SBATCH -a 1-3\necho x >result_$SLURM_ARRAY_TASK_ID");
+    let ran = sandbox.sh("coaster run -j1 --range 1-2 -- bash j.sh").exits(0);
+    ran.says("the #SBATCH lines of j.sh").says("write $COASTER_TASK_ID");
 }

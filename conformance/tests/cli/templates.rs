@@ -41,6 +41,37 @@ fn arithmetic_refuses_an_item_that_is_not_a_number() {
 }
 
 #[test]
+fn an_item_does_not_lengthen_a_variables_name() {
+    let run =
+        |template| Sandbox::new().ok(&format!("coaster run -kj1 -- '{template}' ::: 1 'a b'"));
+    assert_eq!(run(r#"p=out_; echo $p{} "$p{}""#), "out_1 out_1\nout_a b out_a b\n");
+    assert_eq!(run("p1=chosen; echo $p{}"), "chosen\na b\n");
+}
+
+#[test]
+fn a_here_document_is_a_script_however_its_shell_is_started() {
+    let sandbox = Sandbox::new();
+    let run = |reader: &str, item: &str| {
+        sandbox.write("template", format!("{reader} <<E\nprintf [%s] {{}}\nE"));
+        sandbox.sh(&format!(r#"SHELL=/bin/bash coaster run -j1 -- "$(<template)" ::: '{item}'"#))
+    };
+    for shell in [
+        "bash -euo pipefail",
+        "/usr/bin/env bash",
+        "A=1 nice -n 1 bash",
+        "exec bash 2>&1",
+        "bash /dev/stdin",
+        "bash -s one two",
+        "\"$SHELL\"",
+    ] {
+        assert_eq!(run(shell, "a b").exits(0).stdout.trim(), "[a b]", "{shell}");
+        run(shell, "a$(touch x)").exits(2).says("would be code");
+    }
+    assert_eq!(run("bash -c cat", "$(touch x)").exits(0).stdout, "printf [%s] $(touch x)\n");
+    assert!(!sandbox.path("x").exists());
+}
+
+#[test]
 fn a_comment_swallows_appended_items_with_a_warning() {
     let sandbox = Sandbox::new();
     let ran = sandbox.sh(r"coaster run -j1 -- 'echo hi # note' ::: $'a\ntouch x\n'");
@@ -63,6 +94,12 @@ fn a_name_is_text_in_the_script_of_sh_c() {
 fn an_item_that_is_handed_to_another_shell_gets_a_warning() {
     let ran = Sandbox::new().sh("coaster run -kj1 -- 'eval echo {}' ::: a 'b; echo c'").exits(0);
     assert_eq!(ran.says("will read the item `b; echo c` as code").stdout, "a\nb\nc\n");
+    for template in
+        [r#"bash <<<"echo {}""#, r#"flock l -c "echo {}""#, r#": sbatch --wrap="echo {}""#]
+    {
+        let ran = Sandbox::new().sh(&format!("coaster run -j1 -- '{template}' ::: 'a b'"));
+        ran.exits(0).says("will read the item `a b` as code");
+    }
 }
 
 #[test]

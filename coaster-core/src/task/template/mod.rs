@@ -7,10 +7,11 @@ mod script;
 #[cfg(test)]
 mod tests;
 
+use crate::text::{single_quoted, typable};
 use bstr::{BString, ByteSlice};
 use coaster_worker::protocol::{Command, Files};
 use placeholder::{Part, Placeholder, Values};
-use script::{SLOT_VARIABLE, Script, beware_of_code, single_quoted, typable};
+use script::{SLOT_VARIABLE, Script, beware_of_code};
 
 use super::NewTask;
 use super::shells::{inline_script, start_of_code};

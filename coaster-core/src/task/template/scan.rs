@@ -81,6 +81,8 @@ struct Scanner<'a> {
     line_feeds_shell: bool,
     /// The command so far is redirected to a file such as `job.sh`.
     writes_script: bool,
+    /// The holes in the current command's `<<<`.
+    here_string: Range<usize>,
     is_lost: bool,
 }
 
@@ -358,6 +360,10 @@ impl<'a> Scanner<'a> {
         if !self.awaited.is_empty() {
             self.line_feeds_shell |= writes_script || reads_script(&texts);
         }
+        let here_string = std::mem::take(&mut self.here_string);
+        if !here_string.is_empty() && reads_script(&texts) {
+            roles::assign(&mut self.found.holes[here_string], Role::Code, self.level);
+        }
         roles::assign_in_command(words, is_array, &mut self.found.holes, self.level);
         if let Some(index) = roles::inner_script(&texts) {
             self.nested(|this| this.inner_script(&words[index]));
@@ -384,7 +390,8 @@ impl<'a> Scanner<'a> {
     }
 
     fn redirection(&mut self) {
-        let is_document = !self.eat("<<<") && self.eat("<<");
+        let is_string = self.eat("<<<");
+        let is_document = !is_string && self.eat("<<");
         let strips_tabs = is_document && self.eat("-");
         let is_duplication = self.eat(">&");
         let _ = is_document || ["&>>", "&>", ">>", ">|", "<&", "<>"].iter().any(|it| self.eat(it));
@@ -394,7 +401,9 @@ impl<'a> Scanner<'a> {
         while self.eat(" ") || self.eat("\t") {}
         let word = self.word();
         self.writes_script |= is_script_name(word.text);
-        if is_duplication {
+        if is_string {
+            self.here_string = word.holes;
+        } else if is_duplication {
             // Bash expands this word twice.
             roles::assign(&mut self.found.holes[word.holes], Role::Evaluated, self.level);
         } else if is_document {

@@ -10,7 +10,7 @@ use super::roles::{self, Role};
 use super::scan::{HereDocument, Hole, Quoting, scan};
 use crate::problem::{Problem, Result};
 use crate::task::warnings::{Doubt, Warnings};
-use crate::text::brief;
+use crate::text::{brief, single_quoted, typable};
 
 pub(super) const SLOT_VARIABLE: &str = "COASTER_SLOT";
 
@@ -154,7 +154,29 @@ impl Script {
         let may_end_unknown = hole.quoting == Quoting::Unknown
             && self.text.contains_str("<<")
             && self.text.lines().any(|line| line.trim_ascii() == item);
-        is_plain(item) && !(is_descriptor || is_operator || may_end_document || may_end_unknown)
+        is_plain(item)
+            && !(is_descriptor || is_operator || may_end_document || may_end_unknown)
+            && !self.would_lengthen_name(hole, item)
+    }
+
+    /// As in `$prefix{}`, unless the longer name is that of a variable, as after `size1=5`.
+    fn would_lengthen_name(&self, hole: &Hole, item: &[u8]) -> bool {
+        let before = &self.text[..hole.span.start];
+        let name = &before[before.iter().rposition(|byte| !is_name(byte)).map_or(0, |at| at + 1)..];
+        let is_longer_set = || {
+            let longer = [name, item].concat();
+            self.assigns(&longer) || std::env::var_os(&*longer.to_str_lossy()).is_some()
+        };
+        before[..before.len() - name.len()].ends_with(b"$")
+            && name.first().is_some_and(|first| !first.is_ascii_digit())
+            && item.first().is_some_and(is_name)
+            && matches!(hole.quoting, Quoting::Bare | Quoting::Double | Quoting::Operand)
+            && !is_longer_set()
+    }
+
+    fn assigns(&self, name: &[u8]) -> bool {
+        let assignment = [name, b"="].concat();
+        self.text.find_iter(&assignment).any(|at| !self.text[..at].last().is_some_and(is_name))
     }
 
     fn check(&self, hole: &Hole, item: &[u8], warnings: &Warnings) -> Result<()> {
@@ -193,16 +215,13 @@ impl Script {
 
     /// As in `0x{}` and `16#{}`, or as the name of a variable that is plainly set.
     fn completes_number(&self, hole: &Hole, item: &[u8]) -> bool {
-        let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
-        let is_assigned = || {
-            let assignment = [item, b"="].concat();
-            self.text.find_iter(&assignment).any(|at| !self.text[..at].last().is_some_and(is_name))
-        };
         let is_inherited = || {
             std::env::var(&*item.to_str_lossy()).is_ok_and(|it| roles::is_numeric(it.as_bytes()))
         };
         let follows = self.text[..hole.span.start].last().is_some_and(|b| is_name(b) || *b == b'#');
-        !item.is_empty() && item.iter().all(is_name) && (follows || is_assigned() || is_inherited())
+        !item.is_empty()
+            && item.iter().all(is_name)
+            && (follows || self.assigns(item) || is_inherited())
     }
 }
 
@@ -214,6 +233,10 @@ pub(super) fn beware_of_code(item: &[u8], warnings: &Warnings) {
                 .remedy("if it is meant as text, give it to a script as an argument, or on stdin")
         });
     }
+}
+
+fn is_name(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || *byte == b'_'
 }
 
 /// No quotes change what these bytes mean.
@@ -231,18 +254,6 @@ fn reference(name: &str, hole: &Hole) -> Option<String> {
         Quoting::Escaped => format!("'\"${name}\"$'"),
     };
     Some(if hole.is_escaped { spelled.replace('"', "\\\"").replace('$', r"\$") } else { spelled })
-}
-
-pub(super) fn single_quoted(item: &[u8]) -> Vec<u8> {
-    [b"'", &item.replace("'", r"'\''")[..], b"'"].concat()
-}
-
-/// Quoted so that it survives being shown and pasted.
-pub(super) fn typable(item: &[u8]) -> Vec<u8> {
-    if item.to_str().is_ok_and(|text| !text.contains(char::is_control)) {
-        return single_quoted(item);
-    }
-    format!("$'{}'", item.escape_ascii()).into()
 }
 
 fn shown(item: &[u8]) -> String {
