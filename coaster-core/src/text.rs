@@ -27,6 +27,18 @@ pub fn quote_all(words: &[impl AsRef<str>]) -> String {
     words.iter().map(quote).collect::<Vec<_>>().join(" ")
 }
 
+pub(crate) fn single_quoted(item: &[u8]) -> Vec<u8> {
+    [b"'", &item.replace("'", r"'\''")[..], b"'"].concat()
+}
+
+/// Quoted so that it survives being shown and pasted.
+pub(crate) fn typable(item: &[u8]) -> Vec<u8> {
+    if item.to_str().is_ok_and(|text| !text.contains(char::is_control)) {
+        return single_quoted(item);
+    }
+    format!("$'{}'", item.escape_ascii()).into()
+}
+
 /// A command as one could type it.
 pub(crate) fn command_line(command: &Command) -> String {
     match command {

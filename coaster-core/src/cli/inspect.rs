@@ -216,7 +216,7 @@ pub(super) async fn output(arguments: OutputArgs) -> Result<Exit> {
         let written = page.pieces.iter().try_for_each(|(_, bytes)| stdout.write_all(bytes));
         if written.is_err() || !page.is_full {
             printed(written.and_then(|()| stdout.flush()))?;
-            tell_of_gaps(&page, "warning");
+            tell_of_gaps(&run.dir, &page, "warning");
             return match (page.lost.is_empty(), page.next == Cursor::default()) {
                 (false, _) => Ok(Exit::Unfinished),
                 (true, true) => explain_silence(&mut run, arguments.task).await,

@@ -195,7 +195,7 @@ impl Printer {
             }
             if !page.lost.is_empty() || !page.cut.is_empty() {
                 self.has_lost_output = true;
-                self.progress.suspend(|| tell_of_gaps(&page, "error"));
+                self.progress.suspend(|| tell_of_gaps(&self.dir, &page, "error"));
             }
             if !page.is_full {
                 return;
@@ -281,11 +281,12 @@ pub(super) fn summary(
 }
 
 /// Names the tasks whose output is not whole. A cut is an error where all of it was promised.
-pub(super) fn tell_of_gaps(page: &Page, weight_of_cut: &str) {
+pub(super) fn tell_of_gaps(dir: &RunDir, page: &Page, weight_of_cut: &str) {
     for task in &page.lost {
         say(format_args!(
             "error: output of task {task} is lost: output.log no longer holds what it wrote\n  \
-             help: `coaster resume --task {task}` runs it again"
+             help: `coaster resume {} --task {task}` runs it again",
+            quote(dir.to_string())
         ));
     }
     for task in &page.cut {

@@ -166,7 +166,8 @@ async fn follow(run: &mut Run, mut ours: Selection, total: u64, style: Style) ->
             has_more = page.is_full;
             has_lost_output |= !page.lost.is_empty();
             // On another thread, so that a reader that has stalled cannot deafen us to Ctrl-C.
-            let write = move || write_page(&page).map(|()| tell_of_gaps(&page, "warning"));
+            let dir = run.dir.clone();
+            let write = move || write_page(&page).map(|()| tell_of_gaps(&dir, &page, "warning"));
             if let failed @ Err(_) = spawn_blocking(write).await? {
                 return printed(failed).map(|_| Exit::Interrupted);
             }

@@ -202,6 +202,7 @@ impl Engine {
         let limits = [
             (state.stopped.is_some().then_some(0), "the site has stopped"),
             ((self.now < submitter.resume_at).then_some(0), &*backing_off),
+            (self.awaits_turn(site).then_some(0), "at max_submit_rate"),
             (Some(offer.max_pilots.saturating_sub(live)), "at max_pilots"),
             (queued_cap.map(|cap| cap.saturating_sub(on_order)), "at max_queued_pilots"),
             (ceiling.map(|(most, _)| most.saturating_sub(live)), &*at_limit),

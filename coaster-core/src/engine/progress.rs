@@ -94,7 +94,10 @@ impl Engine {
         };
         if size.memory > has.memory {
             let (needed, granted) = (Bytes(size.memory), Bytes(has.memory));
-            let remedy = "set `memory_per_node`, and name no memory in `directives`";
+            let remedy = match site.is_batch() {
+                true => "set `memory_per_node`, and name no memory in `directives`",
+                false => "resume the run in a job with more memory, or with a lower --memory",
+            };
             lacks(format!("{needed} of memory"), granted.to_string(), remedy)
         } else if size.gpus > has.gpus {
             lacks(

@@ -8,6 +8,7 @@ use coaster_worker::protocol::PilotId;
 
 use super::outbox::AfterCommit;
 use super::pilots::{Pilot, Stage};
+use super::sites::SiteState;
 use super::{Action, Engine, Order, PilotRecord, Record, Refusal, RefusalKind, SiteId};
 use crate::problem::Problem;
 use crate::site::{SchedulerKind, Site};
@@ -133,16 +134,25 @@ impl Engine {
         Some(Order { name: self.job_name(first), first, count, nodes, walltime, memory })
     }
 
+    /// Under a limit on calls, demand gathers until the next is due, and then goes as one array.
+    pub(super) fn awaits_turn(&self, site: SiteId) -> bool {
+        let SiteState { site: keys, submitter, .. } = &self.sites[site.0];
+        keys.max_submit_rate.is_some()
+            && submitter.uses_arrays
+            && (self.now < submitter.next_call
+                || self.pilots_of(site).any(|pilot| pilot.stage == Stage::Ordered))
+    }
+
     pub(super) fn send_orders(&mut self, site: SiteId) {
         loop {
             let state = &mut self.sites[site.0];
             let submitter = &mut state.submitter;
-            if submitter.calls.len() >= submitter.concurrency || submitter.ready.is_empty() {
-                return;
-            }
             if self.now < submitter.next_call {
                 let time = submitter.next_call;
                 return self.review_by(time);
+            }
+            if submitter.calls.len() >= submitter.concurrency || submitter.ready.is_empty() {
+                return;
             }
             let next = submitter.ready.pop_front();
             let Some(first) = next.filter(|first| self.pilots.contains_key(first)) else {

@@ -91,7 +91,7 @@ impl Engine {
         for (site, node) in news {
             self.warn(site, format_args!(
                 "{node} is set aside until a task works there, since {STREAK} in a row failed at once\n  \
-                 help: `coaster resume --failed` runs them again"
+                 help: resuming the run with --failed runs them again"
             ));
         }
     }

@@ -67,6 +67,8 @@ impl Engine {
             if exit_code.is_none() && pilot.stage != Stage::Vanished {
                 continue;
             }
+            // The list that lacked it may have been stale.
+            self.sites[site.0].strays.extend(pilot.job_ref().filter(|_| exit_code.is_none()));
             if pilot.is_on_order() {
                 let how = exit_code
                     .map_or("left the queue".to_owned(), |code| format!("exited with code {code}"));

@@ -63,6 +63,9 @@ left() {{
 pub(crate) fn read_grant(kind: SchedulerKind, is_as_we_ask: bool) -> String {
     let by_ranks = r#"while read -r host _; do grant "$host" 1; done <"$PBS_NODEFILE"
 for host in "${hosts[@]}"; do ((${cores[$host]} >= NCPUS)) || grant "$host" $((NCPUS - ${cores[$host]})); done"#;
+    // A line for each host and queue, and no file at all without a parallel environment.
+    let by_slots = r#"if [ -z "$PE_HOSTFILE" ]; then grant "$HOSTNAME" "${NSLOTS:-1}"
+else while read -r host slots _; do grant "$host" "$slots"; done <"$PE_HOSTFILE"; fi"#;
     let read = match kind {
         // The counts are written like `8(x2),3`.
         SchedulerKind::Slurm => {
@@ -96,13 +99,28 @@ else
 {by_ranks}
 fi"#
         ),
+        // `mem` is for the whole job, and `pmem` for each core.
+        SchedulerKind::Torque | SchedulerKind::Pbs if !is_as_we_ask => &format!(
+            r#"{PBS_JOB}
+{by_ranks}
+mebibytes() {{
+    field "Resource_List.$1" && [[ $value =~ ^([0-9]+)([kmgt])b ]] || return
+    value=kmgt; value=${{value%${{BASH_REMATCH[2]}}*}}; value=$((BASH_REMATCH[1] << 10 * ${{#value}} >> 10))
+}}
+for host in "${{hosts[@]}}"; do
+    if mebibytes mem; then memories[$host]=$((value * ${{cores[$host]}} / total))
+    elif mebibytes pmem; then memories[$host]=$((value * ${{cores[$host]}})); fi
+done"#
+        ),
         // We ask for a rank on each core, and Torque always lists cores.
         SchedulerKind::PbsPro | SchedulerKind::Torque | SchedulerKind::Pbs => by_ranks,
-        // A line for each host and queue, and no file at all without a parallel environment.
-        SchedulerKind::Sge => {
-            r#"if [ -z "$PE_HOSTFILE" ]; then grant "$HOSTNAME" "${NSLOTS:-1}"
-else while read -r host slots _; do grant "$host" "$slots"; done <"$PE_HOSTFILE"; fi"#
-        }
+        // The job's configuration has the bytes for all slots of its first node.
+        SchedulerKind::Sge if !is_as_we_ask => &format!(
+            r#"{by_slots}
+value=$(sed -n 's/^h_vmem=\([0-9]*\)$/\1/p' "$SGE_JOB_SPOOL_DIR/config" 2>/dev/null)
+for host in "${{hosts[@]}}"; do memories[$host]=$((value / ${{cores[${{hosts[0]}}]}} * ${{cores[$host]}} >> 20)); done"#
+        ),
+        SchedulerKind::Sge => by_slots,
         _ => {
             r#"while read -r host _; do grant "$host" 0; done \
     <"${COASTER_NODEFILE:-${COBALT_NODEFILE:-${LSB_DJOB_HOSTFILE:-${OAR_NODEFILE:-$PBS_NODEFILE}}}}""#
@@ -159,7 +177,7 @@ pub(super) fn launch(site: &Site, kind: SchedulerKind, shape: Option<(u32, u32)>
     let is_on_first_node =
         kind != SchedulerKind::Custom && !(kind == SchedulerKind::Slurm && shape.is_none());
     let has_own_request =
-        site.directives.iter().any(|line| line.contains("select=") || line.contains("ncpus="));
+        site.directives_name_memory() || site.directives.iter().any(|line| line.contains("ncpus="));
     let each = format!(
         r#"{read_grant}
 [ "${{hosts[0]}}" ] || {{ echo 'coaster: the job has no list of its nodes' >&2; exit 1; }}

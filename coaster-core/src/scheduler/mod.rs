@@ -79,8 +79,8 @@ pub trait Scheduler: Sync {
         Ok(None)
     }
 
-    /// Puts the defaults that the user keeps in variables beneath the site's keys. Returns the names
-    /// of those that would change a submission, and cannot be honoured.
+    /// Fills the site's keys from its directives and the user's variables. Returns the names of
+    /// variables that would change a submission, and cannot be honoured.
     fn take_defaults(&self, _: &mut Site, _: &Surroundings) -> Vec<String> {
         Vec::new()
     }
@@ -171,14 +171,6 @@ pub struct Reply {
 impl Reply {
     pub fn succeeded(&self) -> bool {
         self.code == Some(0)
-    }
-
-    /// Whether a command that exited 0 has said, all the same, that it did not do its work.
-    fn complains(&self) -> bool {
-        let words = "usage,unrecognized,invalid option,timed out,timeout,unable to,connect,denied,\
-                     failure,failed,commlib,slurm_load_";
-        let said = self.stderr.to_lowercase();
-        words.split(',').any(|word| said.contains(word))
     }
 
     fn unreadable(&self) -> Pending {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::time::Duration;
 
+use bstr::BString;
 use coaster_worker::environment::names::{BEFORE_SETUP, INHERITED, LAUNCHERS, Names, SESSION};
 use coaster_worker::protocol::PilotId;
 
@@ -12,7 +13,7 @@ use super::launcher::{launch, read_job};
 use super::{Request, Scheduler};
 use crate::engine::{Trace, end_margin};
 use crate::site::{SchedulerKind, Site};
-use crate::text::{quote, quote_all};
+use crate::text::{quote, quote_all, typable};
 
 /// The last line of a pilot's log. PBS would deliver a job's own output too late to help.
 const EXIT_MARKER: &str = "coaster: pilot exited with code ";
@@ -90,9 +91,18 @@ fn body(site: &Site, paths: &Paths, pilot: &str, deadline: &str, launch: &str) -
          {deadline}\n\
          node_script={node_script}\n\
          {launch}\n",
-        logs = quote(&paths.pilots),
-        node_script = quote(paths.node_script(site)),
+        logs = on_one_line(&paths.pilots),
+        node_script = on_one_line(&paths.node_script(site)),
     )
+}
+
+/// Grid Engine obeys a directive on any line of a script, even within quotes.
+fn on_one_line(path: &str) -> String {
+    if path.contains('\n') {
+        BString::from(typable(path.as_bytes())).to_string()
+    } else {
+        quote(path)
+    }
 }
 
 /// Our directives, less those that the site drops or replaces, and then its own.
@@ -226,8 +236,14 @@ fn restore(env: &BTreeMap<String, String>, only_fill: bool) -> String {
 pub(crate) fn note_names(site: &Site) -> String {
     let commands = site.setup.iter().flat_map(|line| line.split([';', '&', '|', '\n']));
     let unset = commands.filter_map(|command| command.trim().strip_prefix("unset "));
-    let names = unset.flat_map(str::split_whitespace).take_while(|word| !word.starts_with('#'));
-    let names: String = names.map(|name| format!(" {name}")).collect();
+    let mut names = String::new();
+    for words in unset {
+        let names_functions = words.trim_start().starts_with("-f");
+        for name in words.split_whitespace().take_while(|word| !word.starts_with('#')) {
+            names +=
+                &if names_functions { format!(" BASH_FUNC_{name}%%") } else { format!(" {name}") };
+        }
+    }
     format!("export {BEFORE_SETUP}=\"$(compgen -e)\"{}", quote(names))
 }
 

@@ -23,6 +23,9 @@ use crate::text::{quote, quote_all};
 
 const LOG_TAIL: i64 = 4096;
 
+/// So many are asked about in the search for a job that was renamed, whatever their names.
+const NEWEST_JOBS: usize = 16;
+
 pub struct Agent {
     /// As the survey completed it.
     site: RefCell<Rc<Site>>,
@@ -213,7 +216,7 @@ impl Agent {
         Ok(rows)
     }
 
-    /// A job of ours that the site's directives have renamed is known by its script.
+    /// A job of ours that the site's directives or its filter have renamed is known by its script.
     async fn restore_names(
         &self,
         scheduler: &dyn Scheduler,
@@ -225,16 +228,21 @@ impl Agent {
             let is_scripts = name.strip_suffix(".sh").is_some_and(|id| id.parse::<u32>().is_ok());
             is_scripts || site.directives.iter().any(|line| line.contains(name))
         };
-        for job in rows.chunk_by_mut(|a, b| a.id.job == b.id.job) {
+        let mut jobs = Vec::from_iter(rows.chunk_by_mut(|a, b| a.id.job == b.id.job));
+        jobs.retain(|job| {
+            !poll.jobs.contains(&job[0].id.job) && !job[0].name.starts_with(&poll.prefix)
+        });
+        let number = |id: &str| id.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u64>().ok();
+        jobs.sort_by_key(|job| std::cmp::Reverse(number(&job[0].id.job)));
+        for (rank, job) in jobs.into_iter().enumerate() {
             let Listing { id, name, .. } = &job[0];
+            let is_likely = may_be_ours(name);
             let details = scheduler.details(&id.job);
-            let Some(details) =
-                details.filter(|_| !poll.jobs.contains(&id.job) && may_be_ours(name))
-            else {
+            let Some(details) = details.filter(|_| is_likely || rank < NEWEST_JOBS) else {
                 continue;
             };
             let reply = run(&details, None).await;
-            if !reply.succeeded() {
+            if is_likely && !reply.succeeded() {
                 return Err(reply.words());
             }
             // PBS wraps long lines, and escapes some characters.
@@ -272,8 +280,9 @@ impl Agent {
         };
         for reason in reasons {
             let words = if reason.is_empty() { "no node is free" } else { reason.trim() };
-            *reason =
-                format!("{words}; a smaller pilot would start now: set cores_per_node = {free}");
+            *reason = format!(
+                "{words}; a smaller pilot would start now: set cores_per_node = {free}, if no task needs more"
+            );
         }
     }
 

@@ -1,6 +1,7 @@
 //! Sites: where pilots go, and how they are shaped.
 
 mod check;
+mod directives;
 mod file;
 mod fit;
 mod node;

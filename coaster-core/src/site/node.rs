@@ -63,11 +63,10 @@ impl Site {
         let fit = self.fit(facts)?;
         let cores = fit.cores;
         let for_cores = |bytes: u64| bytes.saturating_mul(cores.unwrap_or(1).into());
-        let names_memory = |line: &String| line.contains("mem") || line.contains("select=");
         let may_ask_memory = self.is_batch()
             && self.scheduler != SchedulerKind::Custom
             && self.memory_per_node.is_none()
-            && !self.directives.iter().chain(&self.skip_directives).any(names_memory);
+            && !self.directives_name_memory();
         let default_memory =
             facts.default_memory.filter(|_| may_ask_memory).map(|memory| match memory {
                 Memory::PerCore(bytes) => for_cores(bytes),

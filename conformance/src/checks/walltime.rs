@@ -58,7 +58,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     }))
     .because([format!("the longest-lived pilot lasted {}", Span(longest))]);
     Ok(match &probes[..] {
-        [_, second] if second.pilot == 1 => finding.fail("the pilot outlived its time; remove any walltime from `directives`"),
+        [first, second] if first.pilot == 1 && second.pilot == 1 => finding.fail("the pilot outlived its time; remove any walltime from `directives`"),
         [_, _] if longest >= shape.time.mul_f64(0.6) => finding,
         _ => finding.fail(format!("pilots are ended after {}, before their time, so longer tasks never finish; ask the site why, or lower `pilot_time`", Span(longest))),
     })

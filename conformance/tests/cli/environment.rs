@@ -89,6 +89,9 @@ fn setup_runs_among_the_users_variables_and_what_it_removes_stays_removed() {
     let service = "coaster serve --dir s -j1 --set 'setup=unset THEIRS' --detach >/dev/null
         THEIRS=1 coaster submit --dir s --wait -- 'echo ${THEIRS-gone}'; coaster stop s";
     assert_eq!(Sandbox::new().ok(service), "gone\n");
+    let function = "f() { :; }; export -f f
+        coaster run -j1 --set 'setup=unset -f f' -- 'type -t f || echo gone'";
+    assert_eq!(Sandbox::new().ok(function), "gone\n");
 }
 
 #[test]
@@ -201,12 +204,32 @@ fn here_runs_as_many_tasks_as_the_job_was_granted_cores() {
 
 #[test]
 fn here_keeps_tasks_within_the_memory_that_pbs_granted() {
-    let script = format!("export -f await; {}", fill("--scheduler here --memory 1G", 4, 20));
-    let sandbox = Sandbox::new();
-    in_a_job(&sandbox, "pbspro", "qsub -l select=1:ncpus=8:mem=3gb+1:ncpus=8:mem=1gb", &script);
-    let mut at_once = peaks(&sandbox.read("log"));
-    at_once.sort_unstable();
-    assert_eq!(at_once, [1, 3]);
+    for (cluster, request, expected) in [
+        ("pbspro", "select=1:ncpus=8:mem=3gb+1:ncpus=8:mem=1gb", &[1, 3][..]),
+        ("torque", "nodes=2:ppn=8,mem=4gb", &[2, 2]),
+        ("torque", "nodes=1:ppn=8,pmem=512mb", &[4]),
+    ] {
+        let script = format!("export -f await; {}", fill("--scheduler here --memory 1G", 4, 20));
+        let sandbox = Sandbox::new();
+        in_a_job(&sandbox, cluster, &format!("qsub -l {request}"), &script);
+        let mut at_once = peaks(&sandbox.read("log"));
+        at_once.sort_unstable();
+        assert_eq!(at_once, expected, "{request}");
+    }
+}
+
+#[test]
+fn memory_that_a_directive_asks_for_is_all_that_tasks_share() {
+    for (scheduler, options) in [
+        ("slurm", "--set directives=--mem=2G"),
+        ("pbspro", "--set 'directives=-l mem=2gb' --set request=ppn"),
+        ("torque", "--set 'directives=-l mem=2gb'"),
+    ] {
+        let sandbox = Sandbox::new();
+        let options = format!("--scheduler {scheduler} {options} --set max_pilots=1 --memory 1G");
+        sandbox.on(scheduler, &fill(&options, 2, 20)).exits(0);
+        assert_eq!(peaks(&sandbox.read("log")), [2], "{scheduler}");
+    }
 }
 
 #[test]

@@ -269,4 +269,13 @@ mod starting_workers {
             Sandbox::new().on(profile, &script).exits(0);
         }
     }
+
+    #[test]
+    fn a_line_of_a_path_is_no_directive() {
+        for (profile, _) in FAMILIES {
+            let dir = r"$'a\n#$ -q x\n#PBS -q x\n#SBATCH -p x\nb'";
+            let run = format!("coaster run --scheduler {profile} --dir {dir} -- true");
+            Sandbox::new().on(profile, &run).exits(0);
+        }
+    }
 }

@@ -158,3 +158,17 @@ fn large_tasks_are_read_in_small_batches() {
     let ran = sandbox.sh("echo broken >>t.jsonl; ulimit -d 100000; coaster run -j1 t.jsonl");
     ran.exits(2).says("t.jsonl:401: ");
 }
+
+#[test]
+fn waiting_tasks_with_many_files_take_little_memory() {
+    let sandbox = Sandbox::new();
+    let inputs = Vec::from_iter((0..1000).map(|number| format!("{number:0100}")));
+    let task = json!({"command": "true", "inputs": inputs});
+    sandbox.write("t.jsonl", format!("{task}\n").repeat(1000));
+    // With no worker they all wait. Their names alone are 100 MB.
+    let script = "coaster run --scheduler manual t.jsonl 2>/dev/null &
+        await 'coaster status | grep \"no task can start\\|worker\"'
+        awk '/^RssAnon/ { print $2 }' /proc/$!/status; coaster cancel 2>/dev/null; wait";
+    let kilobytes: u32 = sandbox.ok(script).trim().parse().unwrap();
+    assert!(kilobytes < 60_000, "{kilobytes}");
+}

@@ -196,3 +196,55 @@ fn an_input_that_does_not_fit_one_node_goes_to_another() {
     assert_eq!(sandbox.column("site"), ["large"]);
     sandbox.sh(&format!("{run} --site small -- wc -c big")).exits(1).says("File too large");
 }
+
+/// Shell text that puts a site's wrapper before a command. `$real` is the mock's.
+fn wrap(command: &str, body: &str) -> String {
+    format!(
+        "mkdir -p wrappers; cat >wrappers/{command} <<'END'\n#!/bin/bash\n{body}\nEND
+        chmod +x wrappers/*; export real=$(type -p {command}) PATH=$PWD/wrappers:$PATH"
+    )
+}
+
+#[test]
+fn a_pilot_that_a_stale_list_lacks_is_not_left_in_the_queue() {
+    let stale = wrap("squeue", "echo 'JOBID|STATE|REASON|NAME'");
+    let script =
+        format!("{stale}; coaster run --scheduler slurm --set poll_interval=300ms -- true");
+    Sandbox::new().on("slurm --set delays.queue_wait=1h", &script).exits(3);
+}
+
+#[test]
+fn a_job_that_the_site_renames_is_not_submitted_twice() {
+    let sandbox = Sandbox::new();
+    let filter = wrap("sbatch", r#"exec $real --job-name=site-job "$@""#);
+    let cluster = "slurm --set faults.submit_fails_yet_exists=1 --set delays.queue_wait=4";
+    sandbox.on(cluster, &format!("{filter}; coaster run --scheduler slurm -- true")).exits(0);
+    assert_eq!(sandbox.calls("sbatch").len(), 1);
+}
+
+#[test]
+fn a_limit_of_pbs_is_fitted_or_named_whoever_it_is_set_for() {
+    let run = "coaster run --scheduler pbspro -- true";
+    for whom in ["g", "p"] {
+        let limit =
+            wrap("qstat", &format!(r#"set -o pipefail; $real "$@" | sed 's/\[u:/[{whom}:/'"#));
+        let cluster = "pbspro --set queue.workq.extra.max_run_ncpus=4";
+        Sandbox::new().on(cluster, &format!("{limit}; {run}")).exits(0).says("4 cores a node");
+    }
+    for (words, key) in [
+        ("would exceed user al limit on resource ncpus in queue workq", "`cores_per_node`"),
+        ("Maximum number of jobs for user al already in queue workq", "`account`"),
+    ] {
+        let refusal = wrap("qsub", &format!("echo qsub: {words} >&2; exit 39"));
+        Sandbox::new().on("pbspro", &format!("{refusal}; {run}")).exits(3).says(words).says(key);
+    }
+}
+
+#[test]
+fn pilots_are_fitted_to_the_queue_that_a_directive_names() {
+    for (scheduler, directive) in [("pbspro", "-q short"), ("sge", "-q short.q")] {
+        let run =
+            format!("coaster run --scheduler {scheduler} --set 'directives={directive}' -- true");
+        Sandbox::new().on(scheduler, &run).exits(0);
+    }
+}

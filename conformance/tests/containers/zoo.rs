@@ -147,6 +147,10 @@ const SGE: &[Case] = &[
             assert_eq!(site.memory_of(job), 12 * GIB);
         }
     }),
+    ("memory-by-directive", "h-vmem", |site| {
+        site.fills("--set 'directives=-l h_vmem=512M' --memory 2G", 4);
+    }),
+    ("here", "h-vmem", here_keeps_within_its_memory_and_time),
     ("gpus-per-slot", "gpus", |site| {
         let ran =
             site.run_on_gpus("--set gpus_per_node=2 --set cores_per_node=2 --set exclusive=true");
@@ -181,6 +185,17 @@ fn here_fills(site: &Site, shape: &str, at_once: &[i32]) {
     site.ok(&format!("sbatch --output=out --error=err {shape} job"));
     site.finish();
     assert_eq!(site.peaks_by_node(), at_once);
+    site.ok("while cluster-queue | grep -q .; do sleep 0.2; done");
+}
+
+fn here_keeps_within_its_memory_and_time(site: &Site) {
+    let here = format!("timeout {RUN_LIMIT} coaster run --scheduler here");
+    let run = format!("{here} --memory 2G --range 1-{TASKS} -- bash task 2");
+    site.write("job", &format!("{here} --time 1h -- true 2>late; {run}; echo $? >code"));
+    site.ok("qsub -cwd -S /bin/bash -o out -e err -pe smp 8 -l h_vmem=512M,h_rt=600 job");
+    site.finish();
+    assert_eq!(site.peaks_by_node(), [2]);
+    site.ok("grep 'task 1 would not end in the 9m' late");
     site.ok("while cluster-queue | grep -q .; do sleep 0.2; done");
 }
 

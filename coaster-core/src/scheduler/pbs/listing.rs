@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::{TOO_WIDE, TRY_REQUEST};
 use crate::engine::{JobRef, JobState, Listing, Poll};
 use crate::problem::Problem;
-use crate::scheduler::{Asking, Pending, Replies, Reply};
+use crate::scheduler::{Asking, Pending, Replies};
 
 /// Parts of the comments on a job that waits for ever, and the setting to change.
 const DEAD_ENDS: [(&str, &str); 5] = [
@@ -22,13 +22,14 @@ const DEAD_ENDS: [(&str, &str); 5] = [
 
 pub(super) fn poll(poll: &Poll, replies: &Replies) -> Asking<Vec<Listing>> {
     let mut command = vec!["qstat", "-f", "-t"];
-    command.extend(poll.jobs.iter().map(String::as_str).filter(|_| !poll.wants_names));
+    let asks_ids = !poll.wants_names && !poll.jobs.is_empty();
+    command.extend(poll.jobs.iter().map(String::as_str).filter(|_| asks_ids));
     let reply = replies.to(&command)?;
     let complaints = reply.stderr.to_lowercase();
     let is_about_an_id =
         |line: &&str| line.contains("unknown job id") || line.contains("job has finished");
     let (of_ids, others): (Vec<&str>, Vec<&str>) = complaints.lines().partition(is_about_an_id);
-    let others = Reply { stderr: others.join("\n"), ..Reply::default() };
+    let others = others.join("\n");
     let listings = listings(&reply.stdout, &poll.jobs);
     let is_answered = |job: &String| {
         listings.iter().any(|row| row.id.job == *job)
@@ -36,7 +37,9 @@ pub(super) fn poll(poll: &Poll, replies: &Replies) -> Asking<Vec<Listing>> {
     };
     let is_whole = !poll.jobs.is_empty() && poll.jobs.iter().all(is_answered);
     let has_answers = !listings.is_empty() || !of_ids.is_empty();
-    let is_doubtful = others.complains() || (others.stderr.contains("error") && !has_answers);
+    // Asked for ids, it accounts for each.
+    let is_evasive = others.contains("error") || (asks_ids && !others.trim().is_empty());
+    let is_doubtful = complains(&others) || (is_evasive && !has_answers);
     if reply.code.is_none()
         || (is_doubtful && !is_whole)
         || (!reply.succeeded() && of_ids.is_empty())
@@ -47,6 +50,13 @@ pub(super) fn poll(poll: &Poll, replies: &Replies) -> Asking<Vec<Listing>> {
     } else {
         Ok(listings)
     }
+}
+
+/// Whether a command that exited 0 has said, all the same, that it did not do its work.
+fn complains(said: &str) -> bool {
+    let words = "usage,unrecognized,invalid option,timed out,timeout,unable to,connect,denied,\
+                 failure,failed";
+    words.split(',').any(|word| said.contains(word))
 }
 
 /// `123`, `123[]` or `123[4]`, and then perhaps `.server`.

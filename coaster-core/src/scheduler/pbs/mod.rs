@@ -25,14 +25,14 @@ const NOT_FOR_YOU: &str = "set `account`, or choose another `queue`";
 const TOO_WIDE: &str =
     "lower `cores_per_node`, `gpus_per_node` or `max_nodes`, or try another `request`";
 
+const OVER_YOUR_LIMIT: &str = "lower `cores_per_node` or `max_nodes`, or change `queue`";
+
 const REFUSALS: &[(&str, RefusalKind, &str)] = &[
-    (
-        "per-user limit on resource",
-        Limit,
-        "lower `cores_per_node` or `max_nodes`, or change `queue`",
-    ),
+    ("per-user limit on resource", Limit, OVER_YOUR_LIMIT),
+    ("would exceed user", Limit, OVER_YOUR_LIMIT),
     ("per-user limit", Limit, NOT_FOR_YOU),
     ("in queue for user", Limit, NOT_FOR_YOU),
+    ("jobs for user", Limit, NOT_FOR_YOU),
     ("would exceed", Limit, ""),
     ("maximum number of jobs", Limit, ""),
     ("cannot connect", Outage, ""),
@@ -148,7 +148,8 @@ impl Scheduler for Pbs {
         if lacks_cores { queues::free_cores(site, replies) } else { Ok(None) }
     }
 
-    fn take_defaults(&self, _: &mut Site, surroundings: &Surroundings) -> Vec<String> {
+    fn take_defaults(&self, site: &mut Site, surroundings: &Surroundings) -> Vec<String> {
+        site.take_queue_from_directives();
         let names = surroundings.all().map(|(name, _)| name.to_string_lossy().into_owned());
         names.filter(|name| name == "PBS_DPREFIX").collect()
     }

@@ -11,7 +11,8 @@ const LONGEST_ROUTE: usize = 4;
 pub(super) fn list(site: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
     let server = blocks(replies.stdout(&["qstat", "-Bf"])?).pop().unwrap_or_default().1;
     let described = blocks(replies.stdout(&["qstat", "-Qf"])?);
-    let (nodes, user) = (nodes(replies)?, replies.user()?);
+    let (nodes, project) = (nodes(replies)?, site.directive("project", "P").unwrap_or_default());
+    let user = [replies.user()?, replies.optional(&["id", "-gn"])?.trim(), &project];
     let (mut queues, mut routes) = (Vec::new(), Vec::new());
     for (heading, queue) in &described {
         let Some(name) = heading.strip_prefix("Queue:").map(str::trim) else { continue };
@@ -50,7 +51,10 @@ pub(super) fn list(site: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
     Ok(queues)
 }
 
-fn limits(queue: &Attributes, server: &Attributes, user: &str) -> Limits {
+/// The names of a user, their group and their project.
+type User<'a> = [&'a str; 3];
+
+fn limits(queue: &Attributes, server: &Attributes, user: User) -> Limits {
     let get = |key: String| queue.get(&key).or(server.get(&key));
     // What a user may have at once is also the most for one job.
     let at_once = |resource: &str| {
@@ -84,10 +88,12 @@ fn limits(queue: &Attributes, server: &Attributes, user: &str) -> Limits {
 }
 
 /// The parts of a limit such as `[u:PBS_GENERIC=4],[u:bob=8],[o:PBS_ALL=64]` that bind the user.
-fn for_user<'a>(limit: &'a str, user: &str) -> Vec<&'a str> {
+fn for_user<'a>(limit: &'a str, user: User) -> Vec<&'a str> {
     let of = |whom: &str| Some(limit.split_once(&format!("[{whom}="))?.1.split_once(']')?.0);
-    let own = of(&format!("u:{user}")).or(of("u:PBS_GENERIC"));
-    own.into_iter().chain(of("o:PBS_ALL")).chain((!limit.contains('[')).then_some(limit)).collect()
+    let own = ["u", "g", "p"].into_iter().zip(user).filter_map(|(kind, name)| {
+        of(&format!("{kind}:{name}")).or(of(&format!("{kind}:PBS_GENERIC")))
+    });
+    own.chain(of("o:PBS_ALL")).chain((!limit.contains('[')).then_some(limit)).collect()
 }
 
 /// Some sites keep their nodes from users.

@@ -5,7 +5,8 @@ mod queues;
 
 use super::probe::Probe;
 use super::{
-    Argv, Asking, Dialect, Pending, Queue, Replies, Reply, Request, Scheduler, argv, elements,
+    Argv, Asking, Dialect, Pending, Queue, Replies, Reply, Request, Scheduler, Surroundings, argv,
+    elements,
 };
 use crate::engine::RefusalKind::{Limit, Outage, Permanent};
 use crate::engine::{JobRef, JobState, Listing, Poll};
@@ -146,6 +147,11 @@ impl Scheduler for Sge {
         if reason.is_empty() { queues::free_cores(site, replies) } else { Ok(None) }
     }
 
+    fn take_defaults(&self, site: &mut Site, _: &Surroundings) -> Vec<String> {
+        site.take_queue_from_directives();
+        Vec::new()
+    }
+
     fn queues(&self, site: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
         queues::list(site, replies)
     }
@@ -175,8 +181,8 @@ impl Scheduler for Sge {
 fn whole_document<'a>(replies: &'a Replies, command: &[&str]) -> Asking<&'a str> {
     let reply = replies.to(command)?;
     let has_rows = reply.stdout.contains("<job_list") || reply.stdout.contains("<Queue-List>");
-    if reply.succeeded() && reply.stdout.contains("</job_info>") && (has_rows || !reply.complains())
-    {
+    let is_unreached = ["commlib", "qmaster", "gdi"].iter().any(|it| reply.stderr.contains(it));
+    if reply.succeeded() && reply.stdout.contains("</job_info>") && (has_rows || !is_unreached) {
         Ok(&reply.stdout)
     } else {
         Err(Pending::Failed(reply.words()))

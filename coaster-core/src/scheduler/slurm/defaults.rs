@@ -20,36 +20,14 @@ const VARIABLES: [(&str, &str, &str); 13] = [
     ("SLURM_HINT", "hint", ""),
 ];
 
-/// The value that the site's `directives` give an option.
-pub(super) fn option(site: &Site, long: &str, letter: &str) -> Option<String> {
-    let lines = site.directives.iter().map(|line| line.trim().trim_start_matches("#SBATCH"));
-    let mut words = lines.filter_map(shlex::split).flatten();
-    let mut found = None;
-    while let Some(word) = words.next() {
-        let rest = match word.strip_prefix("--") {
-            Some(name) => {
-                let (name, value) = name.split_once('=').unwrap_or((name, ""));
-                (name == long || long.strip_suffix('s') == Some(name)).then_some(value)
-            }
-            None => word.strip_prefix(&format!("-{letter}")).filter(|_| !letter.is_empty()),
-        };
-        found = match rest {
-            Some("") => words.next(),
-            Some(value) => Some(value.to_owned()),
-            None => found,
-        };
-    }
-    found
-}
-
 pub(super) fn clusters(site: &Site) -> Vec<String> {
-    let list = option(site, "clusters", "M");
+    let list = site.directive("clusters", "M");
     list.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect()
 }
 
 pub(super) fn take(site: &mut Site, surroundings: &Surroundings) -> Vec<String> {
-    site.queue = option(site, "partition", "p").or(site.queue.take());
-    site.account = option(site, "account", "A").or(site.account.take());
+    site.queue = site.directive("partition", "p").or(site.queue.take());
+    site.account = site.directive("account", "A").or(site.account.take());
     let mut variables: Vec<_> = surroundings.all().filter(|(_, value)| !value.is_empty()).collect();
     variables.sort();
     let mut dropped = Vec::new();
@@ -75,9 +53,9 @@ fn is_given(site: &Site, long: &str, letter: &str) -> bool {
     let is_a_key = match long {
         "account" => site.account.is_some(),
         "partition" => site.queue.is_some(),
-        "mem-per-cpu" => site.memory_per_node.is_some() || option(site, "mem", "").is_some(),
+        "mem-per-cpu" => site.memory_per_node.is_some() || site.directive("mem", "").is_some(),
         _ => false,
     };
     let is_skipped = site.skip_directives.iter().any(|name| name.trim_start_matches('-') == long);
-    is_a_key || is_skipped || option(site, long, letter).is_some()
+    is_a_key || is_skipped || site.directive(long, letter).is_some()
 }

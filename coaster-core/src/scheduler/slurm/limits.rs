@@ -115,7 +115,7 @@ fn layers<'a>(
     });
     let association = associations.into_iter().min_by_key(|record| has(record, "Partition", ""));
     let field = |name| association.as_ref()?.get(name).copied().filter(|value| !value.is_empty());
-    let given = defaults::option(site, "qos", "q");
+    let given = site.directive("qos", "q");
     let only = field("QOS").filter(|list| !list.contains(','));
     let jobs_qos = given.as_deref().or(field("DefaultQOS")).or(only).unwrap_or("normal");
     let all = records(

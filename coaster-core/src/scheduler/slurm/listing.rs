@@ -58,9 +58,10 @@ pub(super) fn poll(site: &Site, poll: &Poll, replies: &Replies) -> Asking<Vec<Li
             |row: &Row| cluster.map_or(row.job.to_owned(), |name| format!("{};{name}", row.job));
         let is_ours = |row: &Row| poll.jobs.contains(&id(row));
         let is_a_list = !rows.is_empty() || reply.stdout.lines().any(|line| line.trim() == HEADER);
-        let is_silent =
-            reply.stdout.trim().is_empty() && !reply.stderr.to_lowercase().contains("error");
-        if !reply.succeeded() || (reply.complains() && !rows.iter().any(is_ours)) {
+        // A site's wrapper may leave the header out.
+        let is_silent = reply.stdout.trim().is_empty() && reply.stderr.trim().is_empty();
+        let is_partial = reply.stderr.contains("slurm_load_") && !rows.iter().any(is_ours);
+        if !reply.succeeded() || is_partial {
             return Err(Pending::Failed(reply.words()));
         } else if !is_a_list && !is_silent {
             return Err(reply.unreadable());

@@ -288,10 +288,17 @@ fn a_poll_that_complains_has_failed_whatever_its_exit_code() {
     for (scheduler, stdout, stderr) in [
         ("slurm", "", "slurm_load_jobs error: Socket timed out on send/recv operation"),
         ("pbspro", "", "Connection refused\nqstat: cannot connect to server head (errno=15010)"),
+        ("slurm", "", "squeue: please do not poll more than once a minute"),
+        ("torque", "", "qstat: server busy, try again later"),
         ("sge", "", ""),
         ("sge", "<job_info><job_list>", ""),
     ] {
         assert!(poll(scheduler, &["1"], |_| reply(0, stdout, stderr)).is_err(), "{scheduler}");
     }
-    assert_eq!(poll("slurm", &["1"], |_| reply(0, "", "Maintenance on Monday")), Ok(Vec::new()));
+    for (scheduler, empty) in
+        [("slurm", "JOBID|STATE|REASON|NAME\n"), ("sge", "<job_info></job_info>")]
+    {
+        let noisy = |_: &str| reply(0, empty, "error: failed to load plugin x.so");
+        assert_eq!(poll(scheduler, &["1"], noisy), Ok(Vec::new()));
+    }
 }
