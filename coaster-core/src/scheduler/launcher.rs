@@ -40,9 +40,10 @@ elif field stime || field start_time; then
     started=$(date -d "$value" +%s) && field Resource_List.walltime && left "$value" "$started"
 else left "$PBS_WALLTIME" "$(stat -c %Y "$PBS_NODEFILE")"; fi"#
         ),
-        // The job's configuration was written as it started.
-        SchedulerKind::Sge => r#"job=$SGE_JOB_SPOOL_DIR/config
-[ ! -r "$job" ] || left "$(sed -n 's/^h_rt=//p' "$job")" "$(stat -c %Y "$job")""#
+        // The job's configuration was written as it started, but only the master knows its limit.
+        SchedulerKind::Sge => r#"started=$(stat -c %Y "$SGE_JOB_SPOOL_DIR/config" 2>/dev/null)
+value=$(timeout 20 qstat -j "$JOB_ID" 2>/dev/null | sed -n 's/^hard.resource_list.*[ ,]h_rt=\([0-9:]*\).*/\1/p')
+left "${value:-$(timeout 20 qconf -sq "$QUEUE" 2>/dev/null | sed -n 's/^h_rt *//p')}" "$started""#
             .to_owned(),
         _ => String::new(),
     };
@@ -114,11 +115,12 @@ done"#
         ),
         // We ask for a rank on each core, and Torque always lists cores.
         SchedulerKind::PbsPro | SchedulerKind::Torque | SchedulerKind::Pbs => by_ranks,
-        // The job's configuration has the bytes for all slots of its first node.
+        // `h_vmem` for all slots of the first node is the limit that the job's processes have there.
         SchedulerKind::Sge if !is_as_we_ask => &format!(
             r#"{by_slots}
-value=$(sed -n 's/^h_vmem=\([0-9]*\)$/\1/p' "$SGE_JOB_SPOOL_DIR/config" 2>/dev/null)
-for host in "${{hosts[@]}}"; do memories[$host]=$((value / ${{cores[${{hosts[0]}}]}} * ${{cores[$host]}} >> 20)); done"#
+if grep -qs '^h_vmem=[0-9]' "$SGE_JOB_SPOOL_DIR/config" && value=$(ulimit -Hv) && [ "$value" != unlimited ]; then
+    for host in "${{hosts[@]}}"; do memories[$host]=$((value * ${{cores[$host]}} / ${{cores[${{hosts[0]}}]}} >> 10)); done
+fi"#
         ),
         SchedulerKind::Sge => by_slots,
         _ => {

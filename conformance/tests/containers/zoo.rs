@@ -150,7 +150,8 @@ const SGE: &[Case] = &[
     ("memory-by-directive", "h-vmem", |site| {
         site.fills("--set 'directives=-l h_vmem=512M' --memory 2G", 4);
     }),
-    ("here", "h-vmem", here_keeps_within_its_memory_and_time),
+    ("here-memory", "h-vmem", here_keeps_within_its_memory),
+    ("here-time", "submit-nodes", here_starts_no_task_that_would_not_end),
     ("gpus-per-slot", "gpus", |site| {
         let ran =
             site.run_on_gpus("--set gpus_per_node=2 --set cores_per_node=2 --set exclusive=true");
@@ -188,14 +189,26 @@ fn here_fills(site: &Site, shape: &str, at_once: &[i32]) {
     site.ok("while cluster-queue | grep -q .; do sleep 0.2; done");
 }
 
-fn here_keeps_within_its_memory_and_time(site: &Site) {
-    let here = format!("timeout {RUN_LIMIT} coaster run --scheduler here");
-    let run = format!("{here} --memory 2G --range 1-{TASKS} -- bash task 2");
-    site.write("job", &format!("{here} --time 1h -- true 2>late; {run}; echo $? >code"));
-    site.ok("qsub -cwd -S /bin/bash -o out -e err -pe smp 8 -l h_vmem=512M,h_rt=600 job");
+fn here_keeps_within_its_memory(site: &Site) {
+    let run = format!("coaster run --scheduler here --memory 2G --range 1-{TASKS} -- bash task 2");
+    site.write("job", &format!("timeout {RUN_LIMIT} {run}; echo $? >code"));
+    site.ok("qsub -cwd -S /bin/bash -o out -e err -pe smp 8 -l h_vmem=512M job");
     site.finish();
     assert_eq!(site.peaks_by_node(), [2]);
-    site.ok("grep 'task 1 would not end in the 9m' late");
+    site.ok("while cluster-queue | grep -q .; do sleep 0.2; done");
+}
+
+fn here_starts_no_task_that_would_not_end(site: &Site) {
+    site.write(
+        "job",
+        &format!("timeout {RUN_LIMIT} coaster run --scheduler here --time 1h -- true"),
+    );
+    for (request, left) in [("-q all.q -l h_rt=1200", "19m"), ("-q short.q", "9m")] {
+        let said = site.ok(&format!(
+            "qsub -sync y -cwd -S /bin/bash -o out -e err {request} job >/dev/null; cat err; rm err"
+        ));
+        assert!(said.contains(&format!("task 1 would not end in the {left}")), "{said}");
+    }
     site.ok("while cluster-queue | grep -q .; do sleep 0.2; done");
 }
 
