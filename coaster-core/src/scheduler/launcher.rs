@@ -43,7 +43,8 @@ else left "$PBS_WALLTIME" "$(stat -c %Y "$PBS_NODEFILE")"; fi"#
         // The job's configuration was written as it started, but only the master knows its limit.
         SchedulerKind::Sge => r#"started=$(stat -c %Y "$SGE_JOB_SPOOL_DIR/config" 2>/dev/null)
 value=$(timeout 20 qstat -j "$JOB_ID" 2>/dev/null | sed -n 's/^hard.resource_list.*[ ,]h_rt=\([0-9:]*\).*/\1/p')
-left "${value:-$(timeout 20 qconf -sq "$QUEUE" 2>/dev/null | sed -n 's/^h_rt *//p')}" "$started""#
+[ "$value" ] || value=$(timeout 20 qstat -F h_rt -q "$QUEUE@$HOSTNAME" 2>/dev/null | sed -n 's/.*:h_rt=//p')
+left "$value" "$started""#
             .to_owned(),
         _ => String::new(),
     };
