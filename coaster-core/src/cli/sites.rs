@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Exit, SiteArgs, print};
 use crate::problem::{Problem, Result};
-use crate::scheduler::Queue;
-use crate::scheduler::Surroundings;
+use crate::scheduler::{Queue, Surroundings};
 use crate::service::{Survey, installed_scheduler, is_on_path, survey};
 use crate::site::{self, Limits, SchedulerKind, Settings, Site};
 use crate::text::{count, printable};

@@ -27,6 +27,10 @@ pub(crate) const SSH_OVERRIDES: [&str; 8] = [
 const PBS_JOB: &str = r#"job=$(timeout 20 qstat -f "$PBS_JOBID" 2>/dev/null); job=${job//$'\n\t'/}
 field() { value=; [[ $job == *"    $1 = "* ]] && value=${job#*"    $1 = "} && value=${value%%$'\n'*}; }"#;
 
+/// Defines `mebibytes COUNT UNIT`, which puts an amount of PBS's, as in `4 g`, into `value`.
+const MEBIBYTES: &str =
+    r"mebibytes() { value=kmgt; value=${value%$2*}; value=$(($1 << 10 * ${#value} >> 10)); }";
+
 /// Shell text that reads when the current job ends into `end`, in Unix seconds, or else zero.
 pub(super) fn read_job(kind: SchedulerKind) -> String {
     let read = match kind {
@@ -81,6 +85,7 @@ for host in $(scontrol show hostnames); do grant "$host" "${counts[${#hosts[@]}]
         // `(node1:ncpus=8:mem=1048576kb)+(node2:ncpus=2)`.
         SchedulerKind::PbsPro if !is_as_we_ask => &format!(
             r#"{PBS_JOB}
+{MEBIBYTES}
 declare -A names
 while read -r host _; do names[${{host%%.*}}]=$host; done <"$PBS_NODEFILE"
 field exec_vnode; IFS=')' read -ra chunks <<<"$value"
@@ -92,8 +97,8 @@ if field exec_host; then
         [[ ${{counts[i]}} != *\** ]] || count=${{counts[i]##*\*}}
         ((count == 0)) || grant "$host" "$count"
         while [[ $chunk =~ :mem=([0-9]+)([kmgt])b(.*) ]]; do
-            chunk=${{BASH_REMATCH[3]}} value=kmgt; value=${{value%${{BASH_REMATCH[2]}}*}}
-            memories[$host]=$((${{memories[$host]:-0}} + (BASH_REMATCH[1] << 10 * ${{#value}} >> 10)))
+            chunk=${{BASH_REMATCH[3]}}; mebibytes "${{BASH_REMATCH[@]:1:2}}"
+            memories[$host]=$((${{memories[$host]:-0}} + value))
         done
     done
 else
@@ -104,14 +109,12 @@ fi"#
         // `mem` is for the whole job, and `pmem` for each core.
         SchedulerKind::Torque | SchedulerKind::Pbs if !is_as_we_ask => &format!(
             r#"{PBS_JOB}
+{MEBIBYTES}
 {by_ranks}
-mebibytes() {{
-    field "Resource_List.$1" && [[ $value =~ ^([0-9]+)([kmgt])b ]] || return
-    value=kmgt; value=${{value%${{BASH_REMATCH[2]}}*}}; value=$((BASH_REMATCH[1] << 10 * ${{#value}} >> 10))
-}}
+amount() {{ field "Resource_List.$1" && [[ $value =~ ^([0-9]+)([kmgt])b ]] && mebibytes "${{BASH_REMATCH[@]:1:2}}"; }}
 for host in "${{hosts[@]}}"; do
-    if mebibytes mem; then memories[$host]=$((value * ${{cores[$host]}} / total))
-    elif mebibytes pmem; then memories[$host]=$((value * ${{cores[$host]}})); fi
+    if amount mem; then memories[$host]=$((value * ${{cores[$host]}} / total))
+    elif amount pmem; then memories[$host]=$((value * ${{cores[$host]}})); fi
 done"#
         ),
         // We ask for a rank on each core, and Torque always lists cores.

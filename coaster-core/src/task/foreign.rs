@@ -3,7 +3,7 @@
 use bstr::ByteSlice;
 use coaster_worker::protocol::Variables;
 
-use super::shells::is_one_of;
+use super::shells::{is_name, is_one_of};
 use super::warnings::{Doubt, Warnings};
 use crate::problem::{At, Problem, Result};
 use crate::text::quote;
@@ -148,7 +148,6 @@ pub(super) fn check_variables(
     if !text.contains(&b'$') {
         return Ok(());
     }
-    let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
     let mut seen = Vec::new();
     let mut end = 0;
     for name in text.split(|byte| !is_name(byte)) {

@@ -11,6 +11,11 @@ pub(super) fn is_one_of(word: &[u8], list: &str) -> bool {
     list.split(' ').any(|entry| entry.as_bytes() == word)
 }
 
+/// Whether a variable's name may hold this byte.
+pub(super) fn is_name(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || *byte == b'_'
+}
+
 pub(super) fn is_shell(word: &[u8]) -> bool {
     let name = base_name(word.trim_with(|end| "'\"".contains(end)));
     is_one_of(name, "bash sh dash ash ksh mksh zsh $SHELL ${SHELL} $BASH ${BASH}")

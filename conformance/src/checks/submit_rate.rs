@@ -40,11 +40,11 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let (ours, best) =
         (pilots as f64 / seconds.max(1e-3), direct.rates.into_iter().flatten().fold(0.0, f64::max));
     let is_slow = seconds > 2.0 && ours < best / 3.0;
-    let stage = match subject.site.max_submit_rate {
-        _ if !is_slow || calls == 1 => "the submit command",
-        Some(_) => "max_submit_rate",
-        None if !subject.site.arrays => "arrays = false",
-        None => "the submit command",
+    let is_held_back = holds_back(subject, pool);
+    let stage = match (is_slow && is_held_back, subject.site.max_submit_rate) {
+        (false, _) => "the submit command",
+        (true, Some(_)) => "max_submit_rate",
+        (true, None) => "arrays = false",
     };
     let ways = ["singly", "concurrently", "as an array"].into_iter().zip(direct.rates);
     let ways = ways.map(|(way, rate)| {
@@ -59,7 +59,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     )
     .because([format!("Coaster: {pilots} pilots in {calls} calls and {seconds:.2} s")])
     .because(ways);
-    Ok(match (is_slow, holds_back(subject, pool)) {
+    Ok(match (is_slow, is_held_back) {
         (true, true) => cure(subject, finding, direct.rates[2].is_some()),
         (true, false) => {
             finding.warn("the scheduler was slower for Coaster than for the sample; try again")

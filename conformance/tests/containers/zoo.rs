@@ -186,7 +186,7 @@ fn here_fills(site: &Site, shape: &str, at_once: &[i32]) {
     site.ok(&format!("sbatch --output=out --error=err {shape} job"));
     site.finish();
     assert_eq!(site.peaks_by_node(), at_once);
-    site.ok("while cluster-queue | grep -q .; do sleep 0.2; done");
+    site.await_empty_queue();
 }
 
 fn here_keeps_within_its_memory(site: &Site) {
@@ -195,7 +195,7 @@ fn here_keeps_within_its_memory(site: &Site) {
     site.ok("qsub -cwd -S /bin/bash -o out -e err -pe smp 8 -l h_vmem=512M job");
     site.finish();
     assert_eq!(site.peaks_by_node(), [2]);
-    site.ok("while cluster-queue | grep -q .; do sleep 0.2; done");
+    site.await_empty_queue();
 }
 
 fn here_starts_no_task_that_would_not_end(site: &Site) {
@@ -209,7 +209,7 @@ fn here_starts_no_task_that_would_not_end(site: &Site) {
         ));
         assert!(said.contains(&format!("task 1 would not end in the {left}")), "{said}");
     }
-    site.ok("while cluster-queue | grep -q .; do sleep 0.2; done");
+    site.await_empty_queue();
 }
 
 fn a_pilot_outlives_one_of_its_nodes(site: &Site) {
@@ -363,6 +363,10 @@ impl Site<'_> {
         let greetings =
             self.ok("until [ -s code ]; do sleep 0.2; done; cat out; cat err >&2; exit $(<code)");
         assert_hellos(&greetings, TASKS);
+    }
+
+    fn await_empty_queue(&self) {
+        self.ok("while cluster-queue | grep -q .; do sleep 0.2; done");
     }
 
     fn run_on_gpus(&self, options: &str) -> Output {

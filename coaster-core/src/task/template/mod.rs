@@ -7,7 +7,6 @@ mod script;
 #[cfg(test)]
 mod tests;
 
-use crate::text::{single_quoted, typable};
 use bstr::{BString, ByteSlice};
 use coaster_worker::protocol::{Command, Files};
 use placeholder::{Part, Placeholder, Values};
@@ -17,6 +16,7 @@ use super::NewTask;
 use super::shells::{inline_script, start_of_code};
 use super::warnings::Warnings;
 use crate::problem::{Problem, Result};
+use crate::text::{single_quoted, typable};
 
 pub(super) struct Template {
     command: Form,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bstr::ByteSlice;
 
 use super::scan::Hole;
-use crate::task::shells::{inline_script, is_one_of, is_shell, start_of_code};
+use crate::task::shells::{inline_script, is_name, is_one_of, is_shell, start_of_code};
 
 /// A later one takes the place of an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -124,7 +124,6 @@ pub(super) fn is_command(script: &[u8], hole: &Range<usize>) -> bool {
 /// Whether anything in the text could evaluate a value, which may reach it through a variable.
 /// This looks at words alone, so that it holds where the text is misread.
 pub(super) fn may_evaluate(text: &[u8]) -> bool {
-    let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
     let has_word = |list| text.split(|byte| !is_name(byte)).any(|word| is_one_of(word, list));
     let has = |marks: &str| marks.split(' ').any(|mark| text.contains_str(mark));
     let has_offset_or_subscript = text.split_str("${").skip(1).any(|rest| {

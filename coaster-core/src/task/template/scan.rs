@@ -7,7 +7,7 @@ use bstr::{BString, ByteSlice};
 
 use super::placeholder::Placeholder;
 use super::roles::{self, Role, Word};
-use crate::task::shells::{is_one_of, is_script_name, reads_script, starts_script};
+use crate::task::shells::{is_name, is_one_of, is_script_name, reads_script, starts_script};
 
 const MAX_DEPTH: usize = 64;
 
@@ -226,7 +226,7 @@ impl<'a> Scanner<'a> {
         let start = self.at;
         while let Some(byte) = self.peek() {
             let is_special = self.at == start && b"@*?-$".contains(&byte);
-            if byte.is_ascii_alphanumeric() || byte == b'_' || is_special {
+            if is_name(&byte) || is_special {
                 self.skip(1);
             } else if !self.hole(Quoting::Unknown) {
                 break;

@@ -9,6 +9,7 @@ use super::placeholder::{Placeholder, Values};
 use super::roles::{self, Role};
 use super::scan::{HereDocument, Hole, Quoting, scan};
 use crate::problem::{Problem, Result};
+use crate::task::shells::is_name;
 use crate::task::warnings::{Doubt, Warnings};
 use crate::text::{brief, single_quoted, typable};
 
@@ -233,10 +234,6 @@ pub(super) fn beware_of_code(item: &[u8], warnings: &Warnings) {
                 .remedy("if it is meant as text, give it to a script as an argument, or on stdin")
         });
     }
-}
-
-fn is_name(byte: &u8) -> bool {
-    byte.is_ascii_alphanumeric() || *byte == b'_'
 }
 
 /// No quotes change what these bytes mean.
