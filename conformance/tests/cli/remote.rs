@@ -52,6 +52,15 @@ fn one_login_copies_the_program_once_and_leaves_nothing_else() {
 }
 
 #[test]
+fn a_run_ends_only_after_its_relay_has_cleared_up() {
+    // So many files take a while to remove, as a few do on a shared file system.
+    let script = "mkdir tmp; echo 'export TMPDIR=~/tmp' >>.bash_profile
+        coaster run -- 'for folder in .coaster/*/ ~/tmp/*/; do (cd $folder && seq 5000 | xargs touch) || exit; done' &&
+        find far*/.coaster tmp -mindepth 1 -maxdepth 1";
+    assert_eq!(installed("").on("slurm", script).exits(0).stdout, "");
+}
+
+#[test]
 fn a_shared_input_crosses_the_link_once_and_reaches_each_node_once() {
     let sandbox = installed("");
     let script = "head -c 100M /dev/urandom >big; chmod a-w big

@@ -58,6 +58,8 @@ fn tell(to_core: &ToCore, message: Outgoing<FromRelay>) {
 
 pub async fn serve(path: &Path) -> Result<()> {
     let _ = rustix::process::setsid();
+    // Dropped last, since the core takes the link's end to mean that all is cleared away.
+    let mut core = None;
     let (dir, to_core) = (RunDir::at(path)?, ToCore::default());
     let site = read_site(&dir)?;
     let scratch = private_tempdir().at("cannot make a cache")?;
@@ -90,14 +92,14 @@ pub async fn serve(path: &Path) -> Result<()> {
     };
     let notice = superseded.clone();
     ownership.listen(reception, move |_| notice.notify_one());
-    let mut core = None;
     let keeps_logs = loop {
         let attend = async {
-            if let Some(link) = core.take()
+            if let Some(link) = &mut core
                 && let Ok(keeps_logs) = relay.attend(link).await
             {
                 return keeps_logs;
             }
+            core = None;
             relay.to_core.take();
             sleep(relay.agent.site().orphan_timeout.0).await;
             relay.cancel_all().await;
@@ -121,7 +123,7 @@ pub async fn serve(path: &Path) -> Result<()> {
 
 impl Relay {
     /// Serves one core until it dismisses us, and returns whether to keep the logs.
-    async fn attend(self: &Rc<Self>, Link { mut reader, mut writer }: Link) -> Result<bool> {
+    async fn attend(self: &Rc<Self>, Link { reader, writer }: &mut Link) -> Result<bool> {
         let (sender, mut queue) = mpsc::unbounded_channel();
         self.to_core.replace(Some(sender));
         // What they sent since the last link broke is lost. They dial again, and say where they stand.
@@ -139,7 +141,7 @@ impl Relay {
         };
         tokio::select! {
             dismissed = listen => dismissed,
-            broken = pump(&mut queue, &mut writer) => Err(broken.err().unwrap_or(std::io::ErrorKind::BrokenPipe.into()).into()),
+            broken = pump(&mut queue, writer) => Err(broken.err().unwrap_or(std::io::ErrorKind::BrokenPipe.into()).into()),
         }
     }
 
