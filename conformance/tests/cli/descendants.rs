@@ -92,12 +92,14 @@ fn a_shells_codes_for_signals_are_explained() {
 
 #[test]
 fn tasks_end_when_both_of_a_workers_processes_are_killed() {
-    let script = r#"coaster run --scheduler manual -- 'sleep 300 & echo $PPID $$ $! >pids; wait' 2>/dev/null & core=$!
-        await 'coaster status'; coaster worker --access coaster-runs/001/access & guardian=$!
-        await '[ -s pids ]'; read worker task child <pids
+    // Once the second task runs, the worker has finished starting the first.
+    let tasks = "sleep 300 & echo $PPID $$ $! >pids; wait\ntouch second";
+    let script = r#"coaster run --scheduler manual tasks 2>/dev/null & core=$!
+        await 'coaster status'; coaster worker --cores 2 --access coaster-runs/001/access & guardian=$!
+        await '[ -s pids ] && [ -e second ]'; read worker task child <pids
         kill -STOP $worker $guardian; kill -9 $guardian $worker
         timeout 20 bash -c "await 'gone $task && gone $child'"; code=$?; kill -9 $core $child; exit $code"#;
-    Sandbox::new().ok(script);
+    Sandbox::new().write("tasks", tasks).ok(script);
 }
 
 #[test]
