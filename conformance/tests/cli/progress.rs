@@ -132,9 +132,11 @@ fn a_job_with_the_users_name_is_not_submitted_twice() {
 fn a_slurm_pilot_outlives_one_of_its_nodes() {
     let sandbox = Sandbox::new();
     let script = r#"coaster run --scheduler slurm --set max_nodes=2 --set max_pilots=1 --cores 8 --range 1-2 -- \
-            'echo $LRM_MOCK_NODE >>log; until [ -e go ]; do sleep 0.02; done # {}' &
-        await '[ $(wc -l <log) = 2 ]'; lrm-mock lose-node node2; squeue -h -o %T; touch go; wait $!"#;
-    assert_eq!(sandbox.on("slurm", script).exits(0).stdout, "RUNNING\n");
+            'echo $$ >$LRM_MOCK_NODE; until [ -e go ]; do sleep 0.02; done # {}' &
+        await '[ -s node1 ] && [ -s node2 ]'; lrm-mock lose-node node2; await "gone $(cat node2)"
+        squeue -h -o %T; touch go; wait $!"#;
+    let ran = sandbox.on("slurm", script).exits(0).says("lost the worker on node2, with 1 running");
+    assert_eq!(ran.stdout, "RUNNING\n");
     assert_eq!(sandbox.column("pilot"), [1, 1]);
 }
 

@@ -88,12 +88,20 @@ pub(super) fn run(server: UnixStream) -> io::Result<()> {
 fn kill_descendants() {
     loop {
         let tree = Tree::read();
-        send(&tree.below(tree.children(sys::getpid()).into()), Signal::KILL);
+        kill_at_once(tree.below(tree.children(sys::getpid()).into()));
         if matches!(sys::wait(WaitOptions::empty()), Err(rustix::io::Errno::CHILD)) {
             return;
         }
         while let Ok(Some(_)) = sys::wait(WaitOptions::NOHANG) {}
     }
+}
+
+/// As when a node fails, no process lives to see another die. `members` has parents first.
+fn kill_at_once(mut members: Vec<Member>) {
+    send(&members, Signal::STOP);
+    // Children first, since the kernel wakes a stopped group that is orphaned.
+    members.reverse();
+    send(&members, Signal::KILL);
 }
 
 /// Errors are ignored: any of the processes may have just ended.
@@ -124,8 +132,12 @@ impl Agent {
                 Err(failure) => self.report(id, Err(failure)),
             },
             Order::Signal(target, signal) => {
-                if let Some(signal) = Signal::from_named_raw(signal) {
-                    send(&self.members(&target, signal), signal);
+                let Some(signal) = Signal::from_named_raw(signal) else { return };
+                let members = self.members(&target, signal);
+                if signal == Signal::KILL && matches!(target, Target::Tree(_)) {
+                    kill_at_once(members);
+                } else {
+                    send(&members, signal);
                 }
             }
             Order::Sweep(mark) => {
