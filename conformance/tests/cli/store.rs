@@ -136,9 +136,10 @@ fn many_cut_outputs_can_wait_for_their_turn() {
 
 #[test]
 fn on_a_disk_with_no_byte_left_errors_name_the_place_and_status_keeps_the_reason() {
+    // `results` waits for the pending commit, so that the output is the first write to fail.
     let script = "mkdir disk; mount -t tmpfs -o size=1m none disk
         coaster run -j1 --dir disk/big --range 1-999999 -- echo 2>&1 | grep -c 'disk/big.*full'
-        coaster run -j1 --dir disk/r -- 'mkdir once && cat /dev/zero >disk/filler; seq 9999' 2>disk/said; echo $?
+        coaster run -j1 --dir disk/r -- 'mkdir once && coaster results disk/r >once/rows && cat /dev/zero >disk/filler; seq 9999' 2>disk/said; echo $?
         coaster status disk/r; rm disk/filler; coaster resume disk/r | wc -l";
     let sandbox = Sandbox::new();
     let shown = sandbox.write("t", script).ok("unshare -rm bash t");
