@@ -86,9 +86,20 @@ fn replay() {
 #[ignore = "a soak: ci/soak runs it"]
 fn soak_many_seeds() {
     let count = std::env::var("SEEDS").map_or(10_000, |count| count.parse().unwrap());
-    let broken = (0..count).filter_map(|seed| simulate(&Scenario::random(seed)).err());
-    let broken: Vec<String> = broken.map(|violation| violation.to_string()).collect();
+    let (mut digest, mut broken) = (blake3::Hasher::new(), Vec::new());
+    for seed in 0..count {
+        match simulate(&Scenario::random(seed)) {
+            Ok(outcome) => drop(digest.update(format!("{outcome:?}").as_bytes())),
+            Err(violation) => broken.push(violation.to_string()),
+        }
+    }
     assert!(broken.is_empty(), "{} seeds fail:\n{}", broken.len(), broken.join("\n"));
+    let digest = digest.finalize().to_hex();
+    println!("{count} {digest}");
+    let mut pinned = include_str!("digests.txt").lines().filter_map(|line| line.split_once(' '));
+    if let Some((_, pinned)) = pinned.find(|(seeds, _)| seeds.parse() == Ok(count)) {
+        assert_eq!(&*digest, pinned, "outcomes have changed; if that is meant, update digests.txt");
+    }
 }
 
 #[test]
