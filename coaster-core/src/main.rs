@@ -1,5 +1,5 @@
 //! The `coaster` program.
 
 fn main() -> std::process::ExitCode {
-    coaster_core::cli::main(std::env::args_os())
+    coaster_core::commands::main(std::env::args_os())
 }

@@ -8,19 +8,21 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
+use coaster_protocol::access::at;
+use coaster_protocol::{
+    Assignment, AttemptId, Command, Exit, KILL_GRACE, Outcome, Stream, Trouble,
+};
 use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Signal;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::access::at;
 use crate::capture::Capture;
 use crate::environment::{Base, Environment, Seat};
 use crate::family::{Families, Family};
 use crate::options::unix_time;
 use crate::outbox::Outbox;
-use crate::protocol::{Assignment, AttemptId, Command, Exit, KILL_GRACE, Outcome, Stream, Trouble};
 use crate::{command, tree, until};
 
 /// A scheduler signals a whole job at once, and a task may die before the worker hears of it.

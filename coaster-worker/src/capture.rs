@@ -4,12 +4,12 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
+use coaster_protocol::{AttemptId, Chunk, Report, Stream};
 use rustix::fs::OFlags;
 use tokio::net::unix::pipe::Receiver;
 use tokio::time::{Instant, sleep};
 
 use crate::outbox::Outbox;
-use crate::protocol::{AttemptId, Chunk, Report, Stream};
 use crate::until;
 
 const CHUNK_SIZE: usize = 64 << 10;

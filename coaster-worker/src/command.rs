@@ -8,11 +8,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 
 use bstr::ByteSlice;
+use coaster_protocol::Command;
 use rustix::fs::{Access, Mode, OFlags, access, open};
 use rustix::process::Pid;
 
 use crate::environment::Environment;
-use crate::protocol::Command;
 use crate::sys;
 
 /// Bash's keywords and builtins, some of which have a namesake on disk that behaves otherwise.

@@ -5,11 +5,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bstr::BString;
+use coaster_protocol::Program;
+use coaster_protocol::files::{Result, as_path};
 use tokio::time::{Instant, sleep};
 use walkdir::WalkDir;
-
-use crate::files::{Result, as_path};
-use crate::protocol::Program;
 
 /// A new file can be this slow to show on another NFS client.
 pub(crate) const LATENESS: Duration = Duration::from_secs(10);

@@ -6,15 +6,19 @@
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{
+    Read, Seek, {self},
+};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use coaster_protocol::Exit;
 use rustc_hash::FxHashMap;
-use rustix::process::{self, Pid, Resource, Rlimit, Signal};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, {self},
+};
 use tokio::sync::Notify;
 
-use crate::protocol::Exit;
 use crate::{sys, tree};
 
 pub(crate) struct Family {

@@ -4,11 +4,13 @@
 use std::io;
 use std::process::ExitCode;
 
+use coaster_protocol::Exit;
 use futures_util::future::select_all;
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{
+    Pid, Signal, WaitOptions, {self},
+};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::protocol::Exit;
 use crate::{sys, tree};
 
 /// The signals by which schedulers and people announce a pilot's end.

@@ -1,23 +1,18 @@
-//! Runs Coaster's tasks on one node, and defines the link to the core.
+//! Runs Coaster's tasks on one node.
 //!
 //! Every item is internal to the Coaster workspace: neither this API nor the wire protocol is
 //! stable between releases.
 
-pub mod access;
 mod attempt;
 mod capture;
 mod command;
 mod declared;
-pub mod dial;
-pub mod environment;
+mod environment;
 mod family;
-pub mod files;
 mod guardian;
 mod lifeline;
-pub mod link;
 mod options;
 mod outbox;
-pub mod protocol;
 mod queue;
 mod runner;
 mod session;
@@ -65,7 +60,7 @@ pub fn run(options: Options) -> ExitCode {
 
 /// Writes to the pilot's log, whose disk may be full.
 fn log(message: impl std::fmt::Display) {
-    let line = format!("coaster worker on {}: {message}\n", access::host_name());
+    let line = format!("coaster worker on {}: {message}\n", coaster_protocol::access::host_name());
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::access::host_name;
+use coaster_protocol::Grant;
+use coaster_protocol::access::host_name;
+
 use crate::environment::Gpus;
-use crate::protocol::Grant;
 use crate::sys;
 
 /// Run tasks on this node for a Coaster run. Pilot jobs start this for you.

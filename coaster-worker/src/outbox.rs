@@ -7,11 +7,10 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use coaster_protocol::link::encode;
+use coaster_protocol::{AttemptId, FromWorker, Report};
 use tempfile::TempDir;
 use tokio::sync::Notify;
-
-use crate::link::encode;
-use crate::protocol::{AttemptId, FromWorker, Report};
 
 const MEMORY_LIMIT: usize = 4 << 20;
 const SPOOL_LIMIT: u64 = 256 << 20;
@@ -192,9 +191,10 @@ impl Outbox {
 
 #[cfg(test)]
 mod tests {
+    use coaster_protocol::link::Reader;
+    use coaster_protocol::{Chunk, Outcome, Stream, TaskId};
+
     use super::*;
-    use crate::link::Reader;
-    use crate::protocol::{Chunk, Outcome, Stream, TaskId};
 
     const ATTEMPT: AttemptId = AttemptId { task: TaskId(1), number: 1 };
 

@@ -4,14 +4,14 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use coaster_protocol::files::{Entry, Result, total_size};
+use coaster_protocol::{Assignment, AttemptId, Size, TaskId};
 use futures_util::FutureExt;
 use tempfile::TempDir;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::environment::Base;
-use crate::files::{Entry, Result, total_size};
-use crate::protocol::{Assignment, AttemptId, Size, TaskId};
 use crate::staging::Staging;
 
 pub(crate) struct Waiting {

@@ -9,27 +9,36 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use coaster_protocol::files::{
+    Entry, as_path, total_size, {self},
+};
+use coaster_protocol::transfer::Fetcher;
+use coaster_protocol::{
+    Assignment, AttemptId, Context, FromWorker, Outcome, Report, SiteEnv, Size, TaskId, Trouble,
+};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rustc_hash::FxHashMap;
-use rustix::process::{self, Resource};
+use rustix::process::{
+    Resource, {self},
+};
 use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use crate::attempt::{self, Process};
+use crate::attempt::{
+    Process, {self},
+};
 use crate::command::is_shortage;
-use crate::declared::{self, LATENESS, Versions};
+use crate::declared::{
+    LATENESS, Versions, {self},
+};
 use crate::environment::{Base, Gpus, Node, Seat};
 use crate::family::Families;
-use crate::files::{self, Entry, Fetcher, as_path, total_size};
 use crate::lifeline::Lifeline;
 use crate::options::unix_time;
 use crate::outbox::Outbox;
-use crate::protocol::{
-    Assignment, AttemptId, Context, FromWorker, Outcome, Report, SiteEnv, Size, TaskId, Trouble,
-};
 use crate::queue::{Queue, Stage, Waiting};
 use crate::staging::{Staging, is_about_room};
 use crate::until;

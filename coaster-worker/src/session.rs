@@ -6,19 +6,21 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use coaster_protocol::access::{Access, OwnerState};
+use coaster_protocol::dial::dial;
+use coaster_protocol::files::Transfer;
+use coaster_protocol::link::{
+    Caller, Link, {self},
+};
+use coaster_protocol::{
+    FromWorker, Hello, KILL_GRACE, LINGER, PilotId, SILENCE, ToWorker, WorkerId,
+};
 use tokio::io::AsyncWrite;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::access::{Access, OwnerState};
-use crate::dial::dial;
-use crate::files::Transfer;
 use crate::guardian::EndSignals;
-use crate::link::{self, Caller, Link};
 use crate::outbox::Outbox;
-use crate::protocol::{
-    FromWorker, Hello, KILL_GRACE, LINGER, PilotId, SILENCE, ToWorker, WorkerId,
-};
 use crate::runner::Runner;
 use crate::{Options, log, until};
 

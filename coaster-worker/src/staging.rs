@@ -1,17 +1,19 @@
 //! A task's private directory on the node: its inputs go in before it starts, and its outputs are
 //! offered from there until the core has them.
 
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{
+    DirBuilder, Permissions, {self},
+};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bstr::BString;
+use coaster_protocol::access::at;
+use coaster_protocol::files::{Entry, Result, about, as_path, stays_inside};
+use coaster_protocol::transfer::{Cache, Fetcher, FileSource, blocking};
 use tempfile::TempDir;
-
-use crate::access::at;
-use crate::files::{Cache, Entry, Fetcher, Result, Shelf, about, as_path, blocking, stays_inside};
 
 /// A smaller file is always copied, since programs such as gzip refuse one that has other links.
 const WORTH_A_LINK: u64 = 64 << 20;
@@ -21,7 +23,7 @@ pub(crate) struct Staging {
     cache: Cache,
     pub(crate) limit: u64,
     pub(crate) fetcher: Rc<Fetcher<()>>,
-    pub(crate) shelf: Shelf,
+    pub(crate) shelf: FileSource,
 }
 
 impl Staging {
@@ -30,7 +32,7 @@ impl Staging {
         made.map_err(|error| at(folder, &error))?;
         let fetcher = Rc::new(fetcher);
         let cache = Cache::new(folder.to_owned(), limit, fetcher.clone());
-        Ok(Staging { folder: folder.to_owned(), cache, limit, fetcher, shelf: Shelf::new()? })
+        Ok(Staging { folder: folder.to_owned(), cache, limit, fetcher, shelf: FileSource::new()? })
     }
 
     pub(crate) async fn prepare(

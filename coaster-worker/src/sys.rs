@@ -10,9 +10,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
+use coaster_protocol::Exit;
 use rustix::process::Pid;
-
-use crate::protocol::Exit;
 
 /// Starts `path` in a new process group, with every signal at its default and none blocked.
 pub(crate) fn spawn<'a>(

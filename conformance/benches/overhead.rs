@@ -7,7 +7,7 @@ mod measure;
 use std::path::Path;
 use std::process::Command;
 
-use coaster_core::service::is_on_path;
+use coaster_service::agent::is_on_path;
 use measure::{coaster, seconds, spawn_rate, spread};
 
 const TASKS: u32 = 10_000;

@@ -4,21 +4,26 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use coaster_core::engine::{Poll, Record, State, TaskResult};
-use coaster_core::scheduler::{self, Pending, Replies, Reply};
-use coaster_core::service::block_on;
-use coaster_core::site::Settings;
-use coaster_core::store::{Added, RunDir, RunRecord, Store};
-use coaster_core::task::{NewTask, Origin, ShapeId, Wants};
-use coaster_worker::link::{self, Reader};
-use coaster_worker::protocol::{AttemptId, Command, Context, FromWorker, Outcome, Report, TaskId};
-use conformance::sim::{Batch, Place, Scenario, simulate};
+use coaster_engine::task::{Requirements, ShapeId};
+use coaster_engine::{Poll, Record, State, TaskResult};
+use coaster_protocol::link::{
+    Reader, {self},
+};
+use coaster_protocol::{AttemptId, Command, Context, FromWorker, Outcome, Report, TaskId};
+use coaster_service::config::Settings;
+use coaster_service::driver::block_on;
+use coaster_service::intake::{NewTask, Origin};
+use coaster_service::scheduler::{
+    Pending, Replies, Reply, {self},
+};
+use coaster_service::store::{Added, RunDir, RunRecord, Store};
 use criterion::{Criterion, criterion_group, criterion_main};
 use lrm_mocks::profile::Profile;
+use simulator::{Batch, Place, Scenario, simulate};
 
 const MANY: u32 = 10_000;
 
-fn site(scheduler: &str) -> coaster_core::site::Site {
+fn site(scheduler: &str) -> coaster_engine::site::Site {
     let mut settings = Settings::named("s");
     settings.set("scheduler", scheduler).unwrap();
     settings.site().unwrap()
@@ -64,7 +69,7 @@ fn store(criterion: &mut Criterion) {
     let mut store =
         Store::create(&RunDir::at(scratch.path()).unwrap(), &RunRecord::default()).unwrap();
     store.start_journal().unwrap();
-    let origin = Origin { context: Context::default(), defaults: Wants::default() };
+    let origin = Origin { context: Context::default(), defaults: Requirements::default() };
     let tasks =
         vec![NewTask::new(Command::Shell("simulate --seed 1".into()), 1).unwrap(); MANY as usize];
     criterion.bench_function("store: add, load, finish and commit 10,000 tasks", |b| {

@@ -4,14 +4,16 @@
 
 mod measure;
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use coaster_core::service::block_on;
-use coaster_worker::access::Access;
+use coaster_protocol::access::Access;
+use coaster_service::driver::block_on;
 use measure::{coaster, seconds, spawn_rate, spread};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 

@@ -10,9 +10,11 @@ use clap_complete::Shell;
 fn main() -> io::Result<()> {
     let share = PathBuf::from(std::env::args_os().nth(1).ok_or(io::Error::other("name a folder"))?);
     let folder = |name| create_dir_all(share.join(name)).map(|()| share.join(name));
-    for mut command in
-        [coaster_core::cli::command(), coaster_worker::Options::command(), conformance::command()]
-    {
+    for mut command in [
+        coaster_core::commands::command(),
+        coaster_worker::Options::command(),
+        conformance::command(),
+    ] {
         let name = command.get_name().to_owned();
         clap_mangen::generate_to(command.clone(), folder("man/man1")?)?;
         for (shell, place) in [

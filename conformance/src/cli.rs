@@ -1,17 +1,21 @@
 //! The command line of `coaster-conformance`.
 
-use std::io::{self, IsTerminal};
+use std::io::{
+    IsTerminal, {self},
+};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand};
-use coaster_core::cli::SiteArgs;
-use coaster_core::problem::{At, Problem, Result};
-use coaster_core::text::{count, printable};
-use coaster_core::units::Span;
+use coaster_core::commands::SiteArgs;
+use coaster_engine::problem::{At, Problem, Result};
+use coaster_engine::text::{count, printable};
+use coaster_engine::units::Span;
 
-use crate::checks::{self, CHECKS, Check, Verdict};
+use crate::checks::{
+    CHECKS, Check, Verdict, {self},
+};
 use crate::forecast::{ForecastArgs, forecast};
 use crate::mock::MockArgs;
 use crate::report;

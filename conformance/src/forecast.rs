@@ -3,17 +3,19 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use coaster_core::cli::SiteArgs;
-use coaster_core::engine::{Ending, misfit};
-use coaster_core::problem::{At, Problem, Result};
-use coaster_core::service::{block_on, is_missing, offer_of};
-use coaster_core::site::{Facts, Settings, Site};
-use coaster_core::text::count;
-use coaster_core::units::Span;
+use coaster_core::commands::SiteArgs;
+use coaster_engine::problem::{At, Problem, Result};
+use coaster_engine::site::{Facts, Site};
+use coaster_engine::text::count;
+use coaster_engine::units::Span;
+use coaster_engine::{Ending, misfit};
+use coaster_service::agent::is_missing;
+use coaster_service::config::Settings;
+use coaster_service::driver::{block_on, offer_of};
 use lrm_mocks::{Profile, profile};
+use simulator::{Batch, Outcome, Place, Scenario, simulate};
 
 use crate::mock::MockArgs;
-use crate::sim::{Batch, Outcome, Place, Scenario, simulate};
 
 const START_OF_A_TASK: Duration = Duration::from_millis(2);
 const LARGEST_CLUSTER: u32 = 50_000;

@@ -8,7 +8,6 @@ mod forecast;
 mod mock;
 pub mod phantom;
 mod report;
-pub mod sim;
 mod suite;
 
 pub use cli::{command, main};

@@ -12,7 +12,9 @@ fn main() -> ExitCode {
     match called.file_name().and_then(|name| name.to_str()).unwrap_or_default() {
         "coaster-worker" => coaster_worker::main(),
         name if lrm_mocks::answers_to(name) => lrm_mocks::main(),
-        name if name == "coaster" || is_part_of_a_run => coaster_core::cli::main(env::args_os()),
+        name if name == "coaster" || is_part_of_a_run => {
+            coaster_core::commands::main(env::args_os())
+        }
         _ => conformance::main(),
     }
 }

@@ -3,9 +3,9 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use coaster_core::cli::SiteArgs;
-use coaster_core::problem::{Problem, Result};
-use coaster_core::site::Settings;
+use coaster_core::commands::SiteArgs;
+use coaster_engine::problem::{Problem, Result};
+use coaster_service::config::Settings;
 use lrm_mocks::Profile;
 
 #[derive(clap::Args)]

@@ -6,12 +6,12 @@ use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use coaster_worker::access::Access;
-use coaster_worker::dial::dial;
-use coaster_worker::link::{self, Caller, Link};
-use coaster_worker::protocol::{
-    Exit, FromWorker, Grant, Hello, Outcome, Report, ToWorker, WorkerId,
+use coaster_protocol::access::Access;
+use coaster_protocol::dial::dial;
+use coaster_protocol::link::{
+    Caller, Link, {self},
 };
+use coaster_protocol::{Exit, FromWorker, Grant, Hello, Outcome, Report, ToWorker, WorkerId};
 use tokio::sync::{Semaphore, watch};
 
 const CORES: u32 = 8;

@@ -5,12 +5,19 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::time::Duration;
 
-use coaster_core::engine::Poll;
-use coaster_core::scheduler::{self, Asking, Pending, Replies, Reply};
-use coaster_core::site::{self, Facts, Settings};
-use coaster_core::task::{Reading, Source, Warnings};
-use coaster_worker::link::{self, Caller, Reader};
-use coaster_worker::protocol::*;
+use coaster_core::input::{Reading, Source, Warnings};
+use coaster_engine::Poll;
+use coaster_engine::site::{
+    Facts, {self},
+};
+use coaster_protocol::link::{
+    Caller, Reader, {self},
+};
+use coaster_protocol::*;
+use coaster_service::config::Settings;
+use coaster_service::scheduler::{
+    Asking, Pending, Replies, Reply, {self},
+};
 use fastrand::Rng;
 
 const ODDITIES: &str = "0|-1|4294967295|4294967296|18446744073709551615|99999999999999999999999|1e308|nan|inf|\
@@ -132,7 +139,7 @@ fn site_files() {
                 .and_then(|()| site.site()?.offer(&Facts { cores: Some(8), ..Facts::default() }))
                 .is_ok()
         };
-        site::read(&path).is_ok_and(|sites| sites.iter().all(offers))
+        coaster_core::site_file::read(&path).is_ok_and(|sites| sites.iter().all(offers))
     });
 }
 
@@ -211,7 +218,7 @@ fn scheduler_replies() {
                 stdout: String::from_utf8_lossy(input).into(),
                 stderr: String::new(),
             };
-            scheduler::parse_log(coaster_worker::protocol::PilotId(1), &reply.stdout);
+            scheduler::parse_log(coaster_protocol::PilotId(1), &reply.stdout);
             scheduler::submitted(parser, &site, &reply).is_ok()
         });
     }
@@ -247,7 +254,7 @@ fn frames() {
         &mut seeds[2],
     );
     fuzz(&seeds, |input, _| {
-        coaster_core::service::block_on(async {
+        coaster_service::driver::block_on(async {
             let _ = Reader::new(input).receive::<Caller>().await;
             let to_worker = Reader::new(input).receive_batch::<ToWorker>().await;
             Ok(to_worker.is_ok() | Reader::new(input).receive_batch::<FromWorker>().await.is_ok())

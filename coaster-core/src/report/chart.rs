@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
+use coaster_engine::units::Span;
 use maud::{Markup, html};
-
-use crate::units::Span;
 
 const WIDTH: f64 = 900.0;
 const LEFT: f64 = 60.0;

@@ -4,9 +4,8 @@ pub mod chart;
 mod run;
 mod usage;
 
-pub(crate) use run::run_page;
-
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+pub(crate) use run::run_page;
 
 const STYLE: &str = "
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -32,5 +31,5 @@ pub fn page(title: &str, body: &Markup) -> String {
             body { h1 { (title) } (body) }
         }
     };
-    crate::text::printable(&page.into_string())
+    coaster_engine::text::printable(&page.into_string())
 }

@@ -2,19 +2,18 @@
 
 use std::time::Duration;
 
-use coaster_worker::protocol::{Stream, TaskId};
+use coaster_engine::problem::Result;
+use coaster_engine::text::{brief, count, printable};
+use coaster_engine::units::Span;
+use coaster_engine::{PilotRecord, Tally};
+use coaster_protocol::{Stream, TaskId};
+use coaster_service::api::{Cause, Cursor, Overview, Run};
 use maud::{Markup, html};
 
 use super::chart::{bars, timeline};
 use super::usage::{CLASSES, Usage, Use};
-use crate::engine::Tally;
-use crate::problem::Result;
-use crate::store::{Cursor, Stint, Store};
-use crate::text::{brief, count, printable};
-use crate::units::Span;
 
 const PILOTS_SHOWN: usize = 300;
-const CAUSES_SHOWN: usize = 20;
 
 fn span(seconds: f64) -> Span {
     Span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
@@ -28,9 +27,9 @@ fn share(part: f64, whole: f64) -> String {
     }
 }
 
-/// `running` is present if the run is live.
-pub(crate) fn run_page(store: &Store, running: Option<Vec<Stint>>) -> Result<String> {
-    let (tally, now) = (store.tally()?, running.as_ref().map(|stints| stints.len() as u64));
+pub(crate) async fn run_page(run: &mut Run) -> Result<String> {
+    let Overview { created, tally, last_end, causes, running } = run.overview().await?;
+    let now = running.as_ref().map(|stints| stints.len() as u64);
     let running_now = now.unwrap_or(0).min(tally.queued);
     let Tally { done, failed, cancelled, queued, .. } = tally;
     let states = [
@@ -40,7 +39,19 @@ pub(crate) fn run_page(store: &Store, running: Option<Vec<Stint>>) -> Result<Str
         ("running", running_now),
         ("queued", queued - running_now),
     ];
-    let usage = Usage::of(store, running)?;
+    let (all_pilots, last_end) = (run.pilots().await?, last_end.unwrap_or(created));
+    let last = now.map_or(last_end, |_| coaster_service::clock::now().seconds().max(last_end));
+    let mut usage = Usage::new(created, last, &all_pilots, run.workers().await?);
+    running.iter().flatten().for_each(|stint| usage.add_running(stint));
+    let mut page = run.stints(TaskId(0)).await?;
+    while let Some(after) = page.last().map(|stint| stint.task) {
+        // A live run goes on while it is read.
+        page.iter()
+            .filter(|stint| stint.ended <= last_end)
+            .for_each(|stint| usage.add_ended(stint));
+        page = run.stints(after).await?;
+    }
+    let failures = failures(run, causes, failed).await?;
     let Use { granted, used, .. } = usage.total;
     let body = html! {
         p {
@@ -58,10 +69,10 @@ pub(crate) fn run_page(store: &Store, running: Option<Vec<Stint>>) -> Result<Str
         h2 { "Task times" }
         (bars("Task times", classes(&usage.times)))
         p.note { "The longest took " (span(usage.longest)) "." }
-        (failures(store, failed)?)
-        (pilots(store, &usage)?)
+        (failures)
+        (pilots(all_pilots, &usage))
     };
-    Ok(super::page(&format!("Coaster run {}", store.dir()), &body))
+    Ok(super::page(&format!("Coaster run {}", run.dir), &body))
 }
 
 /// From the first class that has a task to the last.
@@ -78,12 +89,12 @@ fn classes(times: &[u64]) -> impl Iterator<Item = (String, u64)> {
     })
 }
 
-fn failures(store: &Store, failed: u64) -> Result<Markup> {
+async fn failures(run: &mut Run, causes: Vec<Cause>, failed: u64) -> Result<Markup> {
     let (mut rows, mut others) = (Vec::new(), failed);
-    for cause in store.causes(CAUSES_SHOWN)? {
-        let task = store.rows(TaskId(cause.first.0 - 1), false, 1)?.pop();
+    for cause in causes {
+        let task = run.row(cause.first).await?;
         let what = task.map(|row| row.name.unwrap_or(row.command)).unwrap_or_default();
-        let stderr = store.output(cause.first, Stream::Stderr, Cursor::default())?.pieces.pop();
+        let stderr = run.output(cause.first, Stream::Stderr, Cursor::default()).await?.pieces.pop();
         let stderr = stderr.map(|(_, bytes)| bytes.to_string()).unwrap_or_default();
         let last_line = stderr.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default();
         others -= u64::from(cause.count);
@@ -100,8 +111,7 @@ fn failures(store: &Store, failed: u64) -> Result<Markup> {
     } })
 }
 
-fn pilots(store: &Store, usage: &Usage) -> Result<Markup> {
-    let mut pilots = store.pilots()?;
+fn pilots(mut pilots: Vec<PilotRecord>, usage: &Usage) -> Markup {
     pilots.retain(|pilot| pilot.job.is_some() || pilot.started.is_some());
     let use_of = |id| usage.pilots.get(&id).copied().unwrap_or_default();
     let (all, unstarted) =
@@ -111,7 +121,7 @@ fn pilots(store: &Store, usage: &Usage) -> Result<Markup> {
         pilots.sort_by(|a, b| idle(b.id).total_cmp(&idle(a.id)));
     }
     pilots.retain(|pilot| pilot.started.is_some());
-    Ok(html! {
+    html! {
         h2 { "Pilots" }
         table {
             tr { @for name in ["Pilot", "Site", "Job", "Nodes", "Queue wait", "Ran for", "Tasks", "In use"] { th { (name) } } }
@@ -131,5 +141,5 @@ fn pilots(store: &Store, usage: &Usage) -> Result<Markup> {
         }
         @if pilots.len() > PILOTS_SHOWN { p.note { "These are the " (PILOTS_SHOWN) " with the most idle time, of " (pilots.len()) "." } }
         @if unstarted > 0 { p.note { (count(unstarted as u64, "more pilot")) " never started a worker." } }
-    })
+    }
 }

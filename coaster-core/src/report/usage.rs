@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use coaster_worker::protocol::PilotId;
+use coaster_engine::units::Time;
+use coaster_engine::{PilotRecord, WorkerRecord};
+use coaster_protocol::{PilotId, Size, WorkerId};
+use coaster_service::api::Stint;
 use rustc_hash::FxHashMap;
 
 use super::chart::Curve;
-use crate::problem::Result;
-use crate::store::{Stint, Store};
-use crate::units::Time;
 
 /// The upper ends of the classes of task times, in seconds.
 pub(super) const CLASSES: [f64; 14] = [
@@ -47,26 +47,29 @@ pub(super) struct Usage {
     pub(super) pilots: BTreeMap<PilotId, Use>,
     pub(super) times: [u64; CLASSES.len()],
     pub(super) longest: f64,
+    workers: FxHashMap<WorkerId, (Option<PilotId>, Size)>,
 }
 
 impl Usage {
-    /// `running` is present if the run is live.
-    pub(super) fn of(store: &Store, running: Option<Vec<Stint>>) -> Result<Usage> {
-        let (start, mut workers) = (store.run()?.created, store.workers()?);
+    /// With the time that was granted, and none used yet. `last` is the latest moment that is known.
+    pub(super) fn new(
+        start: f64,
+        last: f64,
+        pilots: &[PilotRecord],
+        mut workers: Vec<WorkerRecord>,
+    ) -> Usage {
         // A worker that ended while there was no core was missed only by the next one.
-        let pilots = store.pilots()?.into_iter();
-        let last_moments: FxHashMap<_, _> =
-            pilots.filter_map(|pilot| Some((pilot.id, pilot.started? + pilot.walltime?))).collect();
+        let last_moments: FxHashMap<_, _> = pilots
+            .iter()
+            .filter_map(|pilot| Some((pilot.id, pilot.started? + pilot.walltime?)))
+            .collect();
         for worker in &mut workers {
             if let Some(&last) = worker.pilot.and_then(|pilot| last_moments.get(&pilot)) {
                 worker.left = worker.left.map(|left| left.min(last).max(worker.joined));
             }
         }
         let known = workers.iter().map(|worker| worker.left.unwrap_or(worker.joined).seconds());
-        let end = known
-            .chain(store.last_end()?)
-            .chain(running.is_some().then(|| Time::now().seconds()))
-            .fold(start, f64::max);
+        let end = known.fold(start.max(last), f64::max);
         let curve = || Curve::new(start, end);
         let mut usage = Usage {
             start,
@@ -79,52 +82,46 @@ impl Usage {
             pilots: BTreeMap::new(),
             times: Default::default(),
             longest: 0.0,
+            workers: FxHashMap::default(),
         };
-        let mut uses: FxHashMap<_, _> =
-            workers.iter().map(|worker| (worker.id, (worker, Use::default()))).collect();
-        let mut add = |usage: &mut Usage, stint: &Stint| {
-            let Some((worker, own)) = uses.get_mut(&stint.worker) else { return };
-            let slots = (f64::from(stint.cores) * f64::from(worker.capacity.slots)
-                / f64::from(worker.capacity.cores.max(1)))
-            .max(1.0);
-            let seconds = slots * (stint.ended - stint.started);
-            usage.used.add(stint.started, stint.ended, slots);
-            (own.used, own.tasks) = (own.used + seconds, own.tasks + 1);
-            if stint.has_failed {
-                usage.failed.add(stint.started, stint.ended, slots);
-                usage.failed_seconds += seconds;
-            }
-        };
-        running.iter().flatten().for_each(|stint| add(&mut usage, stint));
-        store.each_stint(|stint| {
-            add(&mut usage, &stint);
-            let time = stint.ended - stint.started;
-            usage.times[CLASSES.partition_point(|&limit| limit <= time).min(CLASSES.len() - 1)] +=
-                1;
-            usage.longest = usage.longest.max(time);
-        })?;
-        for (worker, own) in uses.into_values() {
-            let (from, to, slots) = (
-                worker.joined.seconds(),
-                worker.left.map_or(end, Time::seconds),
-                f64::from(worker.capacity.slots),
-            );
+        for worker in workers {
+            let (from, to) = (worker.joined.seconds(), worker.left.map_or(end, Time::seconds));
+            let slots = f64::from(worker.capacity.slots);
             usage.granted.add(from, to, slots);
-            for sum in [
-                Some(&mut usage.total),
-                worker.pilot.map(|pilot| usage.pilots.entry(pilot).or_default()),
-            ]
-            .into_iter()
-            .flatten()
-            {
-                *sum = Use {
-                    granted: sum.granted + slots * (to - from),
-                    used: sum.used + own.used,
-                    tasks: sum.tasks + own.tasks,
-                };
-            }
+            usage.charge(worker.pilot, |sum| sum.granted += slots * (to - from));
+            usage.workers.insert(worker.id, (worker.pilot, worker.capacity));
         }
-        Ok(usage)
+        usage
+    }
+
+    fn charge(&mut self, pilot: Option<PilotId>, add: impl Fn(&mut Use)) {
+        add(&mut self.total);
+        if let Some(pilot) = pilot {
+            add(self.pilots.entry(pilot).or_default());
+        }
+    }
+
+    pub(super) fn add_running(&mut self, stint: &Stint) {
+        let Some(&(pilot, capacity)) = self.workers.get(&stint.worker) else { return };
+        let share = f64::from(stint.cores) / f64::from(capacity.cores.max(1));
+        let slots = (share * f64::from(capacity.slots)).max(1.0);
+        let seconds = slots * (stint.ended - stint.started);
+        self.used.add(stint.started, stint.ended, slots);
+        self.charge(pilot, |sum| {
+            sum.used += seconds;
+            sum.tasks += 1;
+        });
+        if stint.has_failed {
+            self.failed.add(stint.started, stint.ended, slots);
+            self.failed_seconds += seconds;
+        }
+    }
+
+    pub(super) fn add_ended(&mut self, stint: &Stint) {
+        self.add_running(stint);
+        let time = stint.ended - stint.started;
+        self.times[CLASSES.partition_point(|&limit| limit <= time).min(CLASSES.len() - 1)] += 1;
+        self.longest = self.longest.max(time);
     }
 }
 
@@ -132,17 +129,10 @@ impl Usage {
 mod tests {
     use std::time::Duration;
 
-    use coaster_worker::protocol::{Size, WorkerId};
-
     use super::*;
-    use crate::engine::{PilotRecord, Record, WorkerRecord};
-    use crate::store::{RunDir, RunRecord};
 
     #[test]
     fn days_without_a_core_do_not_count_as_granted() {
-        let scratch = tempfile::tempdir().unwrap();
-        let dir = RunDir::create(Some(&scratch.path().join("run"))).unwrap();
-        let mut store = Store::create(&dir, &RunRecord::default()).unwrap();
         let (id, start, resumed) = (PilotId(1), Time::default(), Time(Duration::from_hours(72)));
         let pilot = PilotRecord {
             id,
@@ -166,9 +156,7 @@ mod tests {
             joined: start,
             left: Some(resumed),
         };
-        store.record(Record::Pilot(pilot)).unwrap();
-        store.record(Record::Worker(worker)).unwrap();
-        let usage = Usage::of(&store, None).unwrap();
+        let usage = Usage::new(0.0, 0.0, &[pilot], vec![worker]);
         assert_eq!((usage.end, usage.total.granted), (3600.0, 7200.0));
     }
 }

@@ -1,7 +1,8 @@
 //! The GPUs that a node was granted, as its job names them.
 
+use coaster_protocol::variables::DEVICES;
+
 use super::Environment;
-use super::names::DEVICES;
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";

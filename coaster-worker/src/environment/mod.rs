@@ -5,23 +5,25 @@
 //! The layers that tasks share are merged once, since a start must be cheap.
 
 mod gpus;
-pub mod names;
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
-use std::fs::{self, DirBuilder};
+use std::fs::{
+    DirBuilder, {self},
+};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bstr::{BString, ByteSlice};
+use coaster_protocol::access::host_name;
+use coaster_protocol::files::as_path;
+use coaster_protocol::variables::{
+    ARRAY, BEFORE_SETUP, INHERITED, LAUNCHERS, MPI_WORLD, SESSION, SHARES, Share,
+};
+use coaster_protocol::{Assignment, Context, Job, SiteEnv, Size};
 pub(crate) use gpus::Gpus;
-use names::{ARRAY, BEFORE_SETUP, INHERITED, LAUNCHERS, MPI_WORLD, SESSION, SHARES, Share};
-
-use crate::access::host_name;
-use crate::files::as_path;
-use crate::protocol::{Assignment, Context, Job, SiteEnv, Size};
 
 type Table = BTreeMap<BString, BString>;
 

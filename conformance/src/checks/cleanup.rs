@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use coaster_core::text::quote;
+use coaster_engine::text::quote;
 
 use super::{Check, Finding, of_pool};
 use crate::suite::{Halt, Subject, Suite, Trial};

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use coaster_core::site::SchedulerKind::{Custom, PbsPro, Torque};
+use coaster_engine::site::SchedulerKind::{Custom, PbsPro, Torque};
 
 use super::{Check, Finding, of_pool};
 use crate::suite::driver::{Driver, cost};
@@ -71,7 +71,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
             if least >= asked || subject.site.exclusive {
                 return Ok(finding);
             }
-            finding.fail(coaster_core::scheduler::short_grant_cure(&subject.site))
+            finding.fail(subject.site.short_grant_cure())
         }
     };
     for dialect in dialects(subject) {

@@ -3,7 +3,9 @@ use std::time::Duration;
 use super::{Check, Finding, of_pool};
 use crate::suite::driver::{Driver, cost, settings};
 use crate::suite::load::Load;
-use crate::suite::probe::{self, peak};
+use crate::suite::probe::{
+    peak, {self},
+};
 use crate::suite::{Cost, Halt, Shape, Subject, Suite, Trial};
 
 pub(super) const CHECK: Check = Check {
@@ -59,7 +61,7 @@ fn run_together(suite: &Suite) -> Trial<Parts> {
     load.await_wave(&mut run)?;
     let (probes, status, record) = (probe::read(&run.heard), run.status.clone(), run.end()?);
     let start = record.pilots.iter().map(|pilot| pilot.ordered).min().unwrap_or_default();
-    let part = |(subject, status): (&Subject, &coaster_core::engine::SiteStatus)| {
+    let part = |(subject, status): (&Subject, &coaster_engine::SiteStatus)| {
         let (name, slots) = (&subject.site.name, slots_of(subject));
         let ordered = record
             .pilots

@@ -1,4 +1,4 @@
-use coaster_core::site::Staging;
+use coaster_engine::site::Staging;
 
 use super::{Check, Finding, of_pool};
 use crate::suite::pool::{FILE_SIZE, FILE_TASKS, FileTrip};

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use coaster_core::engine::WorkerRecord;
-use coaster_core::units::Span;
+use coaster_engine::WorkerRecord;
+use coaster_engine::units::Span;
 
 use super::{Check, Finding, of_pool};
 use crate::suite::driver::{Driver, cost, settings};

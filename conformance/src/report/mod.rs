@@ -5,9 +5,9 @@ mod html;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use coaster_core::problem::Result;
-use coaster_core::site::Settings;
-use coaster_core::text::{printable, printable_json};
+use coaster_engine::problem::Result;
+use coaster_engine::text::{printable, printable_json};
+use coaster_service::config::Settings;
 pub(crate) use html::html;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 

@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use coaster_core::text::{quote, quote_all};
+use coaster_engine::text::{quote, quote_all};
 use regex_lite::Regex;
 
 use super::driver::{prepare, settings};

@@ -1,6 +1,8 @@
 //! A real `coaster run`, fed on stdin and watched from outside.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -8,10 +10,10 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use coaster_core::engine::{PilotRecord, Status, WorkerRecord};
-use coaster_core::site::Settings;
-use coaster_core::store::{RunDir, Store};
-use coaster_core::units::Time;
+use coaster_engine::units::Time;
+use coaster_engine::{PilotRecord, Status, WorkerRecord};
+use coaster_service::config::Settings;
+use coaster_service::store::{RunDir, Store};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -95,14 +97,15 @@ impl<'a> Driver<'a> {
             .args(["--max-failures", "1000000", "--jsonl", "-"])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
-        let (began, mut child) =
-            (Time::now().seconds(), command.stderr(File::create(folder.join("stderr"))?).spawn()?);
+        let (began, mut child) = (
+            coaster_service::clock::now().seconds(),
+            command.stderr(File::create(folder.join("stderr"))?).spawn()?,
+        );
         let ((sender, lines), stdout) = (channel(), child.stdout.take().map(BufReader::new));
         std::thread::spawn(move || {
-            stdout?
-                .lines()
-                .map_while(Result::ok)
-                .try_for_each(|line| sender.send((Time::now().seconds(), line)).ok())
+            stdout?.lines().map_while(Result::ok).try_for_each(|line| {
+                sender.send((coaster_service::clock::now().seconds(), line)).ok()
+            })
         });
         Ok(Driver {
             suite,

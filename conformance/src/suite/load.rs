@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use coaster_core::engine::SiteStatus;
+use coaster_engine::SiteStatus;
 
 use super::driver::Driver;
 use super::{Trial, probe};

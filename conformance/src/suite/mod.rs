@@ -13,9 +13,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use coaster_core::problem::{At, Problem, Result};
-use coaster_core::service::{block_on, offer_of};
-use coaster_core::site::{Offer, SchedulerKind, Settings, Site};
+use coaster_engine::problem::{At, Problem, Result};
+use coaster_engine::site::{SchedulerKind, Site, SiteCapacity};
+use coaster_service::config::Settings;
+use coaster_service::driver::{block_on, offer_of};
 use tempfile::TempDir;
 
 use crate::checks::{Check, Parts};
@@ -74,7 +75,7 @@ pub(crate) struct Subject {
     pub(crate) given: Settings,
     pub(crate) settings: Settings,
     pub(crate) site: Site,
-    pub(crate) offer: Offer,
+    pub(crate) offer: SiteCapacity,
     pub(crate) pool: OnceCell<Trial<pool::Pool>>,
     direct: OnceCell<Trial<direct::Direct>>,
     /// The beginnings of our jobs' names.
@@ -257,7 +258,7 @@ impl Suite {
         subject.is_busy.set(true);
         Halt::CouldNotRun(format!(
             "jobs waited in the queue for longer than --wait ({})",
-            coaster_core::units::Span(self.wait)
+            coaster_engine::units::Span(self.wait)
         ))
     }
 

@@ -4,8 +4,8 @@ use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use coaster_core::site::SchedulerKind;
-use coaster_core::text::{brief, quote, quote_all};
+use coaster_engine::site::SchedulerKind;
+use coaster_engine::text::{brief, quote, quote_all};
 
 use super::{Halt, Subject, Trial};
 

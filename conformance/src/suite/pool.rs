@@ -4,15 +4,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use coaster_core::site::Staging;
-use coaster_core::text::quote;
-use coaster_core::units::Time;
+use coaster_engine::site::Staging;
+use coaster_engine::text::quote;
+use coaster_engine::units::Time;
 use serde_json::json;
 
-use super::driver::{self, Driver, Record};
+use super::driver::{
+    Driver, Record, {self},
+};
 use super::load::Load;
 use super::observer::Job;
-use super::probe::{self, Probe};
+use super::probe::{
+    Probe, {self},
+};
 use super::{Halt, Shape, Subject, Suite, Trial};
 
 const PILOTS: u32 = 8;
@@ -123,7 +127,7 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Pool> {
     let absent = queued(&run);
     load.await_nodes(&mut run, &[shape.nodes])?;
     load.await_wave(&mut run)?;
-    let (from, jobs) = (Time::now().seconds(), subject.jobs(&run.prefix)?);
+    let (from, jobs) = (coaster_service::clock::now().seconds(), subject.jobs(&run.prefix)?);
     let window = (from, from + load.probe_time.as_secs_f64());
     load.keep_until(&mut run, load.probe_time, |_| false)?;
     load.await_wave(&mut run)?;
@@ -176,8 +180,12 @@ fn failures(run: &Driver) -> Trial<String> {
 
 /// Runs tasks that each print a line beginning with `word`, for a limited time.
 fn batch(run: &mut Driver, word: &str, tasks: Vec<serde_json::Value>) -> Trial<Batch> {
-    let (before, failed, count, began) =
-        (run.heard.len(), run.status.tasks.failed, tasks.len() as u64, Time::now().seconds());
+    let (before, failed, count, began) = (
+        run.heard.len(),
+        run.status.tasks.failed,
+        tasks.len() as u64,
+        coaster_service::clock::now().seconds(),
+    );
     let answers = |run: &Driver| {
         run.heard[before..]
             .iter()

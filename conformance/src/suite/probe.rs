@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use coaster_core::site::Site;
+use coaster_engine::site::Site;
 use serde_json::{Value, json};
 
 const NOW: &str = "${EPOCHREALTIME:-$(date +%s.%N)}";

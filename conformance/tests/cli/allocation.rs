@@ -121,13 +121,13 @@ fn status_says_why_a_site_waits_and_orders_no_more() {
 fn a_crowd_of_workers_answers_every_task_once() {
     let sandbox = Sandbox::new();
     sandbox.ok("coaster run --detach --scheduler manual --dir r --range 1-20000 -- never-started");
-    let access = coaster_worker::access::Access(sandbox.path("r/access"));
+    let access = coaster_protocol::access::Access(sandbox.path("r/access"));
     let serve = async {
         conformance::phantom::serve(&access, 200, 20_000, || ()).await?;
         Ok(tokio::task::spawn_blocking(move || sandbox.ok("coaster stop r; coaster results r"))
             .await?)
     };
-    let rows = coaster_core::service::block_on(serve).unwrap();
+    let rows = coaster_service::driver::block_on(serve).unwrap();
     assert_eq!(rows.matches(r#""state":"done""#).count(), 20_000);
     assert_eq!(rows.matches(r#""attempts":1,"#).count(), 20_000);
 }

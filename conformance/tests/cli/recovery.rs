@@ -1,7 +1,7 @@
 //! The core dies or leaves, and another takes its place.
 
-use coaster_core::store::{Cursor, RunDir, Store};
-use coaster_worker::protocol::{Stream, TaskId};
+use coaster_protocol::{Stream, TaskId};
+use coaster_service::store::{Cursor, RunDir, Store};
 use serde_json::Value;
 
 use crate::support::{Sandbox, assert_hellos, json_lines, sorted};

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use coaster_core::engine::Order;
-use coaster_core::scheduler::{self, Paths, Request};
-use coaster_core::site::Settings;
-use coaster_worker::protocol::PilotId;
+use coaster_engine::Order;
+use coaster_protocol::PilotId;
+use coaster_service::config::Settings;
+use coaster_service::scheduler::{
+    Paths, Request, {self},
+};
 use lrm_mocks::{Profile, Verdict, verdict};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

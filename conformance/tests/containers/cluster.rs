@@ -6,12 +6,13 @@
 //! testcontainers owns the containers. The `docker` command does what that crate cannot: internal
 //! networks, removing a named volume, and running a command as another user.
 
-use std::env;
 use std::path::Path;
-use std::process::{self, Command};
+use std::process::{
+    Command, {self},
+};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::thread;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::{env, thread};
 
 use testcontainers::core::{AccessMode, Mount};
 use testcontainers::runners::SyncRunner;

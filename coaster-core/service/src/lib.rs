@@ -1,0 +1,18 @@
+//! The I/O around Coaster's engine.
+//!
+//! Every item is internal to the Coaster workspace, and may change in any release.
+// These macros panic where the disk is full or the pipe closed.
+#![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr))]
+
+pub mod agent;
+pub mod api;
+pub mod clock;
+pub mod config;
+pub mod driver;
+pub mod intake;
+pub mod messages;
+pub mod net;
+pub mod place;
+pub mod relay;
+pub mod scheduler;
+pub mod store;

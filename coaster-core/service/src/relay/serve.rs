@@ -1,0 +1,266 @@
+//! `coaster relay serve`: a detached process on a remote site's login node. It runs the scheduler's
+//! commands, carries the workers' messages and caches inputs. It decides nothing about tasks.
+
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use coaster_engine::problem::{At, Result};
+use coaster_engine::site::Site;
+use coaster_engine::{JobRef, JobState, Listing, Poll};
+use coaster_protocol::files::Transfer;
+use coaster_protocol::link::{
+    Link, {self},
+};
+use coaster_protocol::transfer::{Cache, Fetcher};
+use coaster_protocol::{FromWorker, ToWorker};
+use tokio::sync::{Notify, mpsc};
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
+
+use super::wire::{FromRelay, LINK_SILENCE, Outgoing, ToRelay, pump};
+use crate::agent::{Agent, installed_scheduler};
+use crate::config::Settings;
+use crate::driver::gateway::{Call, Response};
+use crate::net::connections::{Budget, ConnectionId, Reception, Traffic};
+use crate::net::{Ownership, Vacancy};
+use crate::place::private_tempdir;
+use crate::scheduler::Surroundings;
+use crate::store::RunDir;
+
+/// Output that waits for the link. It is little, since all else must queue behind it.
+const OUTPUT_IN_FLIGHT: u32 = 512 << 10;
+
+type ToCore = Rc<RefCell<Option<mpsc::UnboundedSender<Outgoing<FromRelay>>>>>;
+
+/// A worker's writer, and the start of frames for it whose end is yet to come.
+type ToWorkerLink = (mpsc::UnboundedSender<Vec<u8>>, Vec<u8>);
+
+struct Relay {
+    dir: RunDir,
+    agent: Agent,
+    to_core: ToCore,
+    workers: RefCell<HashMap<ConnectionId, ToWorkerLink>>,
+    fetcher: Rc<Fetcher<()>>,
+    cache: Cache,
+    /// The ids and names of our jobs, to cancel them if the core never returns.
+    jobs: RefCell<(BTreeSet<String>, BTreeSet<String>)>,
+}
+
+fn read_site(dir: &RunDir) -> Result<Site> {
+    let path = dir.path().join("site.json");
+    let settings: Settings = serde_json::from_slice(&std::fs::read(&path).at(path.display())?)?;
+    let site = settings.site()?;
+    let found = installed_scheduler().filter(|_| settings.leaves_scheduler_open());
+    Ok(Site { scheduler: found.unwrap_or(site.scheduler), ..site })
+}
+
+fn tell(to_core: &ToCore, message: Outgoing<FromRelay>) {
+    to_core.borrow().iter().zip([message]).for_each(|(sender, message)| drop(sender.send(message)));
+}
+
+pub async fn serve(path: &Path) -> Result<()> {
+    let _ = rustix::process::setsid();
+    // Dropped last, since the core takes the link's end to mean that all is cleared away.
+    let mut core = None;
+    let (dir, to_core) = (RunDir::at(path)?, ToCore::default());
+    let site = read_site(&dir)?;
+    let scratch = private_tempdir().at("cannot make a cache")?;
+    let mut ownership = Ownership::claim(
+        &dir,
+        Vacancy::confirm(&dir).await?,
+        &[Site { ssh: None, ..site.clone() }],
+    )?;
+    let sender = to_core.clone();
+    let fetcher = Rc::new(Fetcher::new(move |(), transfer| {
+        tell(&sender, (FromRelay::Transfer(transfer), None))
+    }));
+    let cache = Cache::new(scratch.path().to_owned(), site.cache_size.0, fetcher.clone());
+    let agent = Agent::new(site, &dir, Surroundings::now())?;
+    let relay = Rc::new(Relay {
+        dir,
+        agent,
+        to_core,
+        workers: RefCell::default(),
+        fetcher,
+        cache,
+        jobs: RefCell::default(),
+    });
+    let ((cores, mut arrivals), carrier) = (mpsc::unbounded_channel(), relay.clone());
+    let superseded = Rc::new(Notify::new());
+    let reception = Reception {
+        budget: Budget::new(OUTPUT_IN_FLIGHT),
+        traffic: Box::new(move |traffic| carrier.carry(traffic)),
+        client: Box::new(move |link| drop(cores.send(link))),
+    };
+    let notice = superseded.clone();
+    ownership.listen(reception, move |_| notice.notify_one());
+    let keeps_logs = loop {
+        let attend = async {
+            if let Some(link) = &mut core
+                && let Ok(keeps_logs) = relay.attend(link).await
+            {
+                return keeps_logs;
+            }
+            core = None;
+            relay.to_core.take();
+            sleep(relay.agent.site().orphan_timeout.0).await;
+            relay.cancel_all().await;
+            true
+        };
+        core = tokio::select! {
+            keeps_logs = attend => break keeps_logs,
+            () = superseded.notified() => return Ok(()),
+            link = arrivals.recv() => link,
+        };
+    };
+    ownership.fence().check()?;
+    ownership.end();
+    if keeps_logs {
+        // A new login starts afresh, and no secret stays behind.
+        let _ = std::fs::remove_file(relay.dir.access().0.join("key"));
+        return Ok(());
+    }
+    std::fs::remove_dir_all(path).at(path.display())
+}
+
+impl Relay {
+    /// Serves one core until it dismisses us, and returns whether to keep the logs.
+    async fn attend(self: &Rc<Self>, Link { reader, writer }: &mut Link) -> Result<bool> {
+        let (sender, mut queue) = mpsc::unbounded_channel();
+        self.to_core.replace(Some(sender));
+        // What they sent since the last link broke is lost. They dial again, and say where they stand.
+        self.workers.take();
+        self.fetcher.ask_again(());
+        let listen = async {
+            loop {
+                for message in timeout(LINK_SILENCE, reader.receive_batch()).await?? {
+                    if let ToRelay::Dismiss { keeps_logs } = message {
+                        return Ok(keeps_logs);
+                    }
+                    self.obey(message);
+                }
+            }
+        };
+        tokio::select! {
+            dismissed = listen => dismissed,
+            broken = pump(&mut queue, writer) => Err(broken.err().unwrap_or(std::io::ErrorKind::BrokenPipe.into()).into()),
+        }
+    }
+
+    fn obey(self: &Rc<Self>, message: ToRelay) {
+        match message {
+            ToRelay::Call(id, call) => {
+                let (relay, asker) = (self.clone(), self.to_core.borrow().clone());
+                spawn_local(async move {
+                    let response = relay.answer(call).await;
+                    asker.map(|asker| asker.send((FromRelay::Response(id, response), None)).is_ok())
+                });
+            }
+            ToRelay::Frames(connection, bytes, is_whole) => {
+                if let Some((writer, frames)) = self.workers.borrow_mut().get_mut(&connection) {
+                    frames.extend(bytes.iter());
+                    let _ = is_whole.then(|| writer.send(std::mem::take(frames)));
+                }
+            }
+            ToRelay::Hangup(connection) => drop(self.workers.borrow_mut().remove(&connection)),
+            ToRelay::Transfer(Transfer::Piece { id, bytes }) => self.fetcher.answered(id, bytes),
+            ToRelay::Ping => tell(&self.to_core, (FromRelay::Pong, None)),
+            ToRelay::Transfer(_) | ToRelay::Dismiss { .. } => {}
+        }
+    }
+
+    async fn answer(&self, call: Call) -> Response {
+        match &call {
+            Call::Prepare => {
+                read_site(&self.dir).into_iter().for_each(|site| self.agent.replace_site(site))
+            }
+            Call::Submit(order) => drop(self.jobs.borrow_mut().1.insert(order.name.clone())),
+            Call::Poll(poll) => self.jobs.borrow_mut().0.extend(poll.jobs.clone()),
+            _ => {}
+        }
+        // This relay may have taken the place of one that died.
+        if !matches!(call, Call::Prepare)
+            && !self.agent.is_prepared()
+            && let Err(problem) = self.agent.prepare().await
+        {
+            return call.failed(problem);
+        }
+        let mut response = call.on(&self.agent).await;
+        match &mut response {
+            Response::Submitted(_, Ok(job)) => drop(self.jobs.borrow_mut().0.insert(job.clone())),
+            Response::Prepared(Ok(offer)) => offer.remarks.extend(self.agent.manual_hint()),
+            _ => {}
+        }
+        response
+    }
+
+    fn carry(self: &Rc<Self>, traffic: Traffic) {
+        let message = match traffic {
+            Traffic::Opened(connection, hello, writer) => {
+                self.workers.borrow_mut().insert(connection, (writer, Vec::new()));
+                (FromRelay::Opened(connection, hello), None)
+            }
+            Traffic::Messages(connection, _, mut messages, permit) => {
+                for message in messages.extract_if(.., |message| {
+                    matches!(message, FromWorker::Transfer(Transfer::Fetch { .. }))
+                }) {
+                    let FromWorker::Transfer(Transfer::Fetch { id, blob, offset }) = message else {
+                        continue;
+                    };
+                    let relay = self.clone();
+                    spawn_local(async move {
+                        let mut frame = Vec::new();
+                        link::encode(
+                            &ToWorker::Transfer(Transfer::Piece {
+                                id,
+                                bytes: relay.cache.read(&blob, offset).await,
+                            }),
+                            &mut frame,
+                        );
+                        relay
+                            .workers
+                            .borrow()
+                            .get(&connection)
+                            .map(|(writer, _)| writer.send(frame))
+                    });
+                }
+                if messages.is_empty() {
+                    return;
+                }
+                (FromRelay::Messages(connection, messages), permit)
+            }
+            Traffic::Closed(connection, _) => {
+                self.workers.borrow_mut().remove(&connection);
+                (FromRelay::Closed(connection), None)
+            }
+        };
+        tell(&self.to_core, message);
+    }
+
+    async fn cancel_all(&self) {
+        let (ids, names) = self.jobs.borrow().clone();
+        let prefix =
+            names.first().map_or("", |name| name.trim_end_matches(char::is_numeric)).into();
+        let poll = Poll { jobs: ids.iter().cloned().collect(), wants_names: true, prefix };
+        let is_ours = |row: &Listing| {
+            row.state != JobState::Ended && (ids.contains(&row.id.job) || names.contains(&row.name))
+        };
+        for pause in (0..8).map(|round| Duration::from_millis(250 << round)) {
+            if let Ok(rows) = self.agent.poll(&poll).await {
+                let jobs: BTreeSet<JobRef> = rows
+                    .into_iter()
+                    .filter(is_ours)
+                    .map(|row| JobRef { element: None, ..row.id })
+                    .collect();
+                if jobs.is_empty() {
+                    return;
+                }
+                self.agent.cancel(&Vec::from_iter(jobs)).await;
+            }
+            sleep(pause).await;
+        }
+    }
+}

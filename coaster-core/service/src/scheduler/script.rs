@@ -1,0 +1,261 @@
+//! A pilot's two scripts. The job script is submitted, and starts the node script once on each
+//! node; that runs the site's `setup` and becomes the worker.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+use std::time::Duration;
+
+use bstr::BString;
+use coaster_engine::site::{SchedulerKind, Site};
+use coaster_engine::text::{quote, quote_all, typable};
+use coaster_engine::{Trace, end_margin};
+use coaster_protocol::PilotId;
+use coaster_protocol::variables::{BEFORE_SETUP, INHERITED, LAUNCHERS, Names, SESSION};
+
+use super::launcher::{launch, read_job};
+use super::{Request, Scheduler};
+
+/// The last line of a pilot's log. PBS would deliver a job's own output too late to help.
+const EXIT_MARKER: &str = "coaster: pilot exited with code ";
+
+/// Bash and the job have their own of these.
+const NOT_RESTORED: Names = Names(
+    "_ PWD OLDPWD SHLVL SHELLOPTS BASHOPTS BASH_VERSINFO UID EUID PPID IFS TMPDIR TMP LC_ALL HOSTNAME \
+     OMP_NUM_THREADS COASTER_* coaster_*",
+);
+
+/// Where things are, as the site's nodes see them.
+#[derive(Clone, Debug, Default)]
+pub struct Paths {
+    /// Starts a worker.
+    pub worker: Vec<String>,
+    /// Where its first word leads, if that is a link, which the nodes may lack.
+    pub linked_program: Option<String>,
+    /// Where `setup` runs.
+    pub directory: String,
+    pub access: String,
+    pub pilots: String,
+    /// The submitter's variables, among which `setup` runs.
+    pub env: BTreeMap<String, String>,
+    /// This core's, which a pilot may inherit. They differ after a `resume` from another shell.
+    pub core_env: BTreeMap<String, String>,
+}
+
+impl Paths {
+    pub fn worker_command(&self, site: &Site) -> String {
+        let (worker, access) = (quote_all(&self.worker), quote(&self.access));
+        format!("{worker} --access {access} --orphan-timeout {}", site.orphan_timeout.0.as_secs())
+    }
+
+    pub fn node_script(&self, site: &Site) -> String {
+        format!("{}/{}.node.sh", self.pilots, site.name)
+    }
+}
+
+pub fn job_script(scheduler: &dyn Scheduler, request: &Request, paths: &Paths) -> String {
+    let Request { site, order, walltime, .. } = request;
+    let dialect = scheduler.dialect();
+    let mut script = "#!/bin/bash\n".to_owned();
+    for directive in directives(scheduler, request) {
+        let _ = writeln!(script, "{}", format!("{} {directive}", dialect.marker).trim());
+    }
+    let pilot = match order.count {
+        1 => order.first.to_string(),
+        _ => format!("$(({} + {}))", order.first.0 - 1, dialect.index_variable),
+    };
+    let deadline = format!("deadline=$((now + {}))", (*walltime - end_margin(*walltime)).as_secs());
+    let launch = launch(site, site.scheduler, Some((order.nodes, request.cores)));
+    script + &body(site, paths, &pilot, &deadline, &launch)
+}
+
+/// Starts workers in the job, of scheduler `kind`, that Coaster runs in. Takes the pilot's id.
+pub fn here_script(site: &Site, kind: SchedulerKind, paths: &Paths) -> String {
+    let deadline = format!(
+        "{}\ndeadline=$((end > 0 ? end - (end - now > 180 ? 30 : (end - now) / 6) : 0))\n\
+         ((end == 0 || deadline > now + 1)) || {{ echo \"coaster: this job's time is up\"; exit 1; }}",
+        read_job(kind)
+    );
+    "#!/bin/bash\n".to_owned() + &body(site, paths, "$1", &deadline, &launch(site, kind, None))
+}
+
+fn body(site: &Site, paths: &Paths, pilot: &str, deadline: &str, launch: &str) -> String {
+    format!(
+        "# If the user exported one of these names, tasks must not get our value.\n\
+         unset pilot now deadline node_script cores hosts host slots counts count times run total i started failed pid code \
+         job value end names memories chunks chunk binding\n\
+         pilot={pilot}\n\
+         exec >>{logs}/\"$pilot\".log 2>&1\n\
+         trap 'echo \"{EXIT_MARKER}$? after $SECONDS s\"' EXIT\n\
+         trap : TERM USR1 USR2\n\
+         printf -v now '%(%s)T' -1\n\
+         {deadline}\n\
+         node_script={node_script}\n\
+         {launch}\n",
+        logs = on_one_line(&paths.pilots),
+        node_script = on_one_line(&paths.node_script(site)),
+    )
+}
+
+/// Grid Engine obeys a directive on any line of a script, even within quotes.
+fn on_one_line(path: &str) -> String {
+    if path.contains('\n') {
+        BString::from(typable(path.as_bytes())).to_string()
+    } else {
+        quote(path)
+    }
+}
+
+/// Our directives, less those that the site drops or replaces, and then its own.
+pub(super) fn directives(scheduler: &dyn Scheduler, request: &Request) -> Vec<String> {
+    let (mut ours, marker) = (scheduler.directives(request), scheduler.dialect().marker);
+    let site = request.site;
+    let bare = |line: &String| line.trim().trim_start_matches(marker).trim().to_owned();
+    let added: Vec<String> = site.directives.iter().map(bare).collect();
+    let dropped: Vec<String> = site.skip_directives.iter().map(bare).collect();
+    ours.retain(|line| {
+        !added.iter().chain(&dropped).any(|other| option_name(other) == option_name(line))
+    });
+    ours.into_iter().chain(added).collect()
+}
+
+/// `time` for `--time=5`, and `walltime` for `-l walltime=5`.
+fn option_name(directive: &str) -> &str {
+    let option =
+        ["-l ", "-W "].iter().find_map(|flag| directive.strip_prefix(flag)).unwrap_or(directive);
+    option.trim().trim_start_matches('-').split(['=', ' ']).next().unwrap_or_default()
+}
+
+/// Takes the pilot's id and deadline, the node's name and cores, all nodes' cores, and the node's
+/// memory. Some launchers drop an empty argument, so 0 stands for one that is unknown.
+pub fn node_script(site: &Site, paths: &Paths) -> String {
+    let mut script = "#!/bin/bash\n".to_owned();
+    script += "coaster_options=(--pilot \"$1\")\n";
+    script += "coaster_pass() { [ \"${2:-0}\" = 0 ] || coaster_options+=(\"$1\" \"$2\"); }\n";
+    script += "coaster_pass --deadline \"$2\"\n";
+    let may_be_slurm = matches!(site.scheduler, SchedulerKind::Slurm | SchedulerKind::Here);
+    let (node, cores) = if may_be_slurm {
+        ("${3:-$SLURMD_NODENAME}", "${4:-$SLURM_CPUS_ON_NODE}")
+    } else {
+        ("$3", "$4")
+    };
+    let _ = writeln!(script, "coaster_pass --node \"{node}\"");
+    // On a whole node, the scheduler may count only the cores that were named. With this hint it
+    // counts threads that the user does not want used.
+    if !site.exclusive && !site.directives.iter().any(|line| line.contains("nomultithread")) {
+        let _ =
+            writeln!(script, "coaster_pass --cores \"{cores}\"\ncoaster_pass --pilot-cores \"$5\"");
+    }
+    script += "coaster_memory=$6\n";
+    if may_be_slurm {
+        script += "((coaster_memory)) || \
+                   coaster_memory=${SLURM_MEM_PER_NODE:-$((SLURM_MEM_PER_CPU * SLURM_CPUS_ON_NODE))}\n";
+    }
+    script += "((coaster_memory <= 1)) || coaster_pass --memory \"$coaster_memory\"\n";
+    let _ = writeln!(script, "set --\ncd {}", quote(&paths.directory));
+    if site.scheduler != SchedulerKind::Local {
+        script += "# These were meant for the scheduler's commands, or for the job as a whole.\n\
+                   unset LC_ALL OMP_NUM_THREADS\n";
+        if site.setup.iter().any(|line| line.contains("module ")) {
+            script += "type module >/dev/null 2>&1 || . /etc/profile\n";
+        }
+    }
+    script += &undo_changes(paths);
+    if site.scheduler != SchedulerKind::Local {
+        script += &restore(&paths.env, site.ssh.is_some());
+    }
+    if !site.setup.is_empty() {
+        let left_behind = LAUNCHERS.iter().chain([&SESSION]);
+        for names in left_behind.filter(|_| site.scheduler != SchedulerKind::Local) {
+            let _ = writeln!(script, "{}", names.unset());
+        }
+        let _ = writeln!(script, "{}", note_names(site));
+    }
+    for (number, line) in (1..).zip(&site.setup).filter(|(_, line)| !line.trim().is_empty()) {
+        let _ = writeln!(
+            script,
+            "{line}\n[ $? = 0 ] || {{ echo 'coaster: line {number} of `setup` failed' >&2; exit 1; }}"
+        );
+    }
+    let detach = if site.scheduler == SchedulerKind::Local { " --detach" } else { "" };
+    let exec = |paths: &Paths| {
+        format!("exec {}{detach} \"${{coaster_options[@]}}\"\n", paths.worker_command(site))
+    };
+    if let Some(program) = &paths.linked_program {
+        let mut resolved = paths.clone();
+        resolved.worker[0].clone_from(program);
+        let _ = write!(script, "[ -x {} ] || {}", quote(&paths.worker[0]), exec(&resolved));
+    }
+    script + &exec(paths)
+}
+
+fn is_carried(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        && !NOT_RESTORED.has(name.as_bytes())
+        && !SESSION.has(name.as_bytes())
+}
+
+/// What a job has inherited from a resuming shell gives way to what the run started with.
+fn undo_changes(Paths { env, core_env, .. }: &Paths) -> String {
+    let names: BTreeSet<&String> = env.keys().chain(core_env.keys()).collect();
+    let changed =
+        names.into_iter().filter(|&name| is_carried(name) && env.get(name) != core_env.get(name));
+    let undo = |name: &String| {
+        let cores = quote(core_env.get(name).map_or("", String::as_str));
+        let ours = env.get(name).map(|value| format!("export {name}={}", quote(value)));
+        format!("[ \"${name}\" != {cores} ] || {}\n", ours.unwrap_or(format!("unset {name}")))
+    };
+    changed.map(undo).collect()
+}
+
+/// Gives a job the user's variables. Their search paths go before the node's own. Those of a login
+/// shell on the site `only_fill` gaps, since the node's own are as good.
+fn restore(env: &BTreeMap<String, String>, only_fill: bool) -> String {
+    let (mut plain, mut search_paths) = (String::new(), String::new());
+    for (name, value) in env.iter().filter(|(name, _)| is_carried(name)) {
+        let is_one_place =
+            name.ends_with("_PATH") && !name.ends_with("LIBRARY_PATH") && !value.contains(':');
+        let is_search_path = name.ends_with("PATH") && !value.is_empty() && !is_one_place;
+        let value = quote(value);
+        let _ = match is_search_path {
+            true => writeln!(
+                search_paths,
+                "[[ ${name} == *{value}* ]] || export {name}={value}${{{name}:+:${name}}}"
+            ),
+            // The node knows its own name best.
+            false if only_fill || name.ends_with("_NODE") => {
+                writeln!(plain, "[ \"${{{name}+set}}\" ] || export {name}={value}")
+            }
+            false => writeln!(plain, "export {name}={value}"),
+        };
+    }
+    format!("[ \"${INHERITED}\" ] || {{ :\n{plain}}}\n{search_paths}")
+}
+
+/// The line before `setup`. A service's submitter may have a variable that `setup` unsets in vain.
+pub fn note_names(site: &Site) -> String {
+    let commands = site.setup.iter().flat_map(|line| line.split([';', '&', '|', '\n']));
+    let unset = commands.filter_map(|command| command.trim().strip_prefix("unset "));
+    let mut names = String::new();
+    for words in unset {
+        let names_functions = words.trim_start().starts_with("-f");
+        for name in words.split_whitespace().take_while(|word| !word.starts_with('#')) {
+            names +=
+                &if names_functions { format!(" BASH_FUNC_{name}%%") } else { format!(" {name}") };
+        }
+    }
+    format!("export {BEFORE_SETUP}=\"$(compgen -e)\"{}", quote(names))
+}
+
+/// What a pilot's log says of its end, if it has ended, and the lines before that.
+pub fn parse_log(pilot: PilotId, log: &str) -> Trace {
+    let (said, end) = log.rsplit_once(EXIT_MARKER).unwrap_or((log, ""));
+    let mut words = end.split_whitespace();
+    let lines: Vec<&str> = said.lines().collect();
+    Trace {
+        pilot,
+        exit_code: words.next().and_then(|code| code.parse().ok()),
+        ran: words.nth(1).and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs),
+        log: lines[lines.len().saturating_sub(12)..].join("\n"),
+    }
+}

@@ -1,0 +1,173 @@
+//! Slurm.
+
+mod defaults;
+mod limits;
+mod listing;
+
+use std::collections::BTreeMap;
+
+use coaster_engine::RefusalKind::{Closed, Limit, Outage, Permanent};
+use coaster_engine::site::Site;
+use coaster_engine::units::Span;
+use coaster_engine::{JobRef, Listing, Poll};
+
+use super::probe::Probe;
+use super::{Argv, Asking, Dialect, Queue, Replies, Reply, Request, Scheduler, Surroundings, argv};
+
+pub(super) struct Slurm;
+
+const DIALECT: Dialect = Dialect {
+    marker: "#SBATCH",
+    index_variable: "SLURM_ARRAY_TASK_ID",
+    refusals: &[
+        ("maxsubmitjob", Limit, "set `account` to one that may run jobs here, or check --qos"),
+        ("grpsubmitjob", Limit, ""),
+        ("socket timed out", Outage, ""),
+        ("unable to contact slurm", Outage, ""),
+        ("temporarily una", Outage, ""),
+        ("zero bytes were transmitted", Outage, ""),
+        ("authentication error", Outage, ""),
+        ("invalid partition", Permanent, "set `queue` to a partition that `sinfo` lists"),
+        ("partition not available", Closed, "set `queue` to a partition that is up"),
+        ("invalid account", Permanent, "set `account` to one that you may use in this partition"),
+        ("no partition specified", Permanent, "set `queue`"),
+        ("invalid qos", Permanent, "correct --qos in `directives`"),
+        ("time limit is invalid", Permanent, "lower `pilot_time`"),
+        ("maxwall", Permanent, "lower `pilot_time`"),
+        ("qosmin", Permanent, "raise `node_granularity`, `max_nodes` or `cores_per_node`"),
+        ("maxcpu", Permanent, "lower `cores_per_node` or `max_nodes`"),
+        ("maxnode", Permanent, "lower `max_nodes`"),
+        ("maxmem", Permanent, "lower `memory_per_node`"),
+        ("node count specification", Permanent, "change `max_nodes` or `node_granularity`"),
+        ("memory specification", Permanent, "lower `memory_per_node`"),
+        ("generic resource", Permanent, "change `gpus_per_node`, or choose a queue with GPUs"),
+        ("cpu count per node", Permanent, "lower `cores_per_node`"),
+        ("more processors requested", Permanent, "lower `cores_per_node` or `max_nodes`"),
+        (
+            "node configuration is not",
+            Permanent,
+            "lower `cores_per_node`, `memory_per_node`, `gpus_per_node` or `max_nodes`",
+        ),
+        (
+            "unrecognized option",
+            Permanent,
+            "correct `directives`, or drop ours with `skip_directives`",
+        ),
+    ],
+};
+
+impl Scheduler for Slurm {
+    fn dialect(&self) -> &'static Dialect {
+        &DIALECT
+    }
+
+    fn program(&self, _: &Site) -> String {
+        "sbatch".to_owned()
+    }
+
+    fn directives(&self, request: &Request) -> Vec<String> {
+        let &Request { site, order, cores, walltime } = request;
+        let always = [
+            format!("--job-name={}", order.name),
+            format!("--nodes={}", order.nodes),
+            format!("--ntasks-per-node={cores}"),
+            format!("--time={}", Span(walltime).clock()),
+            "--output=/dev/null".to_owned(),
+            // After a node's failure, Slurm would run the same pilot again.
+            "--no-requeue".to_owned(),
+        ];
+        let sometimes = [
+            // Some sites run only the first few of an array that names no limit.
+            (order.count > 1).then(|| format!("--array=1-{0}%{0}", order.count)),
+            (order.nodes > 1).then(|| "--no-kill".to_owned()),
+            site.queue.as_ref().map(|queue| format!("--partition={queue}")),
+            site.account.as_ref().map(|account| format!("--account={account}")),
+            request.memory().map(|memory| format!("--mem={}M", memory.mebibytes())),
+            site.gpus_per_node.filter(|&gpus| gpus > 0).map(|gpus| format!("--gres=gpu:{gpus}")),
+            site.exclusive.then(|| "--exclusive".to_owned()),
+        ];
+        always.into_iter().chain(sometimes.into_iter().flatten()).collect()
+    }
+
+    /// Without `--parsable`, since a site's banner may well hold a bare number.
+    fn submit(&self, _: &Request, script: &str) -> Argv {
+        argv(&["sbatch", script])
+    }
+
+    /// A job on another cluster is `ID;CLUSTER`.
+    fn job_ids(&self, _: &Site, reply: &Reply) -> Vec<String> {
+        let lines = || reply.stdout.lines().chain(reply.stderr.lines()).map(str::trim);
+        let announced = lines().filter_map(|line| {
+            Some(line.split_once("Submitted batch job ")?.1.replace(" on cluster ", ";"))
+        });
+        let is_id = |id: &String| split_cluster(id).0.parse::<u64>().is_ok();
+        let ids: Vec<String> = announced.filter(is_id).collect();
+        if ids.is_empty() {
+            reply.stdout.lines().map(|line| line.trim().to_owned()).filter(is_id).collect()
+        } else {
+            ids
+        }
+    }
+
+    fn poll(&self, site: &Site, poll: &Poll, replies: &Replies) -> Asking<Vec<Listing>> {
+        listing::poll(site, poll, replies)
+    }
+
+    fn cancel(&self, _: &Site, jobs: &[JobRef]) -> Vec<Argv> {
+        let mut calls = BTreeMap::new();
+        for JobRef { job, element } in jobs {
+            let (id, cluster) = split_cluster(job);
+            let start = || argv(&on(cluster, &["scancel"]));
+            let id = element.map_or(id.to_owned(), |element| format!("{id}_{element}"));
+            calls.entry(cluster).or_insert_with(start).push(id);
+        }
+        calls.into_values().collect()
+    }
+
+    fn details(&self, job: &str) -> Option<Argv> {
+        let (id, cluster) = split_cluster(job);
+        Some(argv(&on(cluster, &["scontrol", "show", "job", id])))
+    }
+
+    fn free_cores(&self, site: &Site, reason: &str, replies: &Replies) -> Asking<Option<u32>> {
+        if !["Resources", "Priority"].contains(&reason) {
+            return Ok(None);
+        }
+        let cluster = defaults::clusters(site).into_iter().next();
+        let table =
+            replies.optional(&on(cluster.as_deref(), &["sinfo", "-h", "-N", "-o", "%P|%C"]))?;
+        // A node's cores are written `allocated/idle/other/total`.
+        let idle = table.lines().filter_map(|row| {
+            let (name, cores) = row.trim().split_once('|')?;
+            limits::named(name).is_used_by(site).then(|| cores.split('/').nth(1)?.parse().ok())?
+        });
+        Ok(idle.max())
+    }
+
+    fn take_defaults(&self, site: &mut Site, surroundings: &Surroundings) -> Vec<String> {
+        defaults::take(site, surroundings)
+    }
+
+    fn queues(&self, site: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
+        limits::partitions(site, replies)
+    }
+
+    fn settle(&self, site: &mut Site, queue: &mut Queue, replies: &Replies) -> Asking<()> {
+        if queue.name.is_empty() {
+            return Ok(());
+        }
+        limits::complete(site, queue, replies)?;
+        let command: [&[&str]; 2] = [&["sbatch", "--test-only"], &["--wrap", "true"]];
+        Probe { scheduler: self, command, replies }.narrow(site, queue)
+    }
+}
+
+/// The command, as it is sent to a cluster that may not be this one.
+fn on<'a>(cluster: Option<&'a str>, command: &[&'a str]) -> Vec<&'a str> {
+    let option = cluster.map_or(Vec::new(), |cluster| vec!["-M", cluster]);
+    [&command[..1], &option, &command[1..]].concat()
+}
+
+fn split_cluster(job: &str) -> (&str, Option<&str>) {
+    job.split_once(';').map_or((job, None), |(id, cluster)| (id, Some(cluster)))
+}

@@ -1,0 +1,73 @@
+//! The store's formats. A reader sees an older one through views, and only an owner migrates it.
+
+use coaster_engine::problem::{Problem, Result};
+use rusqlite::Connection;
+
+use super::{Store, damaged};
+
+pub(super) const APPLICATION_ID: u32 = u32::from_be_bytes(*b"COAS");
+pub(super) const FORMAT: u32 = STEPS.len() as u32 + 1;
+
+/// From one format to the next.
+struct Step {
+    /// Temporary views and tables hide the stored ones of the same name, and write nothing.
+    disguise: &'static str,
+    migrate: fn(&mut Store) -> Result<()>,
+}
+
+/// The first leads from format 1.
+const STEPS: [Step; 1] = [Step {
+    disguise: "
+        CREATE TEMP VIEW submissions AS SELECT *, NULL AS umask FROM main.submissions;
+        CREATE TEMP VIEW results AS SELECT *, NULL AS warning FROM main.results;
+        CREATE TEMP VIEW output AS SELECT *, NULL AS checksum FROM main.output;
+        CREATE TEMP TABLE starts (task, attempt, worker);
+        CREATE TEMP TABLE cancellations (task INTEGER PRIMARY KEY, attempts INTEGER NOT NULL)",
+    migrate: |store| {
+        store.db.execute_batch(
+            "ALTER TABLE submissions ADD umask INTEGER;
+             ALTER TABLE results ADD warning TEXT;
+             ALTER TABLE output ADD checksum INTEGER;
+             CREATE INDEX warned_results ON results (task) WHERE warning NOT NULL;
+             CREATE TABLE starts (
+                 task INTEGER PRIMARY KEY, attempt INTEGER NOT NULL, worker INTEGER NOT NULL
+             );
+             CREATE TABLE cancellations (task INTEGER PRIMARY KEY, attempts INTEGER NOT NULL)",
+        )?;
+        store.add_checksums()
+    },
+}];
+
+fn steps_to_take(db: &Connection) -> Result<&'static [Step]> {
+    let pragma =
+        |name| db.pragma_query_value(None, name, |row| row.get::<_, u32>(0)).map_err(damaged);
+    match (pragma("application_id")?, pragma("user_version")?) {
+        (APPLICATION_ID, format @ 1..=FORMAT) => Ok(&STEPS[format as usize - 1..]),
+        (APPLICATION_ID, newer) => Err(Problem::new(format!(
+            "the run has format {newer}, and this Coaster reads up to {FORMAT}"
+        ))
+        .remedy("use the release that wrote it, or a later one")),
+        _ => Err(Problem::new("not a Coaster run")),
+    }
+}
+
+/// Makes any format that we know read like the newest.
+pub(super) fn disguise(db: &Connection) -> Result<()> {
+    for step in steps_to_take(db)? {
+        db.execute_batch("PRAGMA temp_store = MEMORY")?;
+        db.execute_batch(step.disguise).map_err(damaged)?;
+    }
+    Ok(())
+}
+
+impl Store {
+    /// Within the open transaction, so that a run that is then refused keeps its format.
+    pub(super) fn migrate(&mut self) -> Result<()> {
+        for step in steps_to_take(&self.db)? {
+            self.begin()?;
+            (step.migrate)(self)?;
+            self.db.pragma_update(None, "user_version", FORMAT)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,277 @@
+//! A run's record: one SQLite database, and one log that holds all tasks' output.
+//!
+//! Only the run's owner opens the store while it lives, so SQLite needs no locks and no shared
+//! memory, which NFS and Lustre do not reliably give. Writes gather in one open transaction until
+//! [`Store::commit`].
+
+mod admission;
+mod cancellations;
+mod format;
+mod log;
+mod output;
+mod printing;
+mod records;
+mod reopen;
+mod rows;
+mod run_dir;
+mod tasks;
+mod usage;
+
+use std::cell::RefCell;
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+pub use admission::Bulk;
+use coaster_engine::problem::{At, Problem, Result};
+use coaster_engine::{Config, Ending, State, Tally};
+use format::{APPLICATION_ID, FORMAT};
+pub use output::{Cursor, Page};
+pub use printing::{PrintOrder, Selection};
+pub use rows::{Row, Warnings};
+pub use run_dir::{RunDir, is_part_of_record};
+use rusqlite::{Connection, OpenFlags, OptionalExtension};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+pub use tasks::Added;
+pub use usage::{Cause, Overview, Stint};
+
+use crate::config::Settings;
+use crate::place::is_replaced;
+
+/// What a run was started with.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RunRecord {
+    pub job_prefix: String,
+    pub created: f64,
+    pub sites: Vec<Settings>,
+    pub max_running: Option<u32>,
+    pub max_failures: Option<u64>,
+    /// The bytes that are kept of each task's stdout, and of its stderr.
+    pub max_output: u64,
+}
+
+impl RunRecord {
+    pub fn config(&self) -> Result<Config> {
+        Ok(Config {
+            job_prefix: self.job_prefix.clone(),
+            sites: self.sites.iter().map(Settings::site).collect::<Result<_>>()?,
+            max_running: self.max_running,
+            max_failures: self.max_failures,
+            env: Vec::new(),
+        })
+    }
+}
+
+pub struct Store {
+    db: Connection,
+    dir: RunDir,
+    log: log::Log,
+    /// Knows nothing of running tasks: they count as queued.
+    tally: Tally,
+    cache: tasks::Cache,
+    last_printout: i64,
+    max_output: u64,
+    overflows: RefCell<Option<output::Overflows>>,
+    /// The database, if we own it. Closing this would drop the lock.
+    owned: Option<File>,
+}
+
+impl Store {
+    pub fn create(dir: &RunDir, run: &RunRecord) -> Result<Store> {
+        let create = |path: &Path| private_file().create_new(true).open(path).at(path.display());
+        let log = create(&dir.output_log())?;
+        create(&dir.database())?;
+        let made = || -> Result<_> {
+            let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+            let mut store = Store::fresh(db, dir, log, run)?;
+            store.owned = Some(keep_other_programs_out(&dir.database())?);
+            Ok(store)
+        };
+        made().at(dir.database().display())
+    }
+
+    /// One whose files have no names, so that nobody else can read them and nothing is ever left.
+    pub fn nameless(run: &RunRecord) -> Result<Store> {
+        let dir = RunDir::at(&std::env::temp_dir())?;
+        let made = || Store::fresh(Connection::open("")?, &dir, tempfile::tempfile()?, run);
+        made().at(&dir)
+    }
+
+    fn fresh(db: Connection, dir: &RunDir, log: File, run: &RunRecord) -> Result<Store> {
+        // Until the first commit there is nothing to protect, and a large input loads faster.
+        db.execute_batch(&format!(
+            "PRAGMA journal_mode = OFF; BEGIN; PRAGMA application_id = {APPLICATION_ID};
+             PRAGMA user_version = {FORMAT}; {}",
+            include_str!("schema.sql")
+        ))?;
+        let mut store = Store::new(db, dir, log)?;
+        store.max_output = run.max_output;
+        store.set_meta("run", run)?;
+        Ok(store)
+    }
+
+    /// Commits what was loaded, and makes every later commit safe against a crash.
+    pub fn start_journal(&mut self) -> Result<()> {
+        self.commit()?;
+        let pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
+        self.db.execute_batch(pragmas).at(self.dir.database().display())
+    }
+
+    /// Opens a run that has no owner, and changes nothing in it.
+    pub fn read(dir: &RunDir) -> Result<Store> {
+        let open = || {
+            let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+            format::disguise(&db)?;
+            let log = match File::open(dir.output_log()) {
+                // The results can still be read, and the output is found to be lost.
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                    File::open("/dev/null")
+                }
+                log => log,
+            };
+            let log = log.at(dir.output_log().display())?;
+            Store::new(db, dir, log).map_err(damaged)
+        };
+        match open() {
+            Err(_) if dir.is_unstarted() => Err(Problem::new(format!(
+                "{dir} was stopped while it read its input, and nothing has run"
+            ))
+            .remedy("start it again; the same --dir can be used")),
+            opened => opened.at(dir.database().display()),
+        }
+    }
+
+    fn new(db: Connection, dir: &RunDir, log: File) -> Result<Store> {
+        let mut store = Store {
+            last_printout: db
+                .query_one("SELECT ifnull(max(id), 0) FROM printouts", [], |r| r.get(0))?,
+            cache: tasks::Cache::read(&db)?,
+            db,
+            dir: dir.clone(),
+            log: log::Log::new(log)?,
+            tally: Tally::default(),
+            max_output: 0,
+            overflows: RefCell::default(),
+            owned: None,
+        };
+        store.tally = store.meta("tally")?.unwrap_or_default();
+        store.max_output = store.meta::<RunRecord>("run")?.map_or(0, |run| run.max_output);
+        Ok(store)
+    }
+
+    pub fn dir(&self) -> &RunDir {
+        &self.dir
+    }
+
+    pub fn run(&self) -> Result<RunRecord> {
+        self.meta("run")?.ok_or_else(|| Problem::new("the run was never started"))
+    }
+
+    pub fn ending(&self) -> Result<Option<Ending>> {
+        Ok(match self.last_word()? {
+            Some(Ending::Complete) => Some(Ending::Complete),
+            _ if self.meta("is_cancelled")? == Some(true) => Some(Ending::Cancelled),
+            other => other,
+        })
+    }
+
+    /// How the last core ended, if it lived to say so.
+    pub fn last_word(&self) -> Result<Option<Ending>> {
+        self.meta("ending")
+    }
+
+    /// Whether the database has lost its name, which may be another run's by now.
+    pub fn is_displaced(&self) -> bool {
+        self.owned.as_ref().is_some_and(|db| is_replaced(db, self.dir.database().metadata()))
+    }
+
+    pub fn tally(&self) -> Result<Tally> {
+        let Tally { queued, cancelled, .. } = self.tally;
+        let more = match self.ending()? {
+            Some(Ending::Cancelled) => queued,
+            _ => self.unsettled_cancellations()?.min(queued),
+        };
+        Ok(Tally { queued: queued - more, cancelled: cancelled + more, ..self.tally })
+    }
+
+    pub fn has_uncommitted(&self) -> bool {
+        !self.db.is_autocommit()
+    }
+
+    pub fn commit(&mut self) -> Result<()> {
+        if self.has_uncommitted() {
+            // The database must never point at output that a crash could lose.
+            let log = self.dir.output_log();
+            self.log.sync(&log).at(log.display())?;
+            self.set_meta("tally", &self.tally.clone())?;
+            self.db.execute_batch("COMMIT").at(self.dir.database().display())?;
+        }
+        Ok(())
+    }
+
+    /// Whether the log has been found emptied or removed since this was last asked.
+    pub fn take_loss_of_output(&mut self) -> bool {
+        std::mem::take(&mut self.log.was_cut)
+    }
+
+    /// Leaves one plain file that any SQLite tool opens.
+    pub fn close(mut self) -> Result<()> {
+        self.keep_overflow(false);
+        self.commit()?;
+        // Any other mode would write a journal that a kill could leave for readers to trip on.
+        self.db.execute_batch("PRAGMA journal_mode = OFF").at(self.dir.database().display())
+    }
+
+    fn begin(&self) -> Result<()> {
+        if !self.has_uncommitted() {
+            self.db.execute_batch("BEGIN")?;
+        }
+        Ok(())
+    }
+
+    pub fn meta<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let mut select = self.db.prepare_cached("SELECT value FROM meta WHERE key = ?")?;
+        let json: Option<String> = select.query_one([key], |row| row.get(0)).optional()?;
+        Ok(json.map(|json| serde_json::from_str(&json)).transpose()?)
+    }
+
+    pub fn set_meta(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
+        self.begin()?;
+        let mut replace = self.db.prepare_cached("REPLACE INTO meta VALUES (?, ?)")?;
+        replace.execute([key, &serde_json::to_string(value)?])?;
+        Ok(())
+    }
+}
+
+fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600);
+    options
+}
+
+fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
+    let flags = flags | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let db = Connection::open_with_flags_and_vfs(path, flags, c"unix-none")?;
+    // Set before the first read, this keeps the write-ahead log's index in our own memory.
+    db.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
+    db.set_prepared_statement_cache_capacity(32);
+    Ok(db)
+}
+
+/// A curious `sqlite3` would wreck the journal. Where locks work, it is told that the file is busy.
+fn keep_other_programs_out(path: &Path) -> Result<File> {
+    let file = OpenOptions::new().write(true).open(path)?;
+    let _ = rustix::fs::fcntl_lock(&file, rustix::fs::FlockOperation::NonBlockingLockExclusive);
+    Ok(file)
+}
+
+fn damaged(flaw: impl std::fmt::Display) -> Problem {
+    Problem::new(format!("the run's record is damaged: {flaw}")).remedy(
+        "it was left as it is; restore the run's directory from a backup, or start a new run",
+    )
+}
+
+fn state(name: &str) -> Result<State> {
+    Ok(State::deserialize(serde::de::value::StrDeserializer::<serde::de::value::Error>::new(name))?)
+}

@@ -1,0 +1,220 @@
+//! Opening a run again: making sure that it is whole, and readying its unfinished tasks.
+
+use std::fs::{
+    File, {self},
+};
+use std::io;
+
+use coaster_engine::problem::{At, Result};
+use coaster_engine::task::{Requirements, ShapeId};
+use coaster_engine::{Past, Tally};
+use coaster_protocol::{AttemptId, Context, TaskId, WorkerId};
+use rusqlite::{OpenFlags, OptionalExtension, params};
+
+use super::tasks::{Extra, SubmissionId, stored_env};
+use super::{Added, RunDir, Store, connect, damaged, keep_other_programs_out, private_file};
+
+const PAGE_ROWS: i64 = 4096;
+
+impl Store {
+    /// Reads the whole run, and fails if any of it is damaged.
+    pub fn verify(&self) -> Result<()> {
+        let check = || -> Result<_> {
+            let verdict: String =
+                self.db.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+            let (tasks, results, end): (i64, i64, i64) = self.db.query_one(
+                "SELECT (SELECT count(*) FROM tasks), (SELECT count(*) FROM results),
+                        (SELECT ifnull(max(offset + length), 0) FROM output)",
+                [],
+                |row| row.try_into(),
+            )?;
+            let counts = (self.tally.total() as i64, self.tally.finished() as i64);
+            Ok(match () {
+                () if verdict != "ok" => Some(verdict.replace('\n', " ")),
+                () if (tasks, results) != counts => Some("its counts of tasks disagree".to_owned()),
+                () if end > self.log.end => Some("output.log is shorter than it says".to_owned()),
+                () => None,
+            })
+        };
+        let flaw = check().unwrap_or_else(|problem| Some(problem.what));
+        flaw.map_or(Ok(()), |flaw| Err(damaged(flaw).at(self.dir.database().display())))
+    }
+
+    /// For the run's owner only. What it changes is undone unless it is committed.
+    pub fn open(dir: &RunDir) -> Result<Store> {
+        let open = || -> Result<_> {
+            let log = private_file().create(true).open(dir.output_log())?;
+            let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+            let mut store = Store::new(db, dir, log)?;
+            store.owned = Some(keep_other_programs_out(&dir.database())?);
+            if store.db.pragma_query_value(None, "journal_mode", |row| row.get::<_, String>(0))?
+                != "wal"
+            {
+                store.db.execute_batch("PRAGMA journal_mode = OFF")?;
+            }
+            store.start_journal()?;
+            store.migrate()?;
+            store.settle_cancellations()?;
+            Ok(store)
+        };
+        open().at(dir.database().display())
+    }
+
+    /// Puts copies in the place of the database's files. An earlier owner that was only frozen
+    /// then holds files that nobody reads, even if it wakes in the middle of a write.
+    pub fn disown_files(dir: &RunDir) -> Result<()> {
+        let copy = dir.path().join("run.db.new");
+        for path in [dir.database(), dir.journal()].iter().filter(|path| path.exists()) {
+            let replace = || {
+                let mut file = private_file().create(true).truncate(true).open(&copy)?;
+                io::copy(&mut File::open(path)?, &mut file)?;
+                file.sync_all()?;
+                fs::rename(&copy, path)
+            };
+            replace().inspect_err(|_| drop(fs::remove_file(&copy))).at(copy.display())?;
+        }
+        // Some file systems cannot sync a folder.
+        let _ = File::open(dir.path()).and_then(|folder| folder.sync_all());
+        Ok(())
+    }
+
+    pub fn past(&self) -> Result<Past> {
+        let select = "SELECT s.worker, s.task, s.attempt FROM starts s LEFT JOIN histories h ON h.task = s.task
+                      WHERE s.attempt > ifnull(h.attempts, 0)
+                      AND NOT EXISTS (SELECT 1 FROM results r WHERE r.task = s.task)";
+        let starts = self.all(select, |row| {
+            Ok((
+                WorkerId(row.get(0)?),
+                AttemptId { task: TaskId(row.get(1)?), number: row.get(2)? },
+            ))
+        })?;
+        Ok(Past { tally: self.tally, pilots: self.pilots()?, workers: self.workers()?, starts })
+    }
+
+    /// The sites where pilots or workers may still be alive.
+    pub fn sites_in_use(&self) -> Result<Vec<String>> {
+        let select = "SELECT site FROM pilots WHERE ended ISNULL UNION SELECT site FROM workers WHERE departed ISNULL";
+        self.all(select, |row| Ok(row.get(0)?))
+    }
+
+    /// Queues the failed tasks again, with all their retries.
+    pub fn forget_failures(&mut self) -> Result<()> {
+        self.begin()?;
+        self.db.execute_batch(
+            "REPLACE INTO histories SELECT task, attempts, 0, 0 FROM results WHERE state = 'failed';
+             DELETE FROM results WHERE state = 'failed'",
+        )?;
+        self.tally =
+            Tally { queued: self.tally.queued + self.tally.failed, failed: 0, ..self.tally };
+        Ok(())
+    }
+
+    /// Queues these tasks again, however they ended, with all their retries.
+    pub fn forget_results(&mut self, ids: &[TaskId]) -> Result<()> {
+        self.begin()?;
+        for &id in ids {
+            self.check_id(id)?;
+            self.write(
+                "REPLACE INTO histories SELECT task, max(r.attempts, ifnull(h.attempts, 0)), 0, 0
+                 FROM results r LEFT JOIN histories h USING (task) WHERE task = ?",
+                [id.0],
+            )?;
+            let delete = "DELETE FROM results WHERE task = ? RETURNING state";
+            if let Some(state) =
+                self.db.query_one(delete, [id.0], |row| row.get::<_, String>(0)).optional()?
+            {
+                *self.tally.of(super::state(&state)?) -= 1;
+                self.tally.queued += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Shows `change` what each submission with unfinished tasks shares, and keeps the
+    /// environment and the umask that it returns.
+    pub fn review_contexts(
+        &mut self,
+        mut change: impl FnMut(&Context) -> Option<Context>,
+    ) -> Result<()> {
+        self.begin()?;
+        let select = "SELECT DISTINCT submission FROM tasks
+            WHERE NOT EXISTS (SELECT 1 FROM results WHERE task = id)";
+        for id in self.all(select, |row| Ok(SubmissionId(row.get(0)?)))? {
+            if let Some(new) = change(&self.submission(id)?.0) {
+                let update = "UPDATE submissions SET env = ?, umask = ? WHERE id = ?";
+                self.write(update, params![stored_env(&new.env), new.umask, id.0])?;
+                self.cache.submissions.remove(&id);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn cancel_unfinished(&mut self) -> Result<()> {
+        self.begin()?;
+        self.db.execute_batch(
+            "INSERT OR IGNORE INTO results (task, state, attempts)
+             SELECT id, 'cancelled', ifnull(attempts, 0) FROM tasks LEFT JOIN histories ON task = id",
+        )?;
+        self.tally =
+            Tally { queued: 0, cancelled: self.tally.cancelled + self.tally.queued, ..self.tally };
+        Ok(())
+    }
+
+    /// Applies `changes` to every unfinished task, shows each to `visit`, and counts them.
+    pub fn reopen(
+        &mut self,
+        changes: &Requirements,
+        mut visit: impl FnMut(&Requirements, TaskId),
+    ) -> Result<Added> {
+        self.begin()?;
+        self.db.execute_batch("DELETE FROM meta WHERE key IN ('ending', 'is_cancelled')")?;
+        if *changes != Requirements::default() {
+            let defaults = self.all("SELECT id, defaults FROM submissions", |row| {
+                Ok((
+                    row.get::<_, i64>(0)?,
+                    serde_json::from_str::<Requirements>(row.get_ref(1)?.as_str()?)?,
+                ))
+            })?;
+            for (id, defaults) in defaults {
+                let defaults = serde_json::to_string(&changes.or(&defaults))?;
+                self.write(
+                    "UPDATE submissions SET defaults = ? WHERE id = ?",
+                    params![defaults, id],
+                )?;
+            }
+            self.cache.submissions.clear();
+        }
+        let (mut added, mut after) = (Added::new(), 0);
+        loop {
+            let select = format!(
+                "SELECT id, submission, shape, extra FROM tasks WHERE id > {after}
+                 AND NOT EXISTS (SELECT 1 FROM results WHERE task = id) ORDER BY id LIMIT {PAGE_ROWS}"
+            );
+            let page = self.all(&select, |row| {
+                let extra = Extra::parse(row.get_ref(3)?.as_str_or_null()?)?;
+                Ok((row.get(0)?, SubmissionId(row.get(1)?), ShapeId(row.get(2)?), extra))
+            })?;
+            if page.is_empty() {
+                return Ok(added);
+            }
+            for (id, submission, old_shape, mut extra) in page {
+                after = id;
+                let own = changes.or(&extra.wants);
+                if extra.wants != Requirements::default() && extra.wants != own {
+                    extra.wants = own.clone();
+                    self.write(
+                        "UPDATE tasks SET extra = ? WHERE id = ?",
+                        params![serde_json::to_string(&extra)?, id],
+                    )?;
+                }
+                let wants = own.or(&self.submission(submission)?.1);
+                let shape = self.shape_id(wants.shape())?;
+                if shape != old_shape {
+                    self.write("UPDATE tasks SET shape = ? WHERE id = ?", params![shape.0, id])?;
+                }
+                visit(&wants, TaskId(id));
+                *added.entry(shape).or_default() += 1;
+            }
+        }
+    }
+}

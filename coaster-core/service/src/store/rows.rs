@@ -1,0 +1,128 @@
+//! The rows of `coaster results`.
+
+use std::ops::RangeInclusive;
+
+use coaster_engine::problem::Result;
+use coaster_engine::text::command_line;
+use coaster_engine::{Ending, RunningTask, State};
+use coaster_protocol::TaskId;
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+use super::tasks::{Extra, command};
+
+const PAGE_ROWS: usize = 2000;
+const PAGE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Row {
+    pub id: TaskId,
+    pub name: Option<String>,
+    pub command: String,
+    pub state: State,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    pub error: Option<String>,
+    pub attempts: u32,
+    pub site: Option<String>,
+    pub pilot: Option<u32>,
+    pub host: Option<String>,
+    pub started: Option<f64>,
+    pub ended: Option<f64>,
+    pub cpu_seconds: Option<f64>,
+    pub max_rss_bytes: Option<i64>,
+    pub warning: Option<String>,
+}
+
+/// How many tasks have a warning, and the first of them.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Warnings {
+    pub count: u64,
+    pub first: Option<Row>,
+}
+
+impl Row {
+    /// No less than it takes in a reply.
+    fn bytes(&self) -> usize {
+        let texts = [&self.name, &self.error, &self.site, &self.host, &self.warning];
+        100 + self.command.len() + texts.into_iter().flatten().map(String::len).sum::<usize>()
+    }
+
+    /// Adds what only the engine knows.
+    pub fn mark_running(&mut self, task: RunningTask) {
+        (self.state, self.attempts, self.started) =
+            (State::Running, task.attempts, Some(task.started));
+        (self.site, self.host) = (Some(task.site), Some(task.host));
+        self.pilot = task.pilot.map(|pilot| pilot.0);
+    }
+}
+
+impl Store {
+    pub fn warnings(&self, ids: &[RangeInclusive<u32>]) -> Result<Warnings> {
+        let mut select = self.db.prepare_cached(
+            "SELECT count(*), min(task) FROM results WHERE warning NOT NULL AND task BETWEEN ? AND ?",
+        )?;
+        let mut warnings = Warnings::default();
+        for ids in ids {
+            let (count, first): (u32, Option<u32>) =
+                select.query_one([ids.start(), ids.end()], |row| row.try_into())?;
+            warnings.count += u64::from(count);
+            if let (None, Some(first)) = (&warnings.first, first) {
+                warnings.first = self.rows(TaskId(first - 1), false, 1)?.pop();
+            }
+        }
+        Ok(warnings)
+    }
+
+    /// The next page of rows in id order; empty at the end.
+    pub fn rows(&self, after: TaskId, only_failed: bool, most: usize) -> Result<Vec<Row>> {
+        let unfinished = match self.ending()? {
+            Some(Ending::Cancelled) => State::Cancelled,
+            _ => State::Queued,
+        };
+        let (source, filter) = if only_failed {
+            ("results r CROSS JOIN tasks t", "state = 'failed' AND r.task > ? ORDER BY r.task")
+        } else {
+            ("tasks t LEFT JOIN results r", "t.id > ? ORDER BY t.id")
+        };
+        let mut select = self.db.prepare_cached(&format!(
+            "SELECT t.id, extra, command, state, exit_code, signal, error,
+                    ifnull(r.attempts, max(ifnull(h.attempts, 0), ifnull(c.attempts, 0))), site, pilot, node, started, ended,
+                    cpu_seconds, max_rss_bytes, warning, c.task NOT NULL
+             FROM {source} ON r.task = t.id LEFT JOIN histories h ON h.task = t.id
+             LEFT JOIN cancellations c ON c.task = t.id
+             LEFT JOIN workers w ON w.id = worker WHERE {filter}"
+        ))?;
+        let mut found = select.query([after.0])?;
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        while rows.len() < PAGE_ROWS.min(most)
+            && bytes < PAGE_BYTES
+            && let Some(row) = found.next()?
+        {
+            let state = row.get_ref(3)?.as_str_or_null()?.map(super::state);
+            let is_cancelled = self.owned.is_none() && row.get(16)?;
+            let unfinished = if is_cancelled { State::Cancelled } else { unfinished };
+            let row = Row {
+                id: TaskId(row.get(0)?),
+                name: Extra::parse(row.get_ref(1)?.as_str_or_null()?)?.name,
+                command: command_line(&command(row.get_ref(2)?.as_blob()?)),
+                state: state.transpose()?.unwrap_or(unfinished),
+                exit_code: row.get(4)?,
+                signal: row.get(5)?,
+                error: row.get(6)?,
+                attempts: row.get(7)?,
+                site: row.get(8)?,
+                pilot: row.get(9)?,
+                host: row.get(10)?,
+                started: row.get(11)?,
+                ended: row.get(12)?,
+                cpu_seconds: row.get(13)?,
+                max_rss_bytes: row.get(14)?,
+                warning: row.get(15)?,
+            };
+            bytes += row.bytes();
+            rows.push(row);
+        }
+        Ok(rows)
+    }
+}

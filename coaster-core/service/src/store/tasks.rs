@@ -1,0 +1,331 @@
+//! The backlog on disk: adding tasks, and loading them for the engine a window at a time.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bstr::{BString, ByteSlice};
+use coaster_engine::problem::{At, Problem, Result};
+use coaster_engine::task::{Requirements, Shape, ShapeId};
+use coaster_engine::{History, Task};
+use coaster_protocol::{Command, Context, Files, Program, TaskId, Variables};
+use rusqlite::{Connection, OptionalExtension, params};
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
+
+use super::{Bulk, Store};
+use crate::intake::{NewTask, Origin};
+
+/// A load stops at this, however many tasks were asked for.
+const LOAD_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct SubmissionId(pub(super) i64);
+
+/// How many tasks of each shape were added.
+pub type Added = BTreeMap<ShapeId, u64>;
+
+pub(super) struct Cache {
+    pub(super) shapes: FxHashMap<Shape, ShapeId>,
+    /// Those of the unfinished tasks, and perhaps more.
+    pub(super) shapes_in_use: FxHashSet<ShapeId>,
+    pub(super) submissions: FxHashMap<SubmissionId, (Arc<Context>, Arc<Requirements>)>,
+    last_submission: Option<SubmissionId>,
+}
+
+/// A task's keys other than its command.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Extra {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cwd: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    env: Vec<(String, String)>,
+    pub(super) wants: Requirements,
+    /// The inputs and the outputs. A name that is not UTF-8 is a list of bytes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    files: Option<[Vec<Name>; 2]>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Name {
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+fn names(paths: Vec<BString>) -> Vec<Name> {
+    paths
+        .into_iter()
+        .map(|path| {
+            String::from_utf8(path.into())
+                .map_or_else(|error| Name::Bytes(error.into_bytes()), Name::Text)
+        })
+        .collect()
+}
+
+fn paths(names: Vec<Name>) -> Vec<BString> {
+    names
+        .into_iter()
+        .map(|name| match name {
+            Name::Text(text) => text.into(),
+            Name::Bytes(bytes) => bytes.into(),
+        })
+        .collect()
+}
+
+impl Extra {
+    pub(super) fn parse(json: Option<&str>) -> Result<Extra> {
+        Ok(json.map(serde_json::from_str).transpose()?.unwrap_or_default())
+    }
+}
+
+impl Cache {
+    pub(super) fn read(db: &Connection) -> Result<Cache> {
+        let mut select = db.prepare("SELECT shape, id FROM shapes")?;
+        let shapes = select.query_and_then([], |row| -> Result<_> {
+            Ok((serde_json::from_str(row.get_ref(0)?.as_str()?)?, ShapeId(row.get(1)?)))
+        })?;
+        Ok(Cache {
+            shapes: shapes.collect::<Result<_>>()?,
+            shapes_in_use: FxHashSet::default(),
+            submissions: FxHashMap::default(),
+            last_submission: None,
+        })
+    }
+}
+
+impl Store {
+    /// Most submitters send much from one place, so the last entry is used again where it can be.
+    fn submission_id(&mut self, Origin { context, defaults }: &Origin) -> Result<SubmissionId> {
+        if let Some(last) = self.cache.last_submission
+            && let known = self.submission(last)?
+            && (&*known.0, &*known.1) == (context, defaults)
+        {
+            return Ok(last);
+        }
+        self.db.execute(
+            "INSERT INTO submissions (directory, env, defaults, umask) VALUES (?, ?, ?, ?)",
+            params![
+                context.directory.as_slice(),
+                stored_env(&context.env),
+                serde_json::to_string(defaults)?,
+                context.umask
+            ],
+        )?;
+        Ok(*self.cache.last_submission.insert(SubmissionId(self.db.last_insert_rowid())))
+    }
+
+    pub fn add_tasks(
+        &mut self,
+        origin: &Origin,
+        tasks: Vec<NewTask>,
+        added: &mut Added,
+    ) -> Result<TaskId> {
+        let mut bulk = Bulk::default();
+        bulk.add(&tasks, &origin.defaults)?;
+        self.admit(&bulk)?;
+        let inserted = self.insert(origin, tasks, added);
+        inserted.at(format_args!("cannot store the tasks in {}", self.dir))
+    }
+
+    /// Gives admitted tasks the next ids, of which it returns the first.
+    pub fn insert(
+        &mut self,
+        origin: &Origin,
+        tasks: Vec<NewTask>,
+        added: &mut Added,
+    ) -> Result<TaskId> {
+        self.begin()?;
+        let mut shapes = Vec::with_capacity(tasks.len());
+        for alike in tasks.chunk_by(|a, b| a.wants == b.wants) {
+            let shape = self.shape_id(alike[0].wants.or(&origin.defaults).shape())?;
+            shapes.resize(shapes.len() + alike.len(), shape);
+        }
+        let (submission, first) = (self.submission_id(origin)?, self.tally.total() + 1);
+        let mut insert = self.db.prepare_cached("INSERT INTO tasks VALUES (?, ?, ?, ?, ?)")?;
+        for (NewTask { name, program, wants, .. }, shape) in tasks.into_iter().zip(shapes) {
+            let extra = Extra {
+                name,
+                files: program.files.map(|files| [files.inputs, files.outputs].map(names)),
+                cwd: program.cwd.map(|cwd| cwd.to_string()),
+                env: program
+                    .env
+                    .iter()
+                    .map(|(name, value)| (name.to_string(), value.to_string()))
+                    .collect(),
+                wants,
+            };
+            let extra =
+                (extra != Extra::default()).then(|| serde_json::to_string(&extra)).transpose()?;
+            let command = match program.command {
+                Command::Shell(line) => line.into(),
+                Command::Argv(argv) => nul_ended(argv.iter()),
+            };
+            insert.execute(params![
+                self.tally.total() as i64 + 1,
+                submission.0,
+                shape.0,
+                command,
+                extra
+            ])?;
+            self.tally.queued += 1;
+            *added.entry(shape).or_default() += 1;
+        }
+        Ok(TaskId(first as u32))
+    }
+
+    pub(super) fn shape_id(&mut self, shape: Shape) -> Result<ShapeId> {
+        if let Some(&id) = self.cache.shapes.get(&shape) {
+            self.cache.shapes_in_use.insert(id);
+            return Ok(id);
+        }
+        let id = ShapeId(self.cache.shapes.len() as u32);
+        self.db.execute(
+            "INSERT INTO shapes VALUES (?, ?)",
+            params![id.0, serde_json::to_string(&shape)?],
+        )?;
+        self.cache.shapes.insert(shape, id);
+        self.cache.shapes_in_use.insert(id);
+        Ok(id)
+    }
+
+    pub(super) fn submission(
+        &mut self,
+        id: SubmissionId,
+    ) -> Result<(Arc<Context>, Arc<Requirements>)> {
+        if let Some(known) = self.cache.submissions.get(&id) {
+            return Ok(known.clone());
+        }
+        let select = "SELECT directory, env, defaults, umask FROM submissions WHERE id = ?";
+        let (directory, env, defaults, umask): (Vec<u8>, Vec<u8>, String, Option<u32>) =
+            self.db.query_one(select, [id.0], |row| row.try_into())?;
+        let env = words(&env).filter_map(|entry| entry.split_once_str("="));
+        let env = env.map(|(name, value)| (name.into(), value.into())).collect();
+        let context = Context { directory: directory.into(), env, umask };
+        let found = (Arc::new(context), Arc::new(serde_json::from_str(&defaults)?));
+        if self.cache.submissions.len() >= 256 {
+            self.cache.submissions.clear();
+        }
+        self.cache.submissions.insert(id, found.clone());
+        Ok(found)
+    }
+
+    /// The next tasks of a shape that have no result.
+    pub fn load(&mut self, shape: ShapeId, after: TaskId, limit: usize) -> Result<Vec<Task>> {
+        // Only this wording lets SQLite use the partial index.
+        let index = if shape.0 == 0 { "" } else { "AND shape != 0" };
+        let filter = format!("shape = ? {index} AND id > ? ORDER BY id LIMIT ?");
+        self.unfinished_where(&filter, params![shape.0, after.0, limit as i64], LOAD_BYTES)
+    }
+
+    /// Those of `ids` that have no result.
+    pub fn find(&mut self, ids: &[TaskId]) -> Result<Vec<Task>> {
+        self.unfinished_where(
+            "id IN (SELECT value FROM json_each(?))",
+            [serde_json::to_string(ids)?],
+            usize::MAX,
+        )
+    }
+
+    fn unfinished_where(
+        &mut self,
+        filter: &str,
+        values: impl rusqlite::Params,
+        most_bytes: usize,
+    ) -> Result<Vec<Task>> {
+        let bytes = Cell::new(0);
+        let mut select = self.db.prepare_cached(&format!(
+            "SELECT id, submission, command, extra, h.attempts, failures, losses, shape
+             FROM tasks LEFT JOIN histories h ON h.task = id
+             WHERE NOT EXISTS (SELECT 1 FROM results r WHERE r.task = id) AND {filter}"
+        ))?;
+        let rows = select.query_and_then(values, |row| -> Result<_> {
+            let count = |column| row.get::<_, Option<u32>>(column).map(Option::unwrap_or_default);
+            let history = History { attempts: count(4)?, failures: count(5)?, losses: count(6)? };
+            let (stored, extra) = (row.get_ref(2)?.as_blob()?, row.get_ref(3)?.as_str_or_null()?);
+            let before = bytes.replace(bytes.get() + stored.len() + extra.map_or(0, str::len));
+            if before > most_bytes {
+                return Ok(None);
+            }
+            let extra = Extra::parse(extra)?;
+            let program = Program {
+                command: command(stored),
+                cwd: extra.cwd.map(Into::into),
+                files: extra.files.map(|[inputs, outputs]| {
+                    Box::new(Files { inputs: paths(inputs), outputs: paths(outputs) })
+                }),
+                env: extra
+                    .env
+                    .into_iter()
+                    .map(|(name, value)| (name.into(), value.into()))
+                    .collect(),
+            };
+            let own = (extra.wants != Requirements::default()).then(|| Box::new(extra.wants));
+            Ok(Some((
+                TaskId(row.get(0)?),
+                ShapeId(row.get(7)?),
+                SubmissionId(row.get(1)?),
+                Arc::new(program),
+                own,
+                history,
+            )))
+        });
+        let rows: Vec<_> = rows?.map_while(Result::transpose).collect::<Result<_>>()?;
+        drop(select);
+        let tasks = rows.into_iter().map(|(id, shape, submission, program, own, history)| {
+            let (context, defaults) = self.submission(submission)?;
+            let wants = own.map(|own| Arc::new(own.or(&defaults))).unwrap_or(defaults);
+            Ok(Task { id, shape, wants, program, context, history })
+        });
+        tasks.collect()
+    }
+
+    /// Those of `ids` that have no result, with their shapes.
+    pub fn unfinished(&self, ids: &[TaskId]) -> Result<Vec<(TaskId, ShapeId)>> {
+        let mut select = self.db.prepare_cached(
+            "SELECT shape FROM tasks WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM results WHERE task = ?1)",
+        )?;
+        let mut found = Vec::new();
+        for &id in ids {
+            self.check_id(id)?;
+            found
+                .extend(select.query_one([id.0], |row| Ok((id, ShapeId(row.get(0)?)))).optional()?);
+        }
+        Ok(found)
+    }
+
+    pub(super) fn check_id(&self, id: TaskId) -> Result<()> {
+        let total = self.tally.total();
+        if (1..=total).contains(&id.0.into()) {
+            return Ok(());
+        }
+        Err(Problem::new(format!("{} has no task {id}", self.dir))
+            .remedy(format!("its ids are 1 to {total}")))
+    }
+}
+
+pub(super) fn command(stored: &[u8]) -> Command {
+    match stored.last() {
+        Some(0) => Command::Argv(words(stored).map(BString::from).collect()),
+        _ => Command::Shell(stored.into()),
+    }
+}
+
+pub(super) fn stored_env(env: &Variables) -> Vec<u8> {
+    nul_ended(env.iter().map(|(name, value)| [name, &b"="[..], value].concat()))
+}
+
+fn nul_ended(words: impl Iterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    words.fold(Vec::new(), |mut all, word| {
+        all.extend(word.as_ref());
+        all.push(0);
+        all
+    })
+}
+
+fn words(nul_ended: &[u8]) -> impl Iterator<Item = &[u8]> {
+    nul_ended.split_inclusive(|&byte| byte == 0).map(|word| &word[..word.len() - 1])
+}

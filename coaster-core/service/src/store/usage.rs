@@ -1,0 +1,82 @@
+//! What a report is made from: attempts a page at a time, and the failures by cause.
+
+use coaster_engine::Tally;
+use coaster_engine::problem::Result;
+use coaster_protocol::{TaskId, WorkerId};
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+
+const CAUSES: usize = 20;
+
+/// The time that an attempt held on a worker, in Unix seconds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Stint {
+    pub task: TaskId,
+    pub worker: WorkerId,
+    pub cores: u32,
+    pub started: f64,
+    pub ended: f64,
+    pub has_failed: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Cause {
+    pub error: String,
+    pub count: u32,
+    pub first: TaskId,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Overview {
+    pub created: f64,
+    pub tally: Tally,
+    /// Of the attempt that ended last.
+    pub last_end: Option<f64>,
+    /// The commonest, with the most common first.
+    pub causes: Vec<Cause>,
+    /// Present if the run is live.
+    pub running: Option<Vec<Stint>>,
+}
+
+impl Store {
+    pub fn overview(&self, running: Option<Vec<Stint>>) -> Result<Overview> {
+        let select = format!(
+            "SELECT ifnull(error, ''), count(*), min(task) FROM results WHERE state = 'failed'
+             GROUP BY 1 ORDER BY 2 DESC, 3 LIMIT {CAUSES}"
+        );
+        let causes = self.all(&select, |row| {
+            Ok(Cause { error: row.get(0)?, count: row.get(1)?, first: TaskId(row.get(2)?) })
+        })?;
+        let last_end = self.db.query_one("SELECT max(ended) FROM results", [], |row| row.get(0))?;
+        Ok(Overview {
+            created: self.run()?.created,
+            tally: self.tally()?,
+            last_end,
+            causes,
+            running,
+        })
+    }
+
+    pub fn stints_after(&self, after: TaskId, most: u32) -> Result<Vec<Stint>> {
+        let cores =
+            self.all("SELECT shape ->> 'cores' FROM shapes ORDER BY id", |row| Ok(row.get(0)?))?;
+        let select = format!(
+            "SELECT task, worker, shape, started, ended, state != 'done' FROM results JOIN tasks ON id = task
+             WHERE started NOT NULL AND task > {after} ORDER BY task LIMIT {most}"
+        );
+        self.all(&select, |row| {
+            let (task, worker, shape, started, ended, has_failed): (_, _, u32, _, _, _) =
+                row.try_into()?;
+            let cores = cores.get(shape as usize).copied().unwrap_or(1);
+            Ok(Stint {
+                task: TaskId(task),
+                worker: WorkerId(worker),
+                cores,
+                started,
+                ended,
+                has_failed,
+            })
+        })
+    }
+}

@@ -1,0 +1,64 @@
+//! Going on without a terminal. For `--detach` the command starts itself again, and returns once
+//! that copy has checked the input and logged in, so that errors and prompts still reach the user.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{
+    BufRead, BufReader, Write, {self},
+};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode, Stdio};
+
+use coaster_engine::problem::{At, Result};
+use coaster_service::store::RunDir;
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+
+use super::{print, say};
+
+#[derive(Clone, Copy, Default, clap::Args)]
+pub(super) struct DetachArgs {
+    /// Go on in the background, and print the run's directory. Messages go to coaster.log there
+    #[arg(long)]
+    pub(super) detach: bool,
+    #[arg(long, hide = true)]
+    pub(super) is_detached: bool,
+}
+
+pub(super) fn start_copy(mut words: Vec<OsString>) -> Result<ExitCode> {
+    words
+        .iter_mut()
+        .find(|word| *word == "--detach")
+        .into_iter()
+        .for_each(|word| *word = "--is-detached".into());
+    let mut command = Command::new(std::env::current_exe()?);
+    let mut copy = command.arg0(&words[0]).args(&words[1..]).stdout(Stdio::piped()).spawn()?;
+    let mut dir = Vec::new();
+    copy.stdout
+        .take()
+        .map(|stdout| BufReader::new(stdout).read_until(b'\n', &mut dir))
+        .transpose()?;
+    if dir.is_empty() {
+        return Ok(ExitCode::from(copy.wait()?.code().unwrap_or(2) as u8));
+    }
+    print(dir).map(|_| ExitCode::SUCCESS)
+}
+
+impl DetachArgs {
+    /// In the copy, this lets the command return.
+    pub(super) fn let_go(self, dir: &RunDir) -> Result<()> {
+        if self.is_detached {
+            rustix::process::setsid()?;
+            say("it goes on in the background; see `coaster status`");
+            log_to_run(dir)?;
+            let _ = writeln!(io::stdout(), "{dir}");
+            let null = File::options().read(true).write(true).open("/dev/null")?;
+            dup2_stdin(&null).and(dup2_stdout(&null))?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn log_to_run(dir: &RunDir) -> Result<()> {
+    let path = dir.path().join("coaster.log");
+    Ok(dup2_stderr(File::options().append(true).create(true).open(&path).at(path.display())?)?)
+}

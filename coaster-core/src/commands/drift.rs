@@ -1,0 +1,111 @@
+//! What has changed since a run was started, and is not being used: its task files, and the
+//! user's environment.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use bstr::{BStr, ByteSlice};
+use coaster_engine::problem::Result;
+use coaster_engine::text::quote;
+use coaster_protocol::Context;
+use coaster_protocol::variables::{Names, SESSION};
+use coaster_service::place;
+use coaster_service::scheduler::Surroundings;
+use coaster_service::store::Store;
+
+use super::{intake, say};
+use crate::input::Source;
+
+const NAMES_SHOWN: usize = 8;
+
+/// Like the session's, these differ from one shell to the next, and a user means nothing by them.
+const OF_THE_SHELL: Names = Names(
+    "_ PWD OLDPWD SHLVL TERM TERM_* TERMCAP COLORTERM COLUMNS LINES LS_COLORS HOSTNAME MAIL \
+     KRB5CCNAME MOTD_SHOWN PS1 SSH_* DBUS_* TMUX* VSCODE_*",
+);
+
+/// The files that the tasks or their items come from.
+pub(super) fn files_of(source: &Source) -> Vec<PathBuf> {
+    let mut files: Vec<PathBuf> = match source {
+        Source::File { path, .. } => vec![path.clone()],
+        Source::Template { words, .. } => {
+            let groups = words.chunk_by(|_, word| !word.starts_with(b":::"));
+            let names = groups.filter(|group| group[0] == "::::").flat_map(|group| &group[1..]);
+            names.map(|name| OsStr::from_bytes(name).into()).collect()
+        }
+    };
+    files.retain(|path| path != "-" && !path.starts_with("/dev") && !path.starts_with("/proc"));
+    files
+}
+
+/// Absent for what cannot be read again, such as a pipe.
+fn digest(path: &Path) -> Option<String> {
+    let file = std::fs::File::open(Some(path).filter(|path| path.is_file())?).ok()?;
+    Some(blake3::Hasher::new().update_reader(file).ok()?.finalize().to_string())
+}
+
+pub(super) fn note_files(store: &mut Store, files: &[PathBuf]) -> Result<()> {
+    let noted = files
+        .iter()
+        .filter_map(|path| Some((place::absolute(path).ok()?.to_str()?.to_owned(), digest(path)?)));
+    store.set_meta("task_files", &noted.collect::<Vec<_>>())
+}
+
+pub(super) fn warn_of_files(store: &Store) -> Result<()> {
+    for (path, then) in store.meta::<Vec<(String, String)>>("task_files")?.unwrap_or_default() {
+        if digest(Path::new(&path)).is_some_and(|now| now != then) {
+            say(format_args!(
+                "warning: {} has changed, and is not read again: the run keeps the commands that it \
+                 started with\n  help: to use it, give it, or just its mended lines, to a new `coaster run`",
+                quote(path)
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn chosen(context: &Context) -> BTreeMap<&BStr, &BStr> {
+    let chosen =
+        context.env.iter().filter(|(name, _)| !SESSION.has(name) && !OF_THE_SHELL.has(name));
+    chosen.map(|(name, value)| (name.as_bstr(), value.as_bstr())).collect()
+}
+
+/// Returns the stored environment, which is for pilots too. Names what differs, and never shows a
+/// value, which may be a secret.
+pub(super) fn keep_environment(store: &mut Store) -> Result<Option<Surroundings>> {
+    let mut kept = None;
+    let (context, mut changed) = (intake::context()?, BTreeSet::new());
+    let now = chosen(&context);
+    store.review_contexts(|stored| {
+        kept.get_or_insert_with(|| Surroundings::stored(&stored.env));
+        let then = chosen(stored);
+        let names = now.keys().chain(then.keys()).filter(|&name| now.get(name) != then.get(name));
+        changed.extend(names.map(|name| name.to_string()));
+        None
+    })?;
+    if changed.is_empty() {
+        return Ok(kept);
+    }
+    let mut names = Vec::from_iter(changed.iter().take(NAMES_SHOWN).cloned()).join(", ");
+    if changed.len() > NAMES_SHOWN {
+        names += &format!(" and {} more", changed.len() - NAMES_SHOWN);
+    }
+    say(format_args!(
+        "warning: your environment has changed ({names}), and is not being used: tasks keep the one \
+         that the run started with\n  help: to use it, resume with --current-env"
+    ));
+    Ok(kept)
+}
+
+/// Tasks keep their directory, and so the variable that names it.
+pub(super) fn take_environment(store: &mut Store) -> Result<()> {
+    let mut now = intake::context()?;
+    now.env.retain(|(name, _)| name != "PWD");
+    store.review_contexts(|stored| {
+        let mut new = now.clone();
+        new.env.extend(stored.env.iter().filter(|(name, _)| name == "PWD").cloned());
+        Some(new)
+    })
+}

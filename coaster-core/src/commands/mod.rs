@@ -1,0 +1,166 @@
+//! The command line: arguments and presentation only.
+
+mod abandoned;
+mod control;
+mod detach;
+mod drift;
+mod dry_run;
+mod inspect;
+mod intake;
+mod login;
+mod progress;
+mod reporter;
+mod resume;
+mod run;
+mod site_args;
+mod sites;
+mod start;
+mod submit;
+mod task_args;
+
+use std::ffi::OsString;
+use std::io::{
+    Write, {self},
+};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use coaster_engine::problem::{Problem, Result};
+use coaster_service::driver::block_on;
+use coaster_service::messages::say;
+use coaster_service::relay;
+pub use site_args::SiteArgs;
+
+/// Run many short commands through a few batch jobs.
+#[derive(Parser)]
+#[command(name = "coaster", version, after_help = EXAMPLES, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  coaster run tasks.txt
+  coaster run --range 1-1000 -- echo hello {}
+  coaster run --scheduler slurm -- gzip {} ::: *.dat";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run tasks, and print each one's output when it ends
+    #[command(after_help = EXAMPLES)]
+    Run(Box<run::RunArgs>),
+    /// Show how far a run has come, and what each site is doing
+    Status(inspect::StatusArgs),
+    /// List each task's state, exit code, host and resource use
+    Results(inspect::ResultsArgs),
+    /// Print one task's output
+    Output(inspect::OutputArgs),
+    /// Write a page that shows where the allocation went
+    Report(inspect::ReportArgs),
+    /// Cancel a run and its pilots, or some of its tasks
+    Cancel(control::CancelArgs),
+    /// Go on with a run that was stopped or whose core died, with its pilots and running tasks
+    Resume(Box<resume::ResumeArgs>),
+    /// Start a run that stays open for tasks from `submit`
+    Serve(Box<run::ServeArgs>),
+    /// Add tasks to a service, and print their ids
+    Submit(Box<submit::SubmitArgs>),
+    /// Take no more tasks, finish the others, and return when the run has ended
+    Stop(control::StopArgs),
+    /// Log in again to a remote site of a running run
+    Login(login::LoginArgs),
+    /// Show or detect where tasks can run
+    #[command(subcommand)]
+    Sites(sites::SitesCommand),
+    /// Run tasks on this node for a run. Pilots start this for you
+    Worker(coaster_worker::Options),
+    #[command(subcommand, hide = true)]
+    Relay(RelayCommand),
+}
+
+/// What runs on a remote site's login node.
+#[derive(Subcommand)]
+enum RelayCommand {
+    Attach { workdir: PathBuf },
+    Serve { dir: PathBuf },
+}
+
+/// The exit codes, which scripts rely on.
+#[derive(Clone, Copy, PartialEq)]
+enum Exit {
+    Success = 0,
+    TasksFailed = 1,
+    BadInput = 2,
+    Unfinished = 3,
+    Interrupted = 130,
+    /// SIGTERM came before the run had started.
+    Terminated = 143,
+}
+
+impl Exit {
+    fn of(tasks: coaster_engine::Tally) -> Exit {
+        if tasks.done < tasks.total() { Exit::TasksFailed } else { Exit::Success }
+    }
+}
+
+pub fn command() -> clap::Command {
+    <Cli as clap::CommandFactory>::command()
+}
+
+/// The whole of `coaster`.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let words: Vec<OsString> = arguments.into_iter().collect();
+    let command = Cli::parse_from(&words).command;
+    let core = match &command {
+        Command::Run(arguments) => Some(&arguments.core),
+        Command::Resume(arguments) => Some(&arguments.core),
+        Command::Serve(arguments) => Some(&arguments.core),
+        _ => None,
+    };
+    let outcome = match command {
+        _ if core.is_some_and(|core| core.detach.detach) => match detach::start_copy(words) {
+            Ok(code) => return code,
+            Err(problem) => Err(problem),
+        },
+        Command::Resume(arguments) => block_on(resume::resume(*arguments)),
+        Command::Serve(arguments) => block_on(run::serve(*arguments)),
+        Command::Submit(arguments) => block_on(submit::submit(*arguments)),
+        Command::Stop(arguments) => block_on(control::stop(arguments)),
+        Command::Worker(options) => return coaster_worker::run(options),
+        Command::Run(arguments) => block_on(run::run(*arguments)),
+        Command::Status(arguments) => block_on(inspect::status(arguments)),
+        Command::Results(arguments) => block_on(inspect::results(arguments)),
+        Command::Output(arguments) => block_on(inspect::output(arguments)),
+        Command::Report(arguments) => block_on(inspect::report(arguments)),
+        Command::Login(arguments) => block_on(login::login(arguments)),
+        Command::Relay(RelayCommand::Attach { workdir }) => {
+            block_on(relay::attach(&workdir)).map(|()| Exit::Success)
+        }
+        Command::Relay(RelayCommand::Serve { dir }) => {
+            block_on(relay::serve(&dir)).map(|()| Exit::Success)
+        }
+        Command::Sites(command) => block_on(sites::sites(command)),
+        Command::Cancel(arguments) => block_on(control::cancel(arguments)),
+    };
+    let exit = outcome.unwrap_or_else(|problem| {
+        say(format_args!("error: {problem}"));
+        Exit::BadInput
+    });
+    ExitCode::from(exit as u8)
+}
+
+fn print(text: impl AsRef<[u8]>) -> Result<Exit> {
+    printed(io::stdout().write_all(text.as_ref()))
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+fn printed(result: io::Result<()>) -> Result<Exit> {
+    match result {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Problem::new(error).at("stdout"))
+        }
+        _ => Ok(Exit::Success),
+    }
+}

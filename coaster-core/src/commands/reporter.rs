@@ -1,0 +1,313 @@
+//! The thread that writes to the terminal. It reads tasks' output back from the store, so a slow
+//! reader of stdout costs no memory and holds no task up.
+
+use std::io::{
+    BufWriter, IsTerminal, Write, {self},
+};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use coaster_engine::problem::{Problem, Result};
+use coaster_engine::text::{brief, count, quote};
+use coaster_engine::units::Span;
+use coaster_engine::{Ending, Event, Tally};
+use coaster_protocol::{Stream, TaskId};
+use coaster_service::driver::{Handle, News, Storage};
+use coaster_service::relay::prompts;
+use coaster_service::store::{Cursor, Page, PrintOrder, Row, RunDir, Selection, Warnings};
+use tokio::sync::oneshot;
+
+use super::progress::Progress;
+use super::{detach, say};
+
+const FAILURES_NAMED: usize = 3;
+
+#[derive(Clone, Copy, Default, clap::Args)]
+pub(super) struct Style {
+    /// Print neither tasks' output nor progress. The output is still kept
+    #[arg(short, long)]
+    pub(super) quiet: bool,
+    /// Print output in the order of the tasks, not of their ends
+    #[arg(short, long)]
+    pub(super) keep_order: bool,
+    #[arg(skip)]
+    pub(super) hides_output: bool,
+    /// Only warnings.
+    #[arg(skip)]
+    pub(super) is_silent: bool,
+}
+
+impl Style {
+    pub(super) fn prints(self) -> bool {
+        !self.quiet && !self.hides_output && !self.is_silent
+    }
+
+    pub(super) fn order(self) -> PrintOrder {
+        if self.keep_order { PrintOrder::ById } else { PrintOrder::AsEnded }
+    }
+}
+
+pub(super) struct Reporter(oneshot::Receiver<bool>);
+
+impl Reporter {
+    /// `since` counts the printouts of earlier cores.
+    pub(super) fn start(
+        dir: RunDir,
+        mut style: Style,
+        since: i64,
+        inbox: Receiver<News>,
+        storage: Storage,
+        handle: Handle,
+    ) -> Result<Reporter> {
+        let (done, finished) = oneshot::channel();
+        style.quiet |= style.is_silent;
+        let printer = Printer {
+            progress: Progress::new(style.quiet),
+            cursor: style.prints().then(Cursor::default),
+            selection: Selection { ids: vec![1..=u32::MAX], since, order: style.order() },
+            started: Instant::now(),
+            has_lost_output: false,
+            unread: None,
+            was_hung_up: Arc::default(),
+            terminals: [io::stdout().is_terminal(), io::stderr().is_terminal()],
+            dir,
+            style,
+            storage,
+            handle,
+        };
+        signal_hook::flag::register(signal_hook::consts::SIGHUP, printer.was_hung_up.clone())?;
+        std::thread::Builder::new()
+            .name("reporter".to_owned())
+            .spawn(move || done.send(printer.run(&inbox)))?;
+        Ok(Reporter(finished))
+    }
+
+    /// Whether the output was written, or else not wanted.
+    pub(super) async fn finished(self) -> bool {
+        self.0.await.unwrap_or(false)
+    }
+}
+
+struct Printer {
+    dir: RunDir,
+    style: Style,
+    selection: Selection,
+    /// Absent when output is not to be printed.
+    cursor: Option<Cursor>,
+    progress: Progress,
+    started: Instant,
+    has_lost_output: bool,
+    /// Why the last page of output could not be read.
+    unread: Option<Problem>,
+    was_hung_up: Arc<AtomicBool>,
+    /// Whether stdout and stderr are one. After a hang-up it can no longer be asked.
+    terminals: [bool; 2],
+    storage: Storage,
+    handle: Handle,
+}
+
+impl Printer {
+    fn run(mut self, inbox: &Receiver<News>) -> bool {
+        while let Ok(first) = inbox.recv() {
+            if self.was_hung_up.load(Ordering::Relaxed) {
+                self.leave_terminal();
+            }
+            let mut has_results = false;
+            for news in [first].into_iter().chain(inbox.try_iter()) {
+                match news {
+                    News::Status(_) if prompts::is_any_open() => {}
+                    News::Status(status) => self.progress.update(&status, &self.dir),
+                    News::Committed => has_results = true,
+                    News::Tell(_) if self.style.quiet => {}
+                    News::Tell(text) => self.progress.suspend(|| say(text)),
+                    News::Warn(text) => {
+                        self.progress.suspend(|| say(format_args!("warning: {text}")))
+                    }
+                    News::Ended(ending, tally) => {
+                        if self.selection.order == PrintOrder::ById {
+                            self.selection.order = PrintOrder::ByIdWithGaps;
+                        }
+                        self.print_output();
+                        self.progress.finish();
+                        if let (Some(problem), Ending::Complete) = (&self.unread, &ending) {
+                            self.has_lost_output = true;
+                            say(format_args!("error: cannot read tasks' output: {problem}"));
+                        }
+                        self.summarise(&ending, tally);
+                        return !self.has_lost_output;
+                    }
+                }
+            }
+            if has_results {
+                self.print_output();
+            }
+        }
+        false
+    }
+
+    /// What was going to a file or a pipe still does.
+    fn leave_terminal(&mut self) {
+        let [stdout, stderr] = std::mem::take(&mut self.terminals);
+        if stdout {
+            self.stop_printing();
+        }
+        if stderr {
+            self.progress.finish();
+            if !self.storage.has_lost_directory() {
+                let _ = detach::log_to_run(&self.dir);
+            }
+            self.progress = Progress::new(self.style.quiet);
+            say("the terminal has gone, and the run goes on");
+        }
+    }
+
+    fn stop_printing(&mut self) {
+        self.cursor = None;
+        let _ = self.storage.read(|store| {
+            store.keep_overflow(false);
+            Ok(())
+        });
+    }
+
+    fn print_output(&mut self) {
+        while let Some(from) = self.cursor {
+            let selection = self.selection.clone();
+            let page = self.storage.read(move |store| store.printable(&selection, from));
+            self.unread = page.as_ref().err().cloned();
+            let Ok(page) = page else { return };
+            self.cursor = Some(page.next);
+            if !page.pieces.is_empty()
+                && let Err(error) = self.progress.suspend(|| write_page(&page))
+            {
+                self.stop_printing();
+                // A terminal that has gone may say so before the signal does.
+                let is_dead_terminal = self.terminals.contains(&true)
+                    && error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error());
+                if is_dead_terminal || self.was_hung_up.load(Ordering::Relaxed) {
+                    return self.leave_terminal();
+                }
+                // As with `| head`: nobody wants the rest, so no pilot should be paid for it.
+                self.handle.send(Event::End(Ending::Interrupted));
+                if error.kind() != io::ErrorKind::BrokenPipe {
+                    self.has_lost_output = true;
+                    say(format_args!("error: cannot print tasks' output: {error}"));
+                }
+            }
+            if !page.lost.is_empty() || !page.cut.is_empty() {
+                self.has_lost_output = true;
+                self.progress.suspend(|| tell_of_gaps(&self.dir, &page, "error"));
+            }
+            if !page.is_full {
+                return;
+            }
+        }
+    }
+
+    fn summarise(&self, ending: &Ending, tally: Tally) {
+        let is_all_done = *ending == Ending::Complete && tally.done == tally.total();
+        let warnings =
+            self.storage.read(|store| store.warnings(&[1..=u32::MAX])).unwrap_or_default();
+        if self.style.is_silent || (self.style.quiet && is_all_done && warnings.count == 0) {
+            return;
+        }
+        // Where the store has failed, the counts are not of what is kept.
+        if let Ok(failures) = self.storage.read(|store| store.rows(TaskId(0), true, FAILURES_NAMED))
+        {
+            say(summary(&self.dir, tally, self.started.elapsed(), &failures, &warnings));
+        }
+        let dir = quote(self.dir.to_string());
+        let resume = match self.storage.has_lost_directory() {
+            true => String::new(),
+            false => format!("\n  to go on:  coaster resume {dir}"),
+        };
+        match ending {
+            Ending::Complete => {}
+            Ending::Stopped(problem) => {
+                say(format_args!("error: the run stopped: {problem}{resume}"))
+            }
+            Ending::Left(problem) => say(format_args!(
+                "error: the run stopped: {problem}\n  its pilots finish their tasks and wait for \
+                 orphan_timeout{resume}\n  to remove them:  coaster cancel {dir}"
+            )),
+            Ending::Interrupted => say(format_args!("interrupted{resume}")),
+            Ending::Cancelled => say("cancelled"),
+        }
+    }
+}
+
+pub(super) fn summary(
+    dir: &RunDir,
+    tally: Tally,
+    time: Duration,
+    failures: &[Row],
+    warnings: &Warnings,
+) -> String {
+    let dir = quote(dir.to_string());
+    let parts = [
+        (tally.failed, "failed"),
+        (tally.cancelled, "cancelled"),
+        (tally.running, "running"),
+        (tally.queued, "not run"),
+    ];
+    let parts = parts.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!(", {n} {what}"));
+    let mut text = format!(
+        "{} of {} done{} in {}; the run is in {dir}",
+        tally.done,
+        count(tally.total(), "task"),
+        parts.collect::<String>(),
+        Span(time),
+    );
+    for row in failures.iter().take(FAILURES_NAMED) {
+        let what = brief(row.name.as_ref().unwrap_or(&row.command), 60);
+        text +=
+            &format!("\n  task {} ({what}): {}", row.id, row.error.as_deref().unwrap_or_default());
+    }
+    if let Some(first) = failures.first() {
+        text += &format!("\n  all failures:  coaster results {dir} --failed");
+        text += &format!("\n  one's stderr:  coaster output {dir} --task {} --stderr", first.id);
+    }
+    if let Some(row) = &warnings.first {
+        let have =
+            if warnings.count == 1 { "has a warning:" } else { "have a warning, the first:" };
+        text += &format!(
+            "\n  {} {have} task {} ({}): {}",
+            count(warnings.count, "task"),
+            row.id,
+            brief(row.name.as_ref().unwrap_or(&row.command), 60),
+            row.warning.as_deref().unwrap_or_default()
+        );
+    }
+    text
+}
+
+/// Names the tasks whose output is not whole. A cut is an error where all of it was promised.
+pub(super) fn tell_of_gaps(dir: &RunDir, page: &Page, weight_of_cut: &str) {
+    for task in &page.lost {
+        say(format_args!(
+            "error: output of task {task} is lost: output.log no longer holds what it wrote\n  \
+             help: `coaster resume {} --task {task}` runs it again",
+            quote(dir.to_string())
+        ));
+    }
+    for task in &page.cut {
+        say(format_args!(
+            "{weight_of_cut}: the output of task {task} is cut: what it wrote past --max-output was not kept"
+        ));
+    }
+}
+
+pub(super) fn write_page(page: &Page) -> io::Result<()> {
+    let mut stdout = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    for (stream, bytes) in &page.pieces {
+        match stream {
+            Stream::Stdout => stdout.write_all(bytes)?,
+            Stream::Stderr => {
+                stdout.flush()?;
+                io::stderr().write_all(bytes)?;
+            }
+        }
+    }
+    stdout.flush()
+}

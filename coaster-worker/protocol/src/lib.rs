@@ -1,0 +1,19 @@
+//! What Coaster's core and its workers share: the messages and, with the feature `io`, the link
+//! that carries them, the files by which a run is found, and file transfer.
+//!
+//! Every item is internal to the Coaster workspace: neither this API nor the wire protocol is
+//! stable between releases.
+
+#[cfg(feature = "io")]
+pub mod access;
+#[cfg(feature = "io")]
+pub mod dial;
+pub mod files;
+#[cfg(feature = "io")]
+pub mod link;
+mod messages;
+#[cfg(feature = "io")]
+pub mod transfer;
+pub mod variables;
+
+pub use messages::*;

@@ -1,0 +1,309 @@
+//! What the core and a worker say to each other.
+//!
+//! A worker's [`Report`]s are numbered by their order. It keeps each until the core acknowledges
+//! it and sends the rest again after a reconnection, so the core must tolerate repeats.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+
+use crate::files::{
+    Entry, Transfer, {self},
+};
+
+/// Raised with every change to the messages. Both ends state it before anything else.
+pub const VERSION: u32 = 2;
+
+/// How long a worker with tasks in hand may sit on results, to send them together.
+pub const LINGER: Duration = Duration::from_millis(20);
+
+/// How often the core pings.
+pub const HEARTBEAT: Duration = Duration::from_secs(5);
+
+/// After this much silence, either end gives the connection up.
+pub const SILENCE: Duration = Duration::from_secs(60);
+
+/// The time between TERM and KILL.
+pub const KILL_GRACE: Duration = Duration::from_secs(5);
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident($inner:ty);)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub $inner);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    )*};
+}
+
+ids! {
+    /// Counts from 1, in input order.
+    TaskId(u32);
+    /// Counts from 1, across all sites.
+    PilotId(u32);
+    /// Chosen at random by the worker, which keeps it across reconnections.
+    WorkerId(i64);
+}
+
+/// One start of one task. Numbers count from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AttemptId {
+    pub task: TaskId,
+    pub number: u32,
+}
+
+/// What a task takes, or what a node has. A task takes one slot, whatever its cores.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Size {
+    pub slots: u32,
+    pub cores: u32,
+    pub memory: u64,
+    pub gpus: u32,
+}
+
+impl Size {
+    pub fn fits(self, room: Size) -> bool {
+        self.slots <= room.slots
+            && self.cores <= room.cores
+            && self.memory <= room.memory
+            && self.gpus <= room.gpus
+    }
+
+    /// How many of these fit into `room` at once.
+    pub fn count_in(self, room: Size) -> u32 {
+        let by_memory = room.memory.checked_div(self.memory).and_then(|n| u32::try_from(n).ok());
+        [room.cores.checked_div(self.cores), by_memory, room.gpus.checked_div(self.gpus)]
+            .into_iter()
+            .flatten()
+            .fold(room.slots, u32::min)
+    }
+
+    #[must_use]
+    pub fn plus(self, other: Size) -> Size {
+        Size {
+            slots: self.slots + other.slots,
+            cores: self.cores + other.cores,
+            memory: self.memory.saturating_add(other.memory),
+            gpus: self.gpus + other.gpus,
+        }
+    }
+
+    /// Stops at zero in each dimension.
+    #[must_use]
+    pub fn minus(self, other: Size) -> Size {
+        Size {
+            slots: self.slots.saturating_sub(other.slots),
+            cores: self.cores.saturating_sub(other.cores),
+            memory: self.memory.saturating_sub(other.memory),
+            gpus: self.gpus.saturating_sub(other.gpus),
+        }
+    }
+}
+
+/// Bytes rather than text, since file names need not be UTF-8.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    Shell(BString),
+    Argv(Vec<BString>),
+}
+
+pub type Variables = Vec<(BString, BString)>;
+
+/// What a worker needs, beside its own variables, to make a task's environment.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SiteEnv {
+    /// The site's `env`.
+    pub site: Variables,
+    /// Those of all the run's cores, which a pilot may have inherited and submitters need not share.
+    pub core: Variables,
+    pub job: Job,
+    pub is_oversubscribed: bool,
+}
+
+/// Whose job a worker runs in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Job {
+    /// Nobody's that we know of: it shares the user's own machine.
+    #[default]
+    None,
+    /// One that the user started, so its array and its directory are the user's too.
+    Users,
+    Pilot,
+}
+
+/// What all tasks of one submission share.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Context {
+    /// Empty for wherever the worker started.
+    pub directory: BString,
+    pub env: Variables,
+    /// Absent for the worker's own.
+    pub umask: Option<u32>,
+}
+
+/// What one task runs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Program {
+    pub command: Command,
+    /// Relative to the context's directory.
+    pub cwd: Option<BString>,
+    pub env: Variables,
+    pub files: Option<Box<Files>>,
+}
+
+/// What a task declares that it reads and writes, within its directory.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Files {
+    pub inputs: Vec<BString>,
+    pub outputs: Vec<BString>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub attempt: AttemptId,
+    pub size: Size,
+    pub timeout: Option<Duration>,
+    pub program: Arc<Program>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// The worker never runs more than `capacity` at once; further tasks wait their turn.
+    Welcome {
+        capacity: Size,
+        env: Arc<SiteEnv>,
+        /// Present where declared files are copied.
+        cache_size: Option<u64>,
+        /// How long a task's other processes may outlast its first.
+        background_timeout: Duration,
+    },
+    /// Applies to the assignments that follow.
+    Context(Arc<Context>),
+    Run(Assignment),
+    /// Follows the assignment of a task whose files are copied.
+    Inputs(AttemptId, files::Result<Vec<Entry>>),
+    Transfer(Transfer),
+    /// Asks for these tasks back, where they have not started.
+    Recall(Vec<TaskId>),
+    Kill(TaskId),
+    /// This many reports, counted from the worker's start, are on disk.
+    Ack(u64),
+    Ping,
+    /// Leave, as at the pilot's end.
+    Dismiss,
+}
+
+/// A worker's first message on each connection.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    pub worker: WorkerId,
+    pub pilot: Option<PilotId>,
+    /// For a worker that was started by hand.
+    pub site: Option<String>,
+    pub node: String,
+    /// The name is the scheduler's, and so no other node's.
+    pub is_node_named: bool,
+    pub grant: Grant,
+    /// A duration, so that the two clocks need not agree.
+    pub time_left: Option<Duration>,
+    /// Running, or finished and not yet acknowledged.
+    pub holding: Vec<AttemptId>,
+    /// How many reports precede the first one on this connection.
+    pub acknowledged: u64,
+}
+
+/// What the launcher said this node has been given, and what the worker sees for itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub cores: Option<u32>,
+    pub memory: Option<u64>,
+    pub gpus: Option<u32>,
+    /// On all the pilot's nodes together.
+    pub pilot_cores: Option<u32>,
+    /// Named as the job's own, as in `CUDA_VISIBLE_DEVICES`.
+    pub visible_gpus: Option<u32>,
+    pub affinity: u32,
+    pub machine_cores: u32,
+    pub machine_memory: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FromWorker {
+    Report(Report),
+    /// Answers a recall: these tasks will not start here.
+    Returned(Vec<TaskId>),
+    Pong,
+    Transfer(Transfer),
+    /// The pilot is ending. Running tasks come back as cut off, and no other starts.
+    Leaving,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Report {
+    Output(Chunk),
+    /// Follows all of the attempt's output.
+    Finished(AttemptId, Outcome),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Chunk {
+    pub attempt: AttemptId,
+    pub stream: Stream,
+    /// Where in the stream these bytes begin.
+    pub position: u64,
+    pub bytes: BString,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// Absent if no process started.
+    pub exit: Option<Exit>,
+    /// Why the exit does not tell the whole story.
+    pub trouble: Option<Trouble>,
+    /// What the user should know, although it fails nothing.
+    pub warning: Option<String>,
+    /// Since the Unix epoch, by the node's clock.
+    pub started: Duration,
+    pub wall: Duration,
+    pub cpu: Duration,
+    pub max_rss: u64,
+    pub has_output: bool,
+    /// They can be fetched until this report is acknowledged.
+    pub outputs: Vec<Entry>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Trouble {
+    TimedOut,
+    Killed,
+    /// The pilot ended under it.
+    CutOff,
+    /// Its inputs did not fit the node's disk.
+    NoRoom(String),
+    Other(String),
+}
+
+impl Outcome {
+    pub fn succeeded(&self) -> bool {
+        self.exit == Some(Exit::Code(0)) && self.trouble.is_none()
+    }
+}
