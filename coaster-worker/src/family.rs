@@ -6,17 +6,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
-use std::io::{
-    Read, Seek, {self},
-};
+use std::io::{self, Read, Seek};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use coaster_protocol::Exit;
 use rustc_hash::FxHashMap;
-use rustix::process::{
-    Pid, Resource, Rlimit, Signal, {self},
-};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 use tokio::sync::Notify;
 
 use crate::{sys, tree};

@@ -6,9 +6,7 @@ use std::process::ExitCode;
 
 use coaster_protocol::Exit;
 use futures_util::future::select_all;
-use rustix::process::{
-    Pid, Signal, WaitOptions, {self},
-};
+use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{sys, tree};

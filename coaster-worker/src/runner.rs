@@ -9,9 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_protocol::files::{
-    Entry, as_path, total_size, {self},
-};
+use coaster_protocol::files::{self, Entry, as_path, total_size};
 use coaster_protocol::transfer::Fetcher;
 use coaster_protocol::{
     Assignment, AttemptId, Context, FromWorker, Outcome, Report, SiteEnv, Size, TaskId, Trouble,
@@ -19,21 +17,15 @@ use coaster_protocol::{
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rustc_hash::FxHashMap;
-use rustix::process::{
-    Resource, {self},
-};
+use rustix::process::{self, Resource};
 use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use crate::attempt::{
-    Process, {self},
-};
+use crate::attempt::{self, Process};
 use crate::command::is_shortage;
-use crate::declared::{
-    LATENESS, Versions, {self},
-};
+use crate::declared::{self, LATENESS, Versions};
 use crate::environment::{Base, Gpus, Node, Seat};
 use crate::family::Families;
 use crate::lifeline::Lifeline;

@@ -9,9 +9,7 @@ use std::time::Duration;
 use coaster_protocol::access::{Access, OwnerState};
 use coaster_protocol::dial::dial;
 use coaster_protocol::files::Transfer;
-use coaster_protocol::link::{
-    Caller, Link, {self},
-};
+use coaster_protocol::link::{self, Caller, Link};
 use coaster_protocol::{
     FromWorker, Hello, KILL_GRACE, LINGER, PilotId, SILENCE, ToWorker, WorkerId,
 };

@@ -1,9 +1,7 @@
 //! A task's private directory on the node: its inputs go in before it starts, and its outputs are
 //! offered from there until the core has them.
 
-use std::fs::{
-    DirBuilder, Permissions, {self},
-};
+use std::fs::{self, DirBuilder, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};

@@ -6,16 +6,12 @@ use std::time::Duration;
 
 use coaster_engine::task::{Requirements, ShapeId};
 use coaster_engine::{Poll, Record, State, TaskResult};
-use coaster_protocol::link::{
-    Reader, {self},
-};
+use coaster_protocol::link::{self, Reader};
 use coaster_protocol::{AttemptId, Command, Context, FromWorker, Outcome, Report, TaskId};
 use coaster_service::config::Settings;
 use coaster_service::driver::block_on;
 use coaster_service::intake::{NewTask, Origin};
-use coaster_service::scheduler::{
-    Pending, Replies, Reply, {self},
-};
+use coaster_service::scheduler::{self, Pending, Replies, Reply};
 use coaster_service::store::{Added, RunDir, RunRecord, Store};
 use criterion::{Criterion, criterion_group, criterion_main};
 use lrm_mocks::profile::Profile;

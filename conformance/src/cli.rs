@@ -1,8 +1,6 @@
 //! The command line of `coaster-conformance`.
 
-use std::io::{
-    IsTerminal, {self},
-};
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -13,9 +11,7 @@ use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::text::{count, printable};
 use coaster_engine::units::Span;
 
-use crate::checks::{
-    CHECKS, Check, Verdict, {self},
-};
+use crate::checks::{self, CHECKS, Check, Verdict};
 use crate::forecast::{ForecastArgs, forecast};
 use crate::mock::MockArgs;
 use crate::report;

@@ -8,9 +8,7 @@ use std::time::{Duration, Instant};
 
 use coaster_protocol::access::Access;
 use coaster_protocol::dial::dial;
-use coaster_protocol::link::{
-    Caller, Link, {self},
-};
+use coaster_protocol::link::{self, Caller, Link};
 use coaster_protocol::{Exit, FromWorker, Grant, Hello, Outcome, Report, ToWorker, WorkerId};
 use tokio::sync::{Semaphore, watch};
 

@@ -7,17 +7,11 @@ use std::time::Duration;
 
 use coaster_core::input::{Reading, Source, Warnings};
 use coaster_engine::Poll;
-use coaster_engine::site::{
-    Facts, {self},
-};
-use coaster_protocol::link::{
-    Caller, Reader, {self},
-};
+use coaster_engine::site::Facts;
+use coaster_protocol::link::{self, Caller, Reader};
 use coaster_protocol::*;
 use coaster_service::config::Settings;
-use coaster_service::scheduler::{
-    Asking, Pending, Replies, Reply, {self},
-};
+use coaster_service::scheduler::{self, Asking, Pending, Replies, Reply};
 use fastrand::Rng;
 
 const ODDITIES: &str = "0|-1|4294967295|4294967296|18446744073709551615|99999999999999999999999|1e308|nan|inf|\

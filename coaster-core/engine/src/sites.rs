@@ -119,8 +119,7 @@ impl Engine {
                 self.out.actions.extend(offer.remarks.iter().map(named).map(Action::Tell));
                 self.out.actions.extend(offer.warnings.iter().map(named).map(Action::Warn));
                 state.default_memory = offer.default_memory;
-                if std::mem::replace(&mut state.site.scheduler, offer.scheduler) != offer.scheduler
-                {
+                if state.site.adopt_scheduler(&offer) {
                     state.submitter = Submitter::new(&state.site);
                     state.env = SiteState::env(&state.site, &self.config.env);
                 }

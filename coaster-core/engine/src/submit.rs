@@ -11,7 +11,7 @@ use super::pilots::{Pilot, Stage};
 use super::sites::SiteState;
 use super::{Action, Engine, Order, PilotRecord, Record, Refusal, RefusalKind, SiteId};
 use crate::problem::Problem;
-use crate::site::{SchedulerKind, Site};
+use crate::site::Site;
 use crate::units::Time;
 
 const CONCURRENT_CALLS: usize = 16;
@@ -57,7 +57,7 @@ impl Submitter {
             calls: BTreeMap::new(),
             concurrency: CONCURRENT_CALLS,
             next_call: Time::default(),
-            uses_arrays: site.arrays && site.is_batch() && site.scheduler != SchedulerKind::Custom,
+            uses_arrays: site.takes_arrays(),
             batch: u32::MAX,
             ceiling: None,
             limit_words: String::new(),

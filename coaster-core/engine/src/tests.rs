@@ -6,7 +6,6 @@ use coaster_protocol::files::Entry;
 use coaster_protocol::{
     AttemptId, Command, Exit, FromWorker, Grant, Hello, Outcome, Program, Report, TaskId, ToWorker,
 };
-use coaster_service::config::Settings;
 
 use super::*;
 use crate::site::Facts;
@@ -23,9 +22,7 @@ struct Story {
 impl Story {
     /// One Slurm site with 2-core nodes, and its first order submitted.
     fn new(tasks: u64) -> Story {
-        let mut settings = Settings::named("s");
-        settings.set("scheduler", "slurm").unwrap();
-        let site = settings.site().unwrap();
+        let site = Site { scheduler: crate::site::SchedulerKind::Slurm, ..Site::default() };
         let offer = site.offer(&Facts { cores: Some(2), ..Facts::default() });
         let now = Time(Duration::from_secs(1000));
         let engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
@@ -224,7 +221,7 @@ fn a_site_that_was_out_of_reach_orders_again_whatever_its_last_error() {
 
 #[test]
 fn a_site_is_not_called_unneeded_before_the_tasks_are_read() {
-    let site = Settings::named("s").site().unwrap();
+    let site = Site::default();
     let (offer, now) = (site.offer(&Facts::default()), Time(Duration::from_secs(1000)));
     let mut engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
     engine.handle(now, Event::Added { shape: ShapeId(0), count: 5 });

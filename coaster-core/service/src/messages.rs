@@ -1,9 +1,7 @@
 //! Messages on stderr. One that cannot be written ends nothing.
 
 use std::fmt::Display;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::time::Duration;
 
 use coaster_engine::text::printable;

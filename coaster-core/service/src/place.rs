@@ -1,9 +1,7 @@
 //! Paths as the user gave them, links and all, since a link may lead elsewhere on another node.
 
 use std::fs::{File, Metadata};
-use std::io::{
-    ErrorKind, {self},
-};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;

@@ -6,7 +6,7 @@ use coaster_engine::problem::{At, Result};
 use coaster_engine::site::{Site, SiteCapacity};
 use coaster_engine::task::Requirements;
 use coaster_engine::text::count;
-use coaster_engine::units::{Span, Time};
+use coaster_engine::units::Span;
 use coaster_engine::{Action, Config, Engine, Event, Order, Record, SiteId};
 use coaster_protocol::link::Key;
 use coaster_service::agent::{Survey, survey};

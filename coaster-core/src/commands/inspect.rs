@@ -1,8 +1,6 @@
 //! `coaster status`, `results`, `output` and `report`.
 
-use std::io::{
-    BufWriter, IsTerminal, Write, {self},
-};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
 
 use coaster_engine::problem::{At, Problem, Result};

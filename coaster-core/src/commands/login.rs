@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use coaster_engine::problem::{Problem, Result};
-use coaster_service::relay::ssh::{
-    Client, {self},
-};
+use coaster_service::relay::ssh::{self, Client};
 
 use super::inspect::Which;
 use super::{Exit, say};

@@ -19,9 +19,7 @@ mod submit;
 mod task_args;
 
 use std::ffi::OsString;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 

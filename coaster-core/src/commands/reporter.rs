@@ -1,9 +1,7 @@
 //! The thread that writes to the terminal. It reads tasks' output back from the store, so a slow
 //! reader of stdout costs no memory and holds no task up.
 
-use std::io::{
-    BufWriter, IsTerminal, Write, {self},
-};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Receiver;

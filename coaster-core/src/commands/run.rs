@@ -4,7 +4,7 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::path::{Path, PathBuf};
 
 use coaster_engine::problem::Result;
-use coaster_engine::units::{Bytes, Time};
+use coaster_engine::units::Bytes;
 use coaster_service::config::Settings;
 use coaster_service::driver::Signals;
 use coaster_service::net::{Ownership, Vacancy};

@@ -10,9 +10,7 @@ use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::task::Requirements;
 use coaster_engine::text::quote;
 use coaster_protocol::TaskId;
-use coaster_protocol::link::{
-    Reader, {self},
-};
+use coaster_protocol::link::{self, Reader};
 use coaster_service::api::{Answer, Query, Run, RunState, UNANSWERED};
 use coaster_service::driver::catch_interrupt;
 use coaster_service::intake::{Demands, NewTask, Origin, Samples};

@@ -1,8 +1,6 @@
 //! The items of a template's sources, and their combinations.
 
-use std::io::{
-    BufReader, BufWriter, Read, Seek, Write, {self},
-};
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 
 use bstr::{BString, ByteSlice};
 use coaster_engine::problem::{Problem, Result};

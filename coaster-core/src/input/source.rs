@@ -10,9 +10,7 @@ use coaster_engine::problem::{At, Problem, Result};
 use coaster_protocol::{Command, Files};
 use coaster_service::intake::{MAX_TASKS, NewTask};
 
-use super::items::{
-    Combinations, Count, {self},
-};
+use super::items::{self, Combinations, Count};
 use super::job_scripts::JobScripts;
 use super::lines::{Lines, is_comment};
 use super::outputs::Outputs;

@@ -1,9 +1,7 @@
 //! Input that must be read to its end before any task starts. A pipe may have none, so it is
 //! copied aside first, which finds that out far sooner than making tasks of it would.
 
-use std::io::{
-    Read, Seek, Write, {self},
-};
+use std::io::{self, Read, Seek, Write};
 
 use coaster_service::intake::MAX_LINE;
 use tempfile::SpooledTempFile;

@@ -10,9 +10,7 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use crate::files::{
-    Entry, Transfer, {self},
-};
+use crate::files::{self, Entry, Transfer};
 
 /// Raised with every change to the messages. Both ends state it before anything else.
 pub const VERSION: u32 = 2;

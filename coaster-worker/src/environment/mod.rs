@@ -8,9 +8,7 @@ mod gpus;
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
-use std::fs::{
-    DirBuilder, {self},
-};
+use std::fs::{self, DirBuilder};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};

@@ -9,7 +9,7 @@ use coaster_engine::{
 };
 use coaster_protocol::{PilotId, Size};
 use lrm_mocks::model::{
-    Array, Chunk, End, Exit, JobId, Model, Obstacle, Request, Shape, State, {self},
+    self, Array, Chunk, End, Exit, JobId, Model, Obstacle, Request, Shape, State,
 };
 
 use super::worker::Step;

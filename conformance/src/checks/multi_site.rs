@@ -3,9 +3,7 @@ use std::time::Duration;
 use super::{Check, Finding, of_pool};
 use crate::suite::driver::{Driver, cost, settings};
 use crate::suite::load::Load;
-use crate::suite::probe::{
-    peak, {self},
-};
+use crate::suite::probe::{self, peak};
 use crate::suite::{Cost, Halt, Shape, Subject, Suite, Trial};
 
 pub(super) const CHECK: Check = Check {

@@ -1,8 +1,6 @@
 //! A real `coaster run`, fed on stdin and watched from outside.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -10,7 +8,6 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use coaster_engine::units::Time;
 use coaster_engine::{PilotRecord, Status, WorkerRecord};
 use coaster_service::config::Settings;
 use coaster_service::store::{RunDir, Store};

@@ -6,17 +6,12 @@ use std::time::{Duration, Instant};
 
 use coaster_engine::site::Staging;
 use coaster_engine::text::quote;
-use coaster_engine::units::Time;
 use serde_json::json;
 
-use super::driver::{
-    Driver, Record, {self},
-};
+use super::driver::{self, Driver, Record};
 use super::load::Load;
 use super::observer::Job;
-use super::probe::{
-    Probe, {self},
-};
+use super::probe::{self, Probe};
 use super::{Halt, Shape, Subject, Suite, Trial};
 
 const PILOTS: u32 = 8;

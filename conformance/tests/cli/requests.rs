@@ -5,9 +5,7 @@ use std::time::Duration;
 use coaster_engine::Order;
 use coaster_protocol::PilotId;
 use coaster_service::config::Settings;
-use coaster_service::scheduler::{
-    Paths, Request, {self},
-};
+use coaster_service::scheduler::{self, Paths, Request};
 use lrm_mocks::{Profile, Verdict, verdict};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

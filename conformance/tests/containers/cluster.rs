@@ -7,9 +7,7 @@
 //! networks, removing a named volume, and running a command as another user.
 
 use std::path::Path;
-use std::process::{
-    Command, {self},
-};
+use std::process::{self, Command};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use std::{env, thread};

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::job;
-use super::{count, extra, from_env, parse, text, unsupported};
+use super::{count, extra, from_env, job, parse, text, unsupported};
 use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Claim, Ended, Env, Process, Reply, Step, set};
 use crate::getopt::Options;

@@ -1,8 +1,6 @@
 //! The error that users see: where, what, and what to do about it.
 
-use std::fmt::{
-    Display, {self},
-};
+use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 

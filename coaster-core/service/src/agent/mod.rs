@@ -6,12 +6,8 @@ mod survey;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    Read, Seek, SeekFrom, Write, {self},
-};
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::rc::Rc;
@@ -28,9 +24,7 @@ pub use survey::{Survey, installed_scheduler, is_missing, survey};
 use crate::agent::local::LocalPilots;
 use crate::agent::process::run;
 use crate::place;
-use crate::scheduler::{
-    Argv, Paths, Request, Scheduler, Surroundings, current_job, {self},
-};
+use crate::scheduler::{self, Argv, Paths, Request, Scheduler, Surroundings, current_job};
 use crate::store::RunDir;
 
 const LOG_TAIL: i64 = 4096;

@@ -7,9 +7,7 @@ use coaster_engine::problem::{Problem, Result, unknown};
 use coaster_engine::site::{Facts, SchedulerKind, Site};
 
 use crate::agent::process::{ask, is_on_path};
-use crate::scheduler::{
-    Queue, Scheduler, Surroundings, current_job, read_grant, {self},
-};
+use crate::scheduler::{self, Queue, Scheduler, Surroundings, current_job, read_grant};
 
 #[derive(Default)]
 pub struct Survey {

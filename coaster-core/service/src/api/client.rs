@@ -5,9 +5,7 @@ use std::time::{Duration, Instant};
 
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::{PilotRecord, WorkerRecord};
-use coaster_protocol::link::{
-    Caller, Link, {self},
-};
+use coaster_protocol::link::{self, Caller, Link};
 use coaster_protocol::{PilotId, Stream, TaskId};
 
 use crate::api::requests::{Answer, Query, Request, RunState};

@@ -1,24 +1,19 @@
 //! What commands may ask of a run, and how its owner answers.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use coaster_engine::problem::{Problem, Result, unknown};
+use coaster_engine::problem::{Problem, Result};
 use coaster_engine::task::ShapeId;
-use coaster_engine::{
-    Ending, Event, PilotRecord, RunningTask, SiteStatus, State, Status, Tally, WorkerRecord,
-};
-use coaster_protocol::link::{
-    Link, {self},
-};
+use coaster_engine::{Ending, PilotRecord, SiteStatus, Status, Tally, WorkerRecord};
+use coaster_protocol::link::{self, Link};
 use coaster_protocol::{PilotId, Stream, TaskId, WorkerId};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
-use crate::driver::store_thread::{Job, takes_no_more};
-use crate::driver::submission::{Draft, Submission};
-use crate::driver::{Gateway, Handle, Input, Service};
+use crate::driver::submission::Draft;
+use crate::driver::{Handle, Input};
 use crate::intake::{Demands, NewTask, Origin};
 use crate::store::{Cursor, Overview, Page, Row, Selection, Stint, Store, Warnings};
 

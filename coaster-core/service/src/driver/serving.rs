@@ -1,25 +1,15 @@
 //! Requests that the engine has a part in.
 
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use coaster_engine::problem::{Problem, Result, unknown};
-use coaster_engine::task::ShapeId;
-use coaster_engine::{Ending, Event, RunningTask, SiteStatus, State, Status, Tally};
-use coaster_protocol::link::{
-    Link, {self},
-};
-use coaster_protocol::{Stream, TaskId};
-use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
-use tokio::task::spawn_blocking;
+use coaster_engine::{Ending, Event, RunningTask, State};
 
 use crate::api::requests::*;
 use crate::driver::store_thread::{Job, takes_no_more};
-use crate::driver::submission::{Draft, Submission};
-use crate::driver::{Gateway, Handle, Input, Service};
-use crate::intake::{Demands, NewTask, Origin};
-use crate::store::{Cursor, Page, Row, Selection, Stint, Store, Warnings};
+use crate::driver::submission::Submission;
+use crate::driver::{Gateway, Input, Service};
+use crate::store::{Stint, Store};
 
 impl Service {
     /// Answers at once, or returns the job by which the store will.

@@ -1,9 +1,7 @@
 //! The store's own thread. Commits that are not urgent wait a moment, to share one disk sync.
 
 use std::sync::Arc;
-use std::sync::mpsc::{
-    RecvTimeoutError, {self},
-};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use coaster_engine::problem::{Problem, Result};

@@ -7,9 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use coaster_engine::Event;
-use coaster_protocol::link::{
-    Link, {self},
-};
+use coaster_protocol::link::{self, Link};
 use coaster_protocol::{FromWorker, Hello, Report, SILENCE, ToWorker, WorkerId};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};

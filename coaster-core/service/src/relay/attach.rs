@@ -1,12 +1,8 @@
 //! `coaster relay attach`, which each login runs: it starts the relay unless that lives, and joins
 //! ssh to it. The relay is found as workers find it, so it may be on another login node.
 
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    ErrorKind, Write, {self},
-};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -14,9 +10,7 @@ use std::time::Duration;
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_protocol::VERSION;
 use coaster_protocol::access::Owner;
-use coaster_protocol::link::{
-    Caller, Link, Reader, {self},
-};
+use coaster_protocol::link::{self, Caller, Link, Reader};
 use tokio::io::{BufReader, copy_buf};
 
 use super::wire::{MARK, Setup};

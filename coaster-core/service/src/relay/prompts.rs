@@ -1,9 +1,7 @@
 //! Sharing the terminal among logins. They go in turn, so that their prompts do not mix, but one
 //! that hangs without asking anything gives its turn up.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;

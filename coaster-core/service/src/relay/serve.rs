@@ -11,9 +11,7 @@ use coaster_engine::problem::{At, Result};
 use coaster_engine::site::Site;
 use coaster_engine::{JobRef, JobState, Listing, Poll};
 use coaster_protocol::files::Transfer;
-use coaster_protocol::link::{
-    Link, {self},
-};
+use coaster_protocol::link::{self, Link};
 use coaster_protocol::transfer::{Cache, Fetcher};
 use coaster_protocol::{FromWorker, ToWorker};
 use tokio::sync::{Notify, mpsc};

@@ -1,9 +1,7 @@
 //! Logging in with the user's own ssh, and getting from a shell there to a relay.
 
 use std::cell::{Cell, RefCell};
-use std::io::{
-    IsTerminal, Write, {self},
-};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::OwnedFd;
 use std::process::Stdio;
 use std::rc::Rc;

@@ -17,7 +17,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use coaster_engine::problem::Problem;
-use coaster_engine::site::{Bounds, Facts, Limits, RequestStyle, SchedulerKind, Site};
+use coaster_engine::site::{Bounds, Facts, Limits, SchedulerKind, Site};
 use coaster_engine::text::brief;
 use coaster_engine::units::Bytes;
 use coaster_engine::{JobRef, JobState, Listing, Order, Poll, Refusal, RefusalKind};

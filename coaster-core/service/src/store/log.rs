@@ -1,9 +1,7 @@
 //! The file of all tasks' output. Each byte has one place in it, whatever is done to the file.
 
 use std::fs::File;
-use std::io::{
-    BufWriter, Seek, SeekFrom, Write, {self},
-};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 

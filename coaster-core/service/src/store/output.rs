@@ -3,9 +3,7 @@
 //! The log keeps only so much of each stream. The rest waits in a file of its own until it is printed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use coaster_engine::problem::Result;
 use coaster_engine::units::Time;
-use coaster_engine::{PilotRecord, Record, State, TaskResult, WorkerRecord};
+use coaster_engine::{PilotRecord, Record, TaskResult, WorkerRecord};
 use coaster_protocol::{Exit, PilotId, Size, WorkerId};
 use rusqlite::params;
 

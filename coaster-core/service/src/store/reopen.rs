@@ -1,8 +1,6 @@
 //! Opening a run again: making sure that it is whole, and readying its unfinished tasks.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io;
 
 use coaster_engine::problem::{At, Result};

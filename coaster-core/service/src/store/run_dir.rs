@@ -2,12 +2,8 @@
 
 use std::ffi::OsStr;
 use std::fmt;
-use std::fs::{
-    DirBuilder, {self},
-};
-use std::io::{
-    ErrorKind, {self},
-};
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 

@@ -6,9 +6,7 @@ use std::ops::Range;
 use bstr::{BString, ByteSlice};
 
 use super::placeholder::Placeholder;
-use super::roles::{
-    Role, Word, {self},
-};
+use super::roles::{self, Role, Word};
 use crate::input::shells::{is_name, is_one_of, is_script_name, reads_script, starts_script};
 
 const MAX_DEPTH: usize = 64;

@@ -8,9 +8,7 @@ use coaster_engine::problem::{Problem, Result};
 use coaster_engine::text::{brief, single_quoted, typable};
 
 use super::placeholder::{Placeholder, Values};
-use super::roles::{
-    Role, {self},
-};
+use super::roles::{self, Role};
 use super::scan::{HereDocument, Hole, Quoting, scan};
 use crate::input::shells::is_name;
 use crate::input::warnings::{Doubt, Warnings};

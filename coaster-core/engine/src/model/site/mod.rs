@@ -153,6 +153,15 @@ impl Site {
         )
     }
 
+    pub fn takes_arrays(&self) -> bool {
+        self.arrays && self.is_batch() && self.scheduler != SchedulerKind::Custom
+    }
+
+    /// Takes on the scheduler that the survey found. Returns whether that is news.
+    pub fn adopt_scheduler(&mut self, found: &SiteCapacity) -> bool {
+        std::mem::replace(&mut self.scheduler, found.scheduler) != found.scheduler
+    }
+
     pub fn staging(&self) -> Staging {
         self.staging.unwrap_or(if self.ssh.is_some() { Staging::Copy } else { Staging::Shared })
     }

@@ -7,9 +7,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use coaster_engine::{Copying, Event, Task};
-use coaster_protocol::files::{
-    Entry, Transfer, about, as_path, stays_inside, {self},
-};
+use coaster_protocol::files::{self, Entry, Transfer, about, as_path, stays_inside};
 use coaster_protocol::transfer::{Fetcher, FileSource, blocking};
 use coaster_protocol::{AttemptId, ToWorker, WorkerId};
 use futures_util::{StreamExt, TryStreamExt, stream};

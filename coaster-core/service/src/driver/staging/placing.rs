@@ -1,8 +1,6 @@
 //! Moving a task's fetched outputs to their places: all of them, or none.
 
-use std::fs::{
-    Permissions, {self},
-};
+use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};

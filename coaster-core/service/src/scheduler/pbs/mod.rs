@@ -4,9 +4,7 @@
 mod listing;
 mod queues;
 
-use coaster_engine::RefusalKind::{
-    Closed, Limit, Outage, Permanent, {self},
-};
+use coaster_engine::RefusalKind::{self, Closed, Limit, Outage, Permanent};
 use coaster_engine::site::{RequestStyle, SchedulerKind, Site};
 use coaster_engine::units::{Bytes, Span};
 use coaster_engine::{JobRef, Listing, Poll};
