@@ -1,275 +1,188 @@
-//! Every decision, and no I/O: which task goes where, which pilots to order, when to give up.
+//! Every decision of the core, and no I/O: which task goes where, which pilots to order, when to
+//! give up.
 //!
 //! Events and the time go in through [`Engine::handle`]; after [`Engine::advance`], actions come
 //! out of [`Engine::poll_action`], with a deadline for the next call. There is no clock, socket,
 //! file or randomness in here, so tests and the simulator run this very code in virtual time.
 //!
+//! `model` has the plain types, `parts` the state, and `policies` the decisions. This file only
+//! routes.
+//!
 //! Every item is internal to the Coaster workspace, and may change in any release.
 
-mod backlog;
-mod closing;
-mod delivery;
-mod dispatch;
-mod events;
-mod fit;
-mod link;
-mod mishaps;
 mod model;
-mod outbox;
-mod pilots;
-mod plan;
-mod progress;
-mod recovery;
-mod results;
-mod sites;
-mod status;
-mod submit;
-mod suspects;
+mod parts;
+mod policies;
 #[cfg(test)]
 mod tests;
-mod watch;
-mod workers;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
-
-use backlog::{Backlog, Waiting};
-use closing::Closing;
-use coaster_protocol::{PilotId, TaskId, WorkerId};
-pub use events::*;
-pub use fit::misfit;
+use coaster_protocol::PilotId;
+pub use model::events::*;
+pub use model::jobs::*;
+pub use model::misfit::misfit;
+pub use model::records::*;
+pub use model::status::*;
+use model::units::Time;
 pub use model::{problem, site, task, text, units};
-use outbox::{AfterCommit, Outbox};
-use pilots::Pilot;
-pub use pilots::end_margin;
-pub use progress::STALLED;
-use rustc_hash::FxHashMap;
-use sites::SiteState;
-pub use status::{RunningTask, SiteStatus, Status, Tally};
-use workers::Worker;
+use parts::Parts;
+use parts::effects::AfterCommit;
+use parts::lifecycle::Phase;
+pub use parts::sites::end_margin;
+pub use policies::progress::STALLED;
+use policies::{
+    closing, joining, membership, misfits, pilots, placement, planner, prefetch, progress,
+    quarantine, recovery, results, retry, status,
+};
 
-use crate::problem::Problem;
-use crate::site::Site;
-use crate::units::Time;
-
-/// One bit each in a task's set of sites.
-pub const MAX_SITES: usize = 64;
-
-/// Sites are reviewed this often, and sooner when something happens to them.
-const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Debug, Default)]
-pub struct Config {
-    /// Begins every job's name, and no other run's.
-    pub job_prefix: String,
-    pub sites: Vec<Site>,
-    /// Tasks at once, over all sites.
-    pub max_running: Option<u32>,
-    pub max_failures: Option<u64>,
-    /// This core's and the earlier ones', which pilots may inherit.
-    pub env: coaster_protocol::Variables,
-}
-
-enum Phase {
-    Running,
-    Draining(Problem),
-    Closing(Closing),
-    Exiting,
-}
-
-pub struct Engine {
-    config: Config,
-    now: Time,
-    phase: Phase,
-    is_input_open: bool,
-    /// How the run ends without its last commit.
-    store_failure: Option<Ending>,
-    tally: Tally,
-    /// Failures under earlier cores, which count against no limit.
-    failed_before: u64,
-    recovery: recovery::Recovery,
-    /// Attempts that earlier cores began, and that no worker has accounted for.
-    unaccounted: FxHashMap<TaskId, (WorkerId, u32)>,
-    backlog: Backlog,
-    sites: Vec<SiteState>,
-    pilots: BTreeMap<PilotId, Pilot>,
-    next_pilot: u32,
-    workers: FxHashMap<WorkerId, Worker>,
-    /// Workers with room to spare.
-    open: BTreeSet<WorkerId>,
-    /// Workers that something has happened to since the last dispatch.
-    stirred: Vec<WorkerId>,
-    /// Workers that hold tasks ahead.
-    stocked: BTreeSet<WorkerId>,
-    /// Workers that are set aside.
-    suspects: BTreeSet<WorkerId>,
-    tasks_ahead: usize,
-    deliveries: u64,
-    standstill: Option<progress::Standstill>,
-    next_review: Time,
-    next_heartbeat: Time,
-    out: Outbox,
-}
+pub struct Engine(Parts);
 
 impl Engine {
     pub fn new(config: Config, now: Time) -> Engine {
-        Engine {
-            sites: config
-                .sites
-                .iter()
-                .map(|site| SiteState::new(site.clone(), &config.env))
-                .collect(),
-            config,
-            now,
-            phase: Phase::Running,
-            is_input_open: true,
-            store_failure: None,
-            tally: Tally::default(),
-            failed_before: 0,
-            recovery: recovery::Recovery::default(),
-            unaccounted: FxHashMap::default(),
-            suspects: BTreeSet::new(),
-            backlog: Backlog::default(),
-            pilots: BTreeMap::new(),
-            next_pilot: 1,
-            workers: FxHashMap::default(),
-            open: BTreeSet::new(),
-            stirred: Vec::new(),
-            stocked: BTreeSet::new(),
-            tasks_ahead: 0,
-            deliveries: 0,
-            standstill: None,
-            next_review: now,
-            next_heartbeat: now,
-            out: Outbox::default(),
-        }
+        Engine(Parts::new(config, now))
     }
 
     pub fn handle(&mut self, now: Time, event: Event) {
-        self.now = now;
+        let parts = &mut self.0;
+        parts.effects.set_time(now);
         let is_from_store = matches!(event, Event::Committed(_) | Event::StoreFailed(_));
-        if matches!(self.phase, Phase::Exiting) && !is_from_store {
+        if parts.lifecycle.is_exiting() && !is_from_store {
             return;
         }
+        let Parts { backlog, workers, sites, lifecycle, effects, .. } = parts;
         match event {
-            Event::Inherited(past) => self.inherit(past),
-            Event::Found(worker, tasks) => self.found(worker, tasks),
-            Event::Leave(reason) => self.leave(reason),
-            Event::Added { shape, count } => {
-                self.tally.queued += count;
-                self.backlog.add(shape, count);
-            }
-            Event::InputClosed => self.is_input_open = false,
-            Event::Loaded { shape, tasks } => {
-                let waiting = |task: Task| Waiting::new(self.needs(&task.wants), task);
-                self.backlog.loaded(shape, tasks.into_iter().map(waiting).collect());
-                if self.open.is_empty() {
-                    self.review_soon();
+            Event::Inherited(past) => recovery::inherit(parts, past),
+            Event::Found(worker, tasks) => recovery::found(parts, worker, tasks),
+            Event::Added { queue, count } => backlog.add(queue, count),
+            Event::InputClosed => lifecycle.close_input(),
+            Event::Loaded { queue, tasks } => {
+                backlog.loaded(queue, tasks.into_iter().map(|task| sites.resolve(task)).collect());
+                if workers.open().next().is_none() {
+                    effects.review_soon();
                 }
             }
-            Event::Committed(mark) => self.committed(mark),
-            Event::StoreFailed(problem) => self.store_failed(problem),
-            Event::Surveyed(site, offer) => self.surveyed(site, offer.map(|offer| *offer)),
-            Event::Submitted(first, answer) => self.submitted(first, answer),
-            Event::Polled(site, answer) => self.polled(site, answer),
-            Event::Inspected(site, traces) => self.inspected(site, traces),
-            Event::CancelReturned(site, succeeded) => self.cancel_returned(site, succeeded),
-            Event::Connected(hello) => self.connected(hello),
-            Event::Received(worker, message) => self.received(worker, message),
-            Event::Disconnected(worker) => self.disconnected(worker),
-            Event::Delivered(worker, task, result) => self.delivered(worker, task, result),
-            Event::LinkDown(site, why) => self.link_down(site, why),
-            Event::LinkUp(site) => self.link_up(site),
-            Event::CancelTasks(tasks) => self.cancel_tasks(tasks),
-            Event::Drain(reason) => self.drain(reason),
-            Event::End(ending) => self.close(ending),
+            Event::Committed(mark) => committed(parts, mark),
+            Event::StoreFailed(problem) => closing::store_failed(parts, problem),
+            Event::Surveyed(site, found) => sites.surveyed(site, found.map(|it| *it), effects),
+            Event::Submitted(first, answer) => sites.submitted(first, answer, effects),
+            Event::Polled(site, answer) => pilots::polled(parts, site, answer),
+            Event::Inspected(site, traces) => pilots::inspected(parts, site, traces),
+            Event::CancelReturned(site, worked) => sites.cancel_returned(site, worked, effects),
+            Event::Connected(hello) if lifecycle.awaits(hello.worker) => {
+                recovery::look_up(parts, hello)
+            }
+            Event::Connected(hello) => joining::connected(parts, &hello),
+            Event::Received(worker, message) => membership::received(parts, worker, message),
+            Event::Disconnected(worker) => membership::disconnected(parts, worker),
+            Event::Delivered(worker, task, result) => retry::delivered(parts, worker, task, result),
+            Event::LinkDown(site, why) => sites.link_down(site, why, effects),
+            Event::LinkUp(site) => pilots::link_up(parts, site),
+            Event::CancelTasks(tickets) => results::cancel(parts, tickets),
+            Event::Drain(reason) => results::drain(parts, reason),
+            Event::End(ending) => lifecycle.close(ending, effects),
+            Event::Leave(reason) => closing::leave(parts, reason),
         }
     }
 
     /// Acts on the events handled since the last call, and on the time.
     pub fn advance(&mut self, now: Time) {
-        self.now = now;
-        if matches!(self.phase, Phase::Exiting) {
-            (self.next_review, self.next_heartbeat) =
-                (now + REVIEW_INTERVAL, now + REVIEW_INTERVAL);
+        let parts = &mut self.0;
+        parts.effects.set_time(now);
+        if parts.lifecycle.is_exiting() {
+            parts.effects.begin_review();
         } else {
-            if now >= self.next_heartbeat {
-                self.heartbeat();
+            if now >= parts.workers.next_heartbeat() {
+                membership::heartbeat(parts);
             }
-            self.dispatch();
-            if now >= self.next_review {
-                self.next_review = now + REVIEW_INTERVAL;
-                self.review();
-                self.dispatch();
+            dispatch(parts);
+            if parts.effects.begin_review() {
+                review(parts);
+                dispatch(parts);
             }
-            self.backlog.request_loads(&mut self.out);
+            parts.backlog.request_loads(&mut parts.effects);
         }
-        self.close_if_finished();
-        self.out.seal();
-    }
-
-    pub fn job_prefix(&self) -> &str {
-        &self.config.job_prefix
-    }
-
-    /// Whether new tasks would be run.
-    pub fn is_running(&self) -> bool {
-        matches!(self.phase, Phase::Running)
+        closing::close_if_finished(parts);
+        parts.effects.seal();
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
-        self.out.actions.pop_front()
+        self.0.effects.pop()
     }
 
     /// When to call [`Engine::advance`] again if nothing happens.
     pub fn next_deadline(&self) -> Time {
-        self.next_review.min(self.next_heartbeat)
+        let Parts { workers, lifecycle, effects, .. } = &self.0;
+        let review = effects.next_review();
+        if lifecycle.is_exiting() { review } else { review.min(workers.next_heartbeat()) }
     }
 
-    fn review(&mut self) {
-        match self.phase {
-            Phase::Running | Phase::Draining(_) if self.is_recovering() => {}
-            Phase::Running => self.refuse_misfits(),
-            Phase::Draining(_) | Phase::Closing(_) => self.wind_down(),
-            Phase::Exiting => return,
+    pub fn status(&self) -> Status {
+        status::status(&self.0)
+    }
+
+    /// Those whose outputs are on their way back too.
+    pub fn running_tasks(&self) -> impl Iterator<Item = RunningTask> {
+        status::running_tasks(&self.0)
+    }
+
+    /// Whether new tasks would be run.
+    pub fn is_running(&self) -> bool {
+        self.0.lifecycle.is_running()
+    }
+
+    /// Why no site could hold such a task.
+    pub fn misfit(&self, wanted: &task::Requirements) -> Option<problem::Problem> {
+        misfits::misfit(&self.0, wanted)
+    }
+
+    /// The order that begins with this pilot.
+    pub fn order_of(&self, first: PilotId) -> Option<Order> {
+        self.0.sites.order_of(first)
+    }
+
+    /// Says which count or index is wrong, if any is. It is slow, and holds only after
+    /// [`Engine::advance`].
+    pub fn check_invariants(&self) -> Result<(), String> {
+        self.0.check_invariants()
+    }
+}
+
+fn committed(parts: &mut Parts, mark: u64) {
+    while let Some(step) = parts.effects.next_released(mark) {
+        let Parts { workers, sites, effects, .. } = parts;
+        match step {
+            AfterCommit::Acknowledge(id, count) => workers.reports_are_stored(id, count, effects),
+            AfterCommit::Admit(id) => joining::admit(parts, id),
+            AfterCommit::Submit(first) => sites.order_stored(first, effects),
+            AfterCommit::Exit(ending) => effects.push(Action::Exit(ending)),
         }
-        self.review_suspects();
-        for site in (0..self.sites.len()).map(SiteId) {
-            if !self.check_link(site) || self.sites[site.0].awaits_survey() {
-                continue;
-            }
-            self.expire_pilots(site);
-            if self.is_running() && !self.is_recovering() && !self.backlog.is_blind() {
-                self.plan(site);
-            }
-            self.send_orders(site);
-            self.send_cancels(site);
-            self.watch(site);
+    }
+}
+
+fn dispatch(parts: &mut Parts) {
+    let changed = placement::dispatch(parts);
+    prefetch::balance(parts, changed);
+}
+
+/// All that is not done for each task, but once a second or when something has befallen a site.
+fn review(parts: &mut Parts) {
+    match parts.lifecycle.phase() {
+        Phase::Running | Phase::Draining(_) if parts.lifecycle.is_recovering() => {}
+        Phase::Running => misfits::refuse(parts),
+        _ => closing::wind_down(parts),
+    }
+    quarantine::review(parts);
+    for site in parts.sites.ids() {
+        if !pilots::check_link(parts, site) || parts.sites[site].awaits_survey() {
+            continue;
         }
-        self.stop_if_stranded();
-        self.review_progress();
-    }
-
-    fn review_soon(&mut self) {
-        self.review_by(self.now);
-    }
-
-    fn review_by(&mut self, time: Time) {
-        self.next_review = self.next_review.min(time);
-    }
-
-    fn committed(&mut self, mark: u64) {
-        while let Some(step) = self.out.next_released(mark) {
-            match step {
-                AfterCommit::Acknowledge(worker, count) => self.reports_are_stored(worker, count),
-                AfterCommit::Admit(worker) => self.admit(worker),
-                AfterCommit::Submit(first) => self.order_stored(first),
-                AfterCommit::Exit(ending) => self.out.push(Action::Exit(ending)),
-            }
+        pilots::expire(parts, site);
+        if parts.lifecycle.starts_tasks() && !parts.backlog.awaits_load() {
+            planner::plan(parts, site);
         }
+        parts.sites.send_orders(site, &mut parts.effects);
+        parts.sites.send_cancels(site, &mut parts.effects);
+        parts.sites.watch(site, &mut parts.effects);
     }
-
-    fn warn(&mut self, site: SiteId, text: impl std::fmt::Display) {
-        self.out.push(Action::Warn(format!("site {}: {text}", self.sites[site.0].site.name)));
-    }
+    closing::stop_if_stranded(parts);
+    progress::review(parts);
 }

@@ -1,15 +1,18 @@
 //! Short stories of the engine, told with no store, scheduler or socket.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use coaster_protocol::files::Entry;
 use coaster_protocol::{
     AttemptId, Command, Exit, FromWorker, Grant, Hello, Outcome, Program, Report, TaskId, ToWorker,
+    WorkerId,
 };
 
 use super::*;
-use crate::site::Facts;
-use crate::task::{Requirements, ShapeId};
+use crate::problem::Problem;
+use crate::site::{Facts, Site};
+use crate::task::{History, Position, QueueKey, Requirements, Task};
 
 struct Story {
     engine: Engine,
@@ -27,7 +30,7 @@ impl Story {
         let now = Time(Duration::from_secs(1000));
         let engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
         let mut story = Story { engine, now, actions: Vec::new(), uncommitted: None };
-        story.engine.handle(now, Event::Added { shape: ShapeId(0), count: tasks });
+        story.engine.handle(now, Event::Added { queue: QueueKey(0), count: tasks });
         story.engine.handle(now, Event::InputClosed);
         story.tell(Event::Surveyed(SiteId(0), offer.map(Box::new)));
         story
@@ -36,11 +39,12 @@ impl Story {
     fn tell(&mut self, event: Event) {
         self.engine.handle(self.now, event);
         self.engine.advance(self.now);
+        assert_eq!(self.engine.check_invariants(), Ok(()));
         while let Some(action) = self.engine.poll_action() {
             match action {
-                Action::Load { shape, after, limit } => {
-                    let tasks = (after.0 + 1..).take(limit).map(task).collect();
-                    self.tell(Event::Loaded { shape, tasks });
+                Action::Load { queue, after, limit } => {
+                    let tasks = (after.0 as u32 + 1..).take(limit).map(task).collect();
+                    self.tell(Event::Loaded { queue, tasks });
                 }
                 Action::Commit { mark, .. } => self.uncommitted = Some(mark),
                 other => self.actions.push(other),
@@ -98,8 +102,9 @@ impl Story {
 fn task(id: u32) -> Task {
     Task {
         id: TaskId(id),
-        shape: ShapeId(0),
-        wants: Arc::new(Requirements::default()),
+        queue: QueueKey(0),
+        position: Position(id.into()),
+        requirements: Arc::new(Requirements::default()),
         program: Arc::new(Program {
             command: Command::Shell("true".into()),
             cwd: None,
@@ -211,12 +216,12 @@ fn a_task_whose_outputs_never_come_back_fails_in_the_end() {
 fn a_site_that_was_out_of_reach_orders_again_whatever_its_last_error() {
     let mut story = Story::new(1);
     story.tell(Event::LinkDown(SiteId(0), Problem::new("unreachable")));
-    story.engine.now = story.now + Duration::from_hours(1);
-    story.engine.check_link(SiteId(0));
-    assert!(story.engine.sites[0].stopped.is_some());
-    story.engine.link_down(SiteId(0), Problem::new("permission denied"));
-    story.engine.link_up(SiteId(0));
-    assert!(story.engine.sites[0].stopped.is_none());
+    let is_stopped = |story: &Story| story.engine.0.sites[SiteId(0)].stopped.is_some();
+    story.now = story.now + Duration::from_hours(1);
+    story.tell(Event::LinkDown(SiteId(0), Problem::new("permission denied")));
+    assert!(is_stopped(&story));
+    story.tell(Event::LinkUp(SiteId(0)));
+    assert!(!is_stopped(&story));
 }
 
 #[test]
@@ -224,7 +229,7 @@ fn a_site_is_not_called_unneeded_before_the_tasks_are_read() {
     let site = Site::default();
     let (offer, now) = (site.offer(&Facts::default()), Time(Duration::from_secs(1000)));
     let mut engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
-    engine.handle(now, Event::Added { shape: ShapeId(0), count: 5 });
+    engine.handle(now, Event::Added { queue: QueueKey(0), count: 5 });
     engine.handle(now, Event::Surveyed(SiteId(0), offer.map(Box::new)));
     engine.advance(now);
     assert_eq!(engine.status().sites[0].waiting.as_deref(), Some("reading the tasks"));

@@ -63,7 +63,7 @@ async fn plan(
     work.demands.check(|wants| {
         coaster_engine::misfit(wants, config.sites.iter().zip(offers.iter().map(Some)))
     })?;
-    let added = work.added.iter().map(|(&shape, &count)| Event::Added { shape, count });
+    let added = work.added.iter().map(|(&queue, &count)| Event::Added { queue, count });
     let surveyed = offers
         .iter()
         .enumerate()
@@ -96,8 +96,8 @@ fn first_orders(
         engine.advance(now);
         while let Some(action) = engine.poll_action() {
             match action {
-                Action::Load { shape, after, limit } => {
-                    events.push(Event::Loaded { shape, tasks: store.load(shape, after, limit)? })
+                Action::Load { queue, after, limit } => {
+                    events.push(Event::Loaded { queue, tasks: store.load(queue, after, limit)? })
                 }
                 Action::Record(Record::Pilot(pilot)) if pilot.id == pilot.first => {
                     orders.extend(engine.order_of(pilot.id).map(|order| (pilot.site, order)));

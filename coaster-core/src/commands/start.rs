@@ -114,7 +114,7 @@ pub(super) async fn prepare(
     inbox.0.handle.send(Event::Inherited(store.past()?));
     work.added
         .iter()
-        .for_each(|(&shape, &count)| inbox.0.handle.send(Event::Added { shape, count }));
+        .for_each(|(&queue, &count)| inbox.0.handle.send(Event::Added { queue, count }));
     let gateways =
         open_gateways(&dir, record, &dir.access().pem()?, &work.surroundings(), &inbox.0)?;
     let in_use = store.sites_in_use()?;

@@ -21,6 +21,8 @@ const PATIENCE: Duration = Duration::from_hours(4);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Invariant {
+    /// The engine's counts and indexes agree with what they count.
+    Books,
     /// No node runs more than it was granted.
     Grant,
     /// No site goes beyond its limits, or runs a task that names others.
@@ -131,6 +133,11 @@ impl<'a> Checker<'a> {
                 what: what(),
             });
         }
+    }
+
+    pub(super) fn check_books(&mut self, engine: &Engine) {
+        let flaw = (!self.scenario.is_forecast).then(|| engine.check_invariants().err()).flatten();
+        self.require(Invariant::Books, flaw.is_none(), || flaw.unwrap_or_default());
     }
 
     fn task(&mut self, task: TaskId) -> &mut TaskState {

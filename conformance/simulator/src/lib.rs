@@ -149,6 +149,7 @@ impl World<'_> {
             return;
         }
         self.engine.advance(Time(self.agenda.now));
+        self.checker.check_books(&self.engine);
         while let Some(action) = self.engine.poll_action() {
             match self.scenario.tamper {
                 Some(tamper) => tamper(action).into_iter().for_each(|action| self.act(action)),
@@ -163,8 +164,8 @@ impl World<'_> {
         match action {
             Action::Send(worker, message) => self.send_to_worker(worker, Some(message)),
             Action::Hangup(worker) => self.send_to_worker(worker, None),
-            Action::Load { shape, after, limit } => {
-                self.ask_store(StoreStep::Load { shape, after, limit })
+            Action::Load { queue, after, limit } => {
+                self.ask_store(StoreStep::Load { queue, after, limit })
             }
             Action::Find(worker, tasks) => self.ask_store(StoreStep::Find(worker, tasks)),
             Action::Record(record) => self.store.record(record),
@@ -173,7 +174,7 @@ impl World<'_> {
             Action::Poll(site, _) => self.call(site, Call::Poll),
             Action::Inspect(site, pilots) => self.call(site, Call::Inspect(pilots)),
             Action::Cancel(site, jobs) => self.call(site, Call::Cancel(jobs)),
-            Action::Tell(_) | Action::Warn(_) | Action::Offer(_) | Action::Deliver(..) => {}
+            Action::Tell(_) | Action::Warn(_) | Action::ListInputs(_) | Action::Deliver(..) => {}
             Action::Exit(ending) => self.ending = Some(ending),
         }
     }

@@ -4,8 +4,8 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_engine::task::{Requirements, ShapeId};
-use coaster_engine::{Event, History, Past, Record, State, Task};
+use coaster_engine::task::{History, Position, QueueKey, Requirements, Task};
+use coaster_engine::{Event, Past, Record, State};
 use coaster_protocol::{AttemptId, Command, Context, Program, TaskId, WorkerId};
 
 use super::{Happening, Scenario, World};
@@ -14,7 +14,7 @@ use super::{Happening, Scenario, World};
 pub(super) const DELAY: Duration = Duration::from_millis(3);
 
 pub(super) enum StoreStep {
-    Load { shape: ShapeId, after: TaskId, limit: usize },
+    Load { queue: QueueKey, after: Position, limit: usize },
     Find(WorkerId, Vec<TaskId>),
     Commit { mark: u64, records: u64 },
 }
@@ -30,7 +30,7 @@ pub(super) struct Row {
 pub(super) struct Store {
     /// Task 1 comes first.
     pub(super) rows: Vec<Row>,
-    batches: Vec<(ShapeId, Arc<Requirements>)>,
+    batches: Vec<(QueueKey, Arc<Requirements>)>,
     program: Arc<Program>,
     context: Arc<Context>,
     uncommitted: VecDeque<Record>,
@@ -42,7 +42,7 @@ impl Store {
     pub(super) fn new(scenario: &Scenario, random: &mut fastrand::Rng) -> Store {
         let (mut rows, mut batches, mut shapes) = (Vec::new(), Vec::new(), HashMap::new());
         for (index, batch) in scenario.batches.iter().enumerate() {
-            let next = ShapeId(shapes.len() as u32);
+            let next = QueueKey(shapes.len() as u32);
             batches.push((
                 *shapes.entry(batch.wants.shape()).or_insert(next),
                 Arc::new(batch.wants.clone()),
@@ -88,7 +88,7 @@ impl Store {
         self.batches
             .iter()
             .zip(counts)
-            .map(|(&(shape, _), count)| Event::Added { shape, count })
+            .map(|(&(queue, _), count)| Event::Added { queue, count })
             .collect()
     }
 
@@ -105,11 +105,12 @@ impl Store {
 
     fn task(&self, id: TaskId) -> Task {
         let Row { batch, history, .. } = *self.row(id);
-        let (shape, wants) = self.batches[batch].clone();
+        let (queue, requirements) = self.batches[batch].clone();
         Task {
             id,
-            shape,
-            wants,
+            queue,
+            position: Position(id.0.into()),
+            requirements,
             program: self.program.clone(),
             context: self.context.clone(),
             history,
@@ -155,12 +156,13 @@ impl World<'_> {
     pub(super) fn store_step(&mut self, step: StoreStep) {
         let store = &mut self.store;
         let event = match step {
-            StoreStep::Load { shape, after, limit } => {
+            StoreStep::Load { queue, after, limit } => {
                 let is_wanted = |&id: &TaskId| {
-                    store.row(id).result.is_none() && store.batches[store.row(id).batch].0 == shape
+                    store.row(id).result.is_none() && store.batches[store.row(id).batch].0 == queue
                 };
-                let ids = (after.0 + 1..=store.rows.len() as u32).map(TaskId).filter(is_wanted);
-                Event::Loaded { shape, tasks: ids.take(limit).map(|id| store.task(id)).collect() }
+                let ids =
+                    (after.0 as u32 + 1..=store.rows.len() as u32).map(TaskId).filter(is_wanted);
+                Event::Loaded { queue, tasks: ids.take(limit).map(|id| store.task(id)).collect() }
             }
             StoreStep::Find(worker, mut ids) => {
                 ids.retain(|&id| store.row(id).result.is_none());

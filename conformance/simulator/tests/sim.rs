@@ -96,9 +96,9 @@ fn soak_many_seeds() {
             Err(violation) => broken.push(violation.to_string()),
         }
     }
-    assert!(broken.is_empty(), "{} seeds fail:\n{}", broken.len(), broken.join("\n"));
     let digest = digest.finalize().to_hex();
     println!("{count} {digest}");
+    assert!(broken.is_empty(), "{} seeds fail:\n{}", broken.len(), broken.join("\n"));
     let mut pinned = include_str!("digests.txt").lines().filter_map(|line| line.split_once(' '));
     if let Some((_, pinned)) = pinned.find(|(seeds, _)| seeds.parse() == Ok(count)) {
         assert_eq!(&*digest, pinned, "outcomes have changed; if that is meant, update digests.txt");

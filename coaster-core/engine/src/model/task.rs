@@ -1,8 +1,11 @@
-//! What a task asks for.
+//! A task: what it asks for, and where it waits.
 
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_protocol::Size;
+use coaster_protocol::files::as_path;
+use coaster_protocol::{Context, Program, Size, TaskId};
 use serde::{Deserialize, Serialize};
 
 /// What a task asks for. Absent values come from the command line, then from the defaults.
@@ -39,6 +42,10 @@ impl Requirements {
         }
     }
 
+    pub(crate) fn names(&self, site: &str) -> bool {
+        self.sites.iter().any(|name| name.eq_ignore_ascii_case(site))
+    }
+
     pub fn size(&self) -> Size {
         Size {
             slots: 1,
@@ -59,7 +66,7 @@ impl Requirements {
     }
 }
 
-/// Tasks of one shape fit much the same places, so they wait in one line.
+/// Tasks of one shape fit much the same places, so they wait in one queue.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Shape {
     cores: u32,
@@ -69,10 +76,59 @@ pub struct Shape {
     sites: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ShapeId(pub u32);
-
 /// Two buckets for each doubling, from 1.
-pub fn bucket(amount: f64) -> u8 {
+pub(crate) fn bucket(amount: f64) -> u8 {
     (amount.max(1.0).log2() * 2.0).ceil() as u8 + 1
+}
+
+/// Names a queue of ready tasks that fit much the same places. The store decides which share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct QueueKey(pub u32);
+
+/// A task's turn, from 1: the lower goes first, in its own queue and among all. No two tasks
+/// share one, and a task that joins a queue comes after those that were in it.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Position(pub u64);
+
+/// Enough to find a task in the backlog, be it loaded or not.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ticket {
+    pub task: TaskId,
+    pub queue: QueueKey,
+    pub position: Position,
+}
+
+#[derive(Clone, Debug)]
+pub struct Task {
+    pub id: TaskId,
+    pub queue: QueueKey,
+    pub position: Position,
+    pub requirements: Arc<Requirements>,
+    pub program: Arc<Program>,
+    pub context: Arc<Context>,
+    pub history: History,
+}
+
+impl Task {
+    pub fn ticket(&self) -> Ticket {
+        Ticket { task: self.id, queue: self.queue, position: self.position }
+    }
+
+    /// Where its declared files are on this host.
+    pub fn directory(&self) -> PathBuf {
+        let mut directory = as_path(&self.context.directory).to_owned();
+        directory.extend(self.program.cwd.iter().map(|cwd| as_path(cwd)));
+        directory
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct History {
+    pub attempts: u32,
+    /// Attempts that spent a retry.
+    pub failures: u32,
+    /// Attempts whose worker died under them.
+    pub losses: u32,
 }

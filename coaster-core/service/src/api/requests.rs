@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use coaster_engine::problem::{Problem, Result};
-use coaster_engine::task::ShapeId;
+use coaster_engine::task::Ticket;
 use coaster_engine::{Ending, PilotRecord, SiteStatus, Status, Tally, WorkerRecord};
 use coaster_protocol::link::{self, Link};
 use coaster_protocol::{PilotId, Stream, TaskId, WorkerId};
@@ -66,7 +66,7 @@ pub enum Answer {
     Status(RunStatus),
     Rows(Vec<Row>),
     Output(Page),
-    Unfinished(Vec<(TaskId, ShapeId)>),
+    Unfinished(Vec<Ticket>),
     Login(Option<Vec<String>>, bool),
     Finished(u32, Tally),
     Printouts(i64),

@@ -104,6 +104,7 @@ impl Inbox {
 
 pub struct Service {
     engine: Engine,
+    job_prefix: String,
     epoch: (Instant, Time),
     handle: Handle,
     inputs: mpsc::UnboundedReceiver<Input>,
@@ -151,6 +152,7 @@ impl Service {
         });
         pass_signals_on(Signals::catch()?, handle.clone());
         Ok(Service {
+            job_prefix: config.job_prefix.clone(),
             engine: Engine::new(config, epoch.1),
             epoch,
             storage,
@@ -273,11 +275,11 @@ impl Service {
         match action {
             Action::Send(worker, message) => self.connections.send(worker, &message),
             Action::Hangup(worker) => self.connections.hang_up(worker),
-            Action::Load { shape, after, limit } => {
-                self.jobs.push(Job::Load { shape, after, limit })
+            Action::Load { queue, after, limit } => {
+                self.jobs.push(Job::Load { queue, after, limit })
             }
             Action::Find(worker, tasks) => self.jobs.push(Job::Find(worker, tasks)),
-            Action::Offer(copying) => self.stager.offer(copying),
+            Action::ListInputs(copying) => self.stager.offer(copying),
             Action::Deliver(copying, outputs) => self.stager.deliver(copying, outputs),
             Action::Record(record) => {
                 if let Record::Worker(worker) = &record

@@ -17,8 +17,7 @@ impl Service {
         let reply = |answer: Reply, found| answer.send(found).ok().and(None);
         let (query, cancels) = match request {
             Request::Query(Query::Status) if self.ending.is_none() => {
-                let (job_prefix, status) =
-                    (self.engine.job_prefix().to_owned(), self.engine.status());
+                let (job_prefix, status) = (self.job_prefix.clone(), self.engine.status());
                 let status =
                     RunStatus { state: RunState::Running, reason: None, job_prefix, status };
                 return reply(answer, Ok(Answer::Status(status)));
@@ -28,8 +27,7 @@ impl Service {
                 if matches!(self.ending, Some(Ending::Stopped(_) | Ending::Left(_))) =>
             {
                 let (state, reason) = state_after(self.ending.clone());
-                let (job_prefix, status) =
-                    (self.engine.job_prefix().to_owned(), self.engine.status());
+                let (job_prefix, status) = (self.job_prefix.clone(), self.engine.status());
                 return reply(
                     answer,
                     Ok(Answer::Status(RunStatus { state, reason, job_prefix, status })),
@@ -63,11 +61,11 @@ impl Service {
             Request::Stage(..) | Request::Submit(..) => return None,
             Request::Query(Query::Overview(_)) if self.ending.is_none() => {
                 let ended = self.now().seconds();
-                let stint = |RunningTask { id, worker, cores, started, .. }| Stint {
-                    task: id,
+                let stint = |RunningTask { attempt, worker, cores, started }| Stint {
+                    task: attempt.task,
                     worker,
                     cores,
-                    started,
+                    started: started.seconds(),
                     ended,
                     has_failed: false,
                 };
@@ -75,7 +73,10 @@ impl Service {
             }
             Request::Query(query) => (query, false),
             Request::CancelTasks(ids) => {
-                let running = self.engine.running_tasks().map(|task| (task.id, task.attempts));
+                let running = self
+                    .engine
+                    .running_tasks()
+                    .map(|task| (task.attempt.task, task.attempt.number));
                 let (attempts, cancelled) = (running.collect(), ids.clone());
                 let note =
                     move |store: &mut Store| store.note_cancelled_tasks(&cancelled, &attempts);
@@ -83,9 +84,15 @@ impl Service {
                 (Query::Unfinished(ids), true)
             }
         };
-        let handle = self.handle.clone();
+        let (handle, running) = (self.handle.clone(), Vec::from_iter(self.engine.running_tasks()));
         Some(Job::Visit(Box::new(move |store| {
-            let found = store.and_then(|store| query.answer(store));
+            let found = store.and_then(|store| {
+                let mut answer = query.answer(store)?;
+                if let Answer::Rows(rows) = &mut answer {
+                    store.mark_running(rows, &running)?;
+                }
+                Ok(answer)
+            });
             handle.input(Input::Answered { found, cancels, answer });
         })))
     }
@@ -121,15 +128,6 @@ impl Service {
         match (cancels, &mut found) {
             (true, Ok(Answer::Unfinished(tasks))) => {
                 self.engine.handle(self.now(), Event::CancelTasks(tasks.clone()));
-            }
-            (_, Ok(Answer::Rows(rows))) => {
-                for task in self.engine.running_tasks() {
-                    if let Ok(place) = rows.binary_search_by_key(&task.id, |row| row.id)
-                        && rows[place].state == State::Queued
-                    {
-                        rows[place].mark_running(task);
-                    }
-                }
             }
             _ => {}
         }

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use coaster_engine::problem::{Problem, Result};
-use coaster_engine::task::ShapeId;
+use coaster_engine::task::{Position, QueueKey};
 use coaster_engine::{Ending, Event, Record};
 use coaster_protocol::{TaskId, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
@@ -31,8 +31,8 @@ pub enum Job {
         is_urgent: bool,
     },
     Load {
-        shape: ShapeId,
-        after: TaskId,
+        queue: QueueKey,
+        after: Position,
         limit: usize,
     },
     Find(WorkerId, Vec<TaskId>),
@@ -181,13 +181,13 @@ impl StoreThread {
                 self.mark = Some(mark);
                 self.commit_within(if is_urgent { Duration::ZERO } else { GROUP_COMMIT });
             }
-            Job::Load { shape, after, limit } => {
+            Job::Load { queue, after, limit } => {
                 // A task that a crash could lose must not run, since its id would go to another.
                 if self.has_unsaved_tasks {
                     self.commit();
                 }
-                if let Some(tasks) = self.attempt(|store| store.load(shape, after, limit)) {
-                    self.handle.send(Event::Loaded { shape, tasks });
+                if let Some(tasks) = self.attempt(|store| store.load(queue, after, limit)) {
+                    self.handle.send(Event::Loaded { queue, tasks });
                 }
             }
             Job::Find(worker, ids) => {
@@ -206,7 +206,7 @@ impl StoreThread {
                 });
                 added
                     .into_iter()
-                    .for_each(|(shape, count)| self.handle.send(Event::Added { shape, count }));
+                    .for_each(|(queue, count)| self.handle.send(Event::Added { queue, count }));
                 self.commit_within(GROUP_COMMIT);
                 let _ = done.send(first);
             }

@@ -1,7 +1,7 @@
 //! The limits on a run's tasks. They are checked before anything is stored.
 
 use coaster_engine::problem::{Problem, Result};
-use coaster_engine::task::{Requirements, Shape, ShapeId};
+use coaster_engine::task::{QueueKey, Requirements, Shape};
 use rustc_hash::FxHashSet;
 
 use super::Store;
@@ -44,7 +44,7 @@ impl Store {
             let select = "SELECT DISTINCT shape FROM tasks
                 WHERE NOT EXISTS (SELECT 1 FROM results WHERE task = id)";
             self.cache.shapes_in_use =
-                self.all(select, |row| Ok(ShapeId(row.get(0)?)))?.into_iter().collect();
+                self.all(select, |row| Ok(QueueKey(row.get(0)?)))?.into_iter().collect();
         }
         check(self.tally.total() + bulk.tasks, self.shapes_with(bulk))
     }

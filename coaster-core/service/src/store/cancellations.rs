@@ -2,6 +2,7 @@
 //! running task has ended and has its result.
 
 use coaster_engine::problem::Result;
+use coaster_engine::task::Ticket;
 use coaster_protocol::TaskId;
 use rustc_hash::FxHashMap;
 
@@ -18,9 +19,12 @@ impl Store {
             return Ok(());
         }
         self.begin()?;
-        for (id, _) in self.unfinished(ids)? {
+        for Ticket { task: id, .. } in self.unfinished(ids)? {
             let attempts = attempts.get(&id).copied().unwrap_or(0);
-            self.write("INSERT OR IGNORE INTO cancellations VALUES (?, ?)", [id.0, attempts])?;
+            self.write(
+                "INSERT OR IGNORE INTO cancellations (task, attempts) VALUES (?, ?)",
+                [id.0, attempts],
+            )?;
         }
         Ok(())
     }

@@ -15,8 +15,10 @@ struct Step {
     migrate: fn(&mut Store) -> Result<()>,
 }
 
-/// The first leads from format 1.
-const STEPS: [Step; 1] = [Step {
+/// In order: the first leads from format 1. A step that is released never changes.
+const STEPS: [Step; 2] = [TO_FORMAT_2, TO_FORMAT_3];
+
+const TO_FORMAT_2: Step = Step {
     disguise: "
         CREATE TEMP VIEW submissions AS SELECT *, NULL AS umask FROM main.submissions;
         CREATE TEMP VIEW results AS SELECT *, NULL AS warning FROM main.results;
@@ -36,7 +38,23 @@ const STEPS: [Step; 1] = [Step {
         )?;
         store.add_checksums()
     },
-}];
+};
+
+const TO_FORMAT_3: Step = Step {
+    disguise: "
+        CREATE TEMP TABLE earlier_attempts (
+            task, attempt, worker, error, exit_code, signal, started, ended, cpu_seconds, max_rss_bytes
+        )",
+    migrate: |store| {
+        Ok(store.db.execute_batch(
+            "CREATE TABLE earlier_attempts (
+                 task INTEGER, attempt INTEGER, worker INTEGER, error TEXT, exit_code INTEGER, signal INTEGER,
+                 started REAL, ended REAL, cpu_seconds REAL, max_rss_bytes INTEGER,
+                 PRIMARY KEY (task, attempt, worker)
+             ) WITHOUT ROWID",
+        )?)
+    },
+};
 
 fn steps_to_take(db: &Connection) -> Result<&'static [Step]> {
     let pragma =

@@ -238,7 +238,7 @@ impl Store {
 
     pub fn set_meta(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
         self.begin()?;
-        let mut replace = self.db.prepare_cached("REPLACE INTO meta VALUES (?, ?)")?;
+        let mut replace = self.db.prepare_cached("REPLACE INTO meta (key, value) VALUES (?, ?)")?;
         replace.execute([key, &serde_json::to_string(value)?])?;
         Ok(())
     }

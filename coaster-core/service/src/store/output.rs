@@ -185,7 +185,8 @@ impl Store {
     ) -> Result<()> {
         let mut insert = self
             .db
-            .prepare_cached("INSERT OR IGNORE INTO output VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
+            .prepare_cached("INSERT OR IGNORE INTO output (task, attempt, worker, stream, position, offset, length, checksum)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
         let length = bytes.len() as i64;
         let sum = checksum((source, stream), position as i64, bytes);
         let values = params![

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use coaster_engine::problem::Result;
 use coaster_engine::units::Time;
-use coaster_engine::{PilotRecord, Record, TaskResult, WorkerRecord};
-use coaster_protocol::{Exit, PilotId, Size, WorkerId};
+use coaster_engine::{EndedAttempt, PilotRecord, Record, TaskResult, WorkerRecord};
+use coaster_protocol::{Exit, Outcome, PilotId, Size, WorkerId};
 use rusqlite::params;
 
 use super::Store;
@@ -17,6 +17,7 @@ impl Store {
         match record {
             Record::Output(worker, chunk) => self.add_output(worker, &chunk)?,
             Record::Result(result) => self.add_result(result)?,
+            Record::Attempt(attempt) => self.add_attempt(attempt)?,
             Record::Ending(ending) => self.set_meta("ending", &ending)?,
             Record::Started(worker, attempt) => self.write(
                 "REPLACE INTO starts (task, attempt, worker) VALUES (?, ?, ?)",
@@ -25,12 +26,13 @@ impl Store {
             Record::Requeued(task, history) => {
                 self.forget_overflow(task.0);
                 self.write(
-                    "REPLACE INTO histories VALUES (?, ?, ?, ?)",
+                    "REPLACE INTO histories (task, attempts, failures, losses) VALUES (?, ?, ?, ?)",
                     params![task.0, history.attempts, history.failures, history.losses],
                 )?;
             }
             Record::Worker(worker) => self.write(
-                "REPLACE INTO workers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "REPLACE INTO workers (id, site, pilot, node, slots, cores, memory, gpus, joined, departed)
+                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 params![
                     worker.id.0,
                     worker.site,
@@ -45,7 +47,8 @@ impl Store {
                 ],
             )?,
             Record::Pilot(pilot) => self.write(
-                "REPLACE INTO pilots VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "REPLACE INTO pilots (id, site, first, element, job, nodes, walltime, ordered, submitted, started, ended)
+                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 params![
                     pilot.id.0,
                     pilot.site,
@@ -135,16 +138,16 @@ impl Store {
         if outcome.is_some_and(|outcome| outcome.has_output) {
             self.last_printout += 1;
             printout = Some(self.last_printout);
-            self.write("INSERT INTO printouts VALUES (?, ?)", params![printout, result.task.0])?;
+            self.write(
+                "INSERT INTO printouts (id, task) VALUES (?, ?)",
+                params![printout, result.task.0],
+            )?;
         }
-        let (exit_code, signal) = match outcome.and_then(|outcome| outcome.exit) {
-            Some(Exit::Code(code)) => (Some(code), None),
-            Some(Exit::Signal(signal)) => (None, Some(signal)),
-            None => (None, None),
-        };
-        let measured = outcome.filter(|outcome| outcome.exit.is_some());
+        let Measures { exit_code, signal, started, ended, cpu, rss } = Measures::of(outcome);
         self.write(
-            "INSERT INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO results (task, state, attempts, error, worker, exit_code, signal, started, ended,
+                                  cpu_seconds, max_rss_bytes, printout, warning)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![
                 result.task.0,
                 result.state.name(),
@@ -153,10 +156,7 @@ impl Store {
                 worker.map(|worker| worker.0),
                 exit_code,
                 signal,
-                outcome.map(|outcome| outcome.started.as_secs_f64()),
-                outcome.map(|outcome| (outcome.started + outcome.wall).as_secs_f64()),
-                measured.map(|outcome| outcome.cpu.as_secs_f64()),
-                measured.map(|outcome| outcome.max_rss as i64),
+started, ended, cpu, rss,
                 printout,
                 outcome.and_then(|outcome| outcome.warning.as_ref()),
             ],
@@ -166,9 +166,51 @@ impl Store {
         Ok(())
     }
 
+    /// One that is known already, be it as its task's result, is left as it is.
+    fn add_attempt(&self, EndedAttempt { id, worker, error, outcome }: EndedAttempt) -> Result<()> {
+        let Measures { exit_code, signal, started, ended, cpu, rss } =
+            Measures::of(outcome.as_ref());
+        self.write(
+            "INSERT OR IGNORE INTO earlier_attempts (task, attempt, worker, error, exit_code, signal,
+                                                     started, ended, cpu_seconds, max_rss_bytes)
+             SELECT ?1, ?2, ?3, ?, ?, ?, ?, ?, ?, ?
+             WHERE NOT EXISTS (SELECT 1 FROM results WHERE (task, attempts, worker) = (?1, ?2, ?3))",
+            params![id.task.0, id.number, worker.0, error, exit_code, signal, started, ended, cpu, rss],
+        )
+    }
+
     pub(super) fn write(&self, sql: &str, values: impl rusqlite::Params) -> Result<()> {
         self.db.prepare_cached(sql)?.execute(values)?;
         Ok(())
+    }
+}
+
+/// The columns that a result and an earlier attempt share.
+struct Measures {
+    exit_code: Option<i32>,
+    signal: Option<i32>,
+    started: Option<f64>,
+    ended: Option<f64>,
+    cpu: Option<f64>,
+    rss: Option<i64>,
+}
+
+impl Measures {
+    fn of(outcome: Option<&Outcome>) -> Measures {
+        let (exit_code, signal) = match outcome.and_then(|outcome| outcome.exit) {
+            Some(Exit::Code(code)) => (Some(code), None),
+            Some(Exit::Signal(signal)) => (None, Some(signal)),
+            None => (None, None),
+        };
+        let measured = outcome.filter(|outcome| outcome.exit.is_some());
+        Measures {
+            exit_code,
+            signal,
+            started: outcome.map(|outcome| outcome.started.as_secs_f64()),
+            ended: outcome.map(|outcome| (outcome.started + outcome.wall).as_secs_f64()),
+            cpu: measured.map(|outcome| outcome.cpu.as_secs_f64()),
+            rss: measured.map(|outcome| outcome.max_rss as i64),
+        }
     }
 }
 

@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::io;
 
 use coaster_engine::problem::{At, Result};
-use coaster_engine::task::{Requirements, ShapeId};
+use coaster_engine::task::{QueueKey, Requirements};
 use coaster_engine::{Past, Tally};
 use coaster_protocol::{AttemptId, Context, TaskId, WorkerId};
-use rusqlite::{OpenFlags, OptionalExtension, params};
+use rusqlite::{OpenFlags, params};
 
 use super::tasks::{Extra, SubmissionId, stored_env};
 use super::{Added, RunDir, Store, connect, damaged, keep_other_programs_out, private_file};
@@ -97,33 +97,36 @@ impl Store {
 
     /// Queues the failed tasks again, with all their retries.
     pub fn forget_failures(&mut self) -> Result<()> {
-        self.begin()?;
-        self.db.execute_batch(
-            "REPLACE INTO histories SELECT task, attempts, 0, 0 FROM results WHERE state = 'failed';
-             DELETE FROM results WHERE state = 'failed'",
-        )?;
-        self.tally =
-            Tally { queued: self.tally.queued + self.tally.failed, failed: 0, ..self.tally };
-        Ok(())
+        self.forget_results_where("state = 'failed'")
     }
 
     /// Queues these tasks again, however they ended, with all their retries.
     pub fn forget_results(&mut self, ids: &[TaskId]) -> Result<()> {
+        ids.iter().try_for_each(|&id| self.check_id(id))?;
+        let ids = serde_json::to_string(ids)?;
+        self.forget_results_where(&format!("task IN (SELECT value FROM json_each('{ids}'))"))
+    }
+
+    fn forget_results_where(&mut self, filter: &str) -> Result<()> {
         self.begin()?;
-        for &id in ids {
-            self.check_id(id)?;
-            self.write(
-                "REPLACE INTO histories SELECT task, max(r.attempts, ifnull(h.attempts, 0)), 0, 0
-                 FROM results r LEFT JOIN histories h USING (task) WHERE task = ?",
-                [id.0],
-            )?;
-            let delete = "DELETE FROM results WHERE task = ? RETURNING state";
-            if let Some(state) =
-                self.db.query_one(delete, [id.0], |row| row.get::<_, String>(0)).optional()?
-            {
-                *self.tally.of(super::state(&state)?) -= 1;
-                self.tally.queued += 1;
-            }
+        let select = format!("SELECT state, count(*) FROM results WHERE {filter} GROUP BY state");
+        let counts = self.all(&select, |row| {
+            Ok((super::state(row.get_ref(0)?.as_str()?)?, row.get::<_, u32>(1)?))
+        })?;
+        self.db.execute_batch(&format!(
+            "INSERT OR IGNORE INTO earlier_attempts (task, attempt, worker, error, exit_code, signal,
+                                                     started, ended, cpu_seconds, max_rss_bytes)
+             SELECT task, attempts, worker, ifnull(error, nullif(state, 'done')), exit_code, signal,
+                    started, ended, cpu_seconds, max_rss_bytes
+             FROM results WHERE worker NOT NULL AND {filter};
+             REPLACE INTO histories (task, attempts, failures, losses)
+             SELECT task, max(r.attempts, ifnull(h.attempts, 0)), 0, 0
+             FROM results r LEFT JOIN histories h USING (task) WHERE {filter};
+             DELETE FROM results WHERE {filter}"
+        ))?;
+        for (state, count) in counts {
+            *self.tally.of(state) -= u64::from(count);
+            self.tally.queued += u64::from(count);
         }
         Ok(())
     }
@@ -190,7 +193,7 @@ impl Store {
             );
             let page = self.all(&select, |row| {
                 let extra = Extra::parse(row.get_ref(3)?.as_str_or_null()?)?;
-                Ok((row.get(0)?, SubmissionId(row.get(1)?), ShapeId(row.get(2)?), extra))
+                Ok((row.get(0)?, SubmissionId(row.get(1)?), QueueKey(row.get(2)?), extra))
             })?;
             if page.is_empty() {
                 return Ok(added);

@@ -47,17 +47,27 @@ impl Row {
         let texts = [&self.name, &self.error, &self.site, &self.host, &self.warning];
         100 + self.command.len() + texts.into_iter().flatten().map(String::len).sum::<usize>()
     }
-
-    /// Adds what only the engine knows.
-    pub fn mark_running(&mut self, task: RunningTask) {
-        (self.state, self.attempts, self.started) =
-            (State::Running, task.attempts, Some(task.started));
-        (self.site, self.host) = (Some(task.site), Some(task.host));
-        self.pilot = task.pilot.map(|pilot| pilot.0);
-    }
 }
 
 impl Store {
+    /// Adds to a page of rows what only the engine knows.
+    pub(crate) fn mark_running(&self, rows: &mut [Row], running: &[RunningTask]) -> Result<()> {
+        let mut select =
+            self.db.prepare_cached("SELECT site, pilot, node FROM workers WHERE id = ?")?;
+        for RunningTask { attempt, worker, started, .. } in running {
+            if let Ok(place) = rows.binary_search_by_key(&attempt.task, |row| row.id)
+                && let row @ Row { state: State::Queued, .. } = &mut rows[place]
+            {
+                (row.site, row.pilot, row.host) =
+                    select.query_one([worker.0], |found| found.try_into())?;
+                row.state = State::Running;
+                row.attempts = attempt.number;
+                row.started = Some(started.seconds());
+            }
+        }
+        Ok(())
+    }
+
     pub fn warnings(&self, ids: &[RangeInclusive<u32>]) -> Result<Warnings> {
         let mut select = self.db.prepare_cached(
             "SELECT count(*), min(task) FROM results WHERE warning NOT NULL AND task BETWEEN ? AND ?",

@@ -1,4 +1,4 @@
--- Format 2. A change needs a step in format.rs, and a run of the new format among the fixtures.
+-- Format 3. A change needs a step in format.rs, and a run of the new format among the fixtures.
 
 -- JSON values: `run`, `invocation`, `tally`, and perhaps `core_env`, `awaits_stdin`, `is_service`,
 -- `task_files`, `is_cancelled` and `ending`.
@@ -37,6 +37,14 @@ CREATE TABLE results (
 );
 CREATE INDEX failed_results ON results (task) WHERE state = 'failed';
 CREATE INDEX warned_results ON results (task) WHERE warning NOT NULL;
+
+-- Every attempt that is not its task's result. One has no times if nobody knows whether it started,
+-- and no error if it succeeded and the user had its task run again.
+CREATE TABLE earlier_attempts (
+    task INTEGER, attempt INTEGER, worker INTEGER, error TEXT, exit_code INTEGER, signal INTEGER,
+    started REAL, ended REAL, cpu_seconds REAL, max_rss_bytes INTEGER,
+    PRIMARY KEY (task, attempt, worker)
+) WITHOUT ROWID;
 
 -- Tasks that the user cancelled. One that has no result yet gets it from the next core.
 CREATE TABLE cancellations (task INTEGER PRIMARY KEY, attempts INTEGER NOT NULL);

@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use bstr::{BString, ByteSlice};
 use coaster_engine::problem::{At, Problem, Result};
-use coaster_engine::task::{Requirements, Shape, ShapeId};
-use coaster_engine::{History, Task};
+use coaster_engine::task::{History, Position, QueueKey, Requirements, Shape, Task, Ticket};
 use coaster_protocol::{Command, Context, Files, Program, TaskId, Variables};
 use rusqlite::{Connection, OptionalExtension, params};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -23,12 +22,12 @@ const LOAD_BYTES: usize = 1 << 20;
 pub(super) struct SubmissionId(pub(super) i64);
 
 /// How many tasks of each shape were added.
-pub type Added = BTreeMap<ShapeId, u64>;
+pub type Added = BTreeMap<QueueKey, u64>;
 
 pub(super) struct Cache {
-    pub(super) shapes: FxHashMap<Shape, ShapeId>,
+    pub(super) shapes: FxHashMap<Shape, QueueKey>,
     /// Those of the unfinished tasks, and perhaps more.
-    pub(super) shapes_in_use: FxHashSet<ShapeId>,
+    pub(super) shapes_in_use: FxHashSet<QueueKey>,
     pub(super) submissions: FxHashMap<SubmissionId, (Arc<Context>, Arc<Requirements>)>,
     last_submission: Option<SubmissionId>,
 }
@@ -86,7 +85,7 @@ impl Cache {
     pub(super) fn read(db: &Connection) -> Result<Cache> {
         let mut select = db.prepare("SELECT shape, id FROM shapes")?;
         let shapes = select.query_and_then([], |row| -> Result<_> {
-            Ok((serde_json::from_str(row.get_ref(0)?.as_str()?)?, ShapeId(row.get(1)?)))
+            Ok((serde_json::from_str(row.get_ref(0)?.as_str()?)?, QueueKey(row.get(1)?)))
         })?;
         Ok(Cache {
             shapes: shapes.collect::<Result<_>>()?,
@@ -145,7 +144,9 @@ impl Store {
             shapes.resize(shapes.len() + alike.len(), shape);
         }
         let (submission, first) = (self.submission_id(origin)?, self.tally.total() + 1);
-        let mut insert = self.db.prepare_cached("INSERT INTO tasks VALUES (?, ?, ?, ?, ?)")?;
+        let mut insert = self.db.prepare_cached(
+            "INSERT INTO tasks (id, submission, shape, command, extra) VALUES (?, ?, ?, ?, ?)",
+        )?;
         for (NewTask { name, program, wants, .. }, shape) in tasks.into_iter().zip(shapes) {
             let extra = Extra {
                 name,
@@ -177,14 +178,14 @@ impl Store {
         Ok(TaskId(first as u32))
     }
 
-    pub(super) fn shape_id(&mut self, shape: Shape) -> Result<ShapeId> {
+    pub(super) fn shape_id(&mut self, shape: Shape) -> Result<QueueKey> {
         if let Some(&id) = self.cache.shapes.get(&shape) {
             self.cache.shapes_in_use.insert(id);
             return Ok(id);
         }
-        let id = ShapeId(self.cache.shapes.len() as u32);
+        let id = QueueKey(self.cache.shapes.len() as u32);
         self.db.execute(
-            "INSERT INTO shapes VALUES (?, ?)",
+            "INSERT INTO shapes (id, shape) VALUES (?, ?)",
             params![id.0, serde_json::to_string(&shape)?],
         )?;
         self.cache.shapes.insert(shape, id);
@@ -214,11 +215,11 @@ impl Store {
     }
 
     /// The next tasks of a shape that have no result.
-    pub fn load(&mut self, shape: ShapeId, after: TaskId, limit: usize) -> Result<Vec<Task>> {
+    pub fn load(&mut self, shape: QueueKey, after: Position, limit: usize) -> Result<Vec<Task>> {
         // Only this wording lets SQLite use the partial index.
         let index = if shape.0 == 0 { "" } else { "AND shape != 0" };
         let filter = format!("shape = ? {index} AND id > ? ORDER BY id LIMIT ?");
-        self.unfinished_where(&filter, params![shape.0, after.0, limit as i64], LOAD_BYTES)
+        self.unfinished_where(&filter, params![shape.0, after.0 as i64, limit as i64], LOAD_BYTES)
     }
 
     /// Those of `ids` that have no result.
@@ -266,7 +267,7 @@ impl Store {
             let own = (extra.wants != Requirements::default()).then(|| Box::new(extra.wants));
             Ok(Some((
                 TaskId(row.get(0)?),
-                ShapeId(row.get(7)?),
+                QueueKey(row.get(7)?),
                 SubmissionId(row.get(1)?),
                 Arc::new(program),
                 own,
@@ -275,24 +276,33 @@ impl Store {
         });
         let rows: Vec<_> = rows?.map_while(Result::transpose).collect::<Result<_>>()?;
         drop(select);
-        let tasks = rows.into_iter().map(|(id, shape, submission, program, own, history)| {
+        let tasks = rows.into_iter().map(|(id, queue, submission, program, own, history)| {
             let (context, defaults) = self.submission(submission)?;
-            let wants = own.map(|own| Arc::new(own.or(&defaults))).unwrap_or(defaults);
-            Ok(Task { id, shape, wants, program, context, history })
+            let requirements = own.map(|own| Arc::new(own.or(&defaults))).unwrap_or(defaults);
+            Ok(Task { id, queue, position: position(id), requirements, program, context, history })
         });
         tasks.collect()
     }
 
-    /// Those of `ids` that have no result, with their shapes.
-    pub fn unfinished(&self, ids: &[TaskId]) -> Result<Vec<(TaskId, ShapeId)>> {
+    /// Those of `ids` that have no result.
+    pub fn unfinished(&self, ids: &[TaskId]) -> Result<Vec<Ticket>> {
         let mut select = self.db.prepare_cached(
             "SELECT shape FROM tasks WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM results WHERE task = ?1)",
         )?;
         let mut found = Vec::new();
         for &id in ids {
             self.check_id(id)?;
-            found
-                .extend(select.query_one([id.0], |row| Ok((id, ShapeId(row.get(0)?)))).optional()?);
+            found.extend(
+                select
+                    .query_one([id.0], |row| {
+                        Ok(Ticket {
+                            task: id,
+                            queue: QueueKey(row.get(0)?),
+                            position: position(id),
+                        })
+                    })
+                    .optional()?,
+            );
         }
         Ok(found)
     }
@@ -305,6 +315,11 @@ impl Store {
         Err(Problem::new(format!("{} has no task {id}", self.dir))
             .remedy(format!("its ids are 1 to {total}")))
     }
+}
+
+/// Tasks take their turns in input order, and those of one shape share a queue.
+fn position(id: TaskId) -> Position {
+    Position(id.0.into())
 }
 
 pub(super) fn command(stored: &[u8]) -> Command {

@@ -6,7 +6,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use coaster_engine::{Copying, Event, Task};
+use coaster_engine::task::Task;
+use coaster_engine::{Copying, Event};
 use coaster_protocol::files::{self, Entry, Transfer, about, as_path, stays_inside};
 use coaster_protocol::transfer::{Fetcher, FileSource, blocking};
 use coaster_protocol::{AttemptId, ToWorker, WorkerId};
@@ -162,7 +163,7 @@ async fn bring_back(
 mod tests {
     use std::sync::Arc;
 
-    use coaster_engine::task::ShapeId;
+    use coaster_engine::task::QueueKey;
     use coaster_protocol::{Command, Context, Files, Program, TaskId};
 
     use super::*;
@@ -173,8 +174,9 @@ mod tests {
         let files = Some(Box::new(Files { inputs: Vec::new(), outputs: vec!["out".into()] }));
         let task = Task {
             id: TaskId(1),
-            shape: ShapeId(0),
-            wants: Arc::default(),
+            queue: QueueKey(0),
+            position: Default::default(),
+            requirements: Arc::default(),
             program: Arc::new(Program {
                 command: Command::Argv(Vec::new()),
                 cwd: None,

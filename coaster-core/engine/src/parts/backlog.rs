@@ -1,0 +1,282 @@
+//! The ready tasks. They wait in the store; for each queue the engine holds a count and a bounded
+//! window, so its memory does not grow with the backlog.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use coaster_protocol::{TaskId, WorkerId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::effects::Effects;
+use super::waiting::Waiting;
+use super::{Check, require};
+use crate::model::events::Action;
+use crate::model::task::{Position, QueueKey, Ticket, bucket};
+
+/// Shared among the queues. At the fastest dispatch it outlasts a disk sync.
+const WINDOW_TASKS: usize = 16_384;
+const WINDOW_BYTES: usize = 8 << 20;
+const SMALLEST_WINDOW: usize = 8;
+
+/// A task that has turned out to differ from its fellows waits apart, so as not to hold them up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lane {
+    Main,
+    /// Its estimate of time was raised into this bucket.
+    Longer(u8),
+    AvoidsNodes,
+    Alone,
+}
+
+pub(crate) type QueueId = (QueueKey, Lane);
+
+/// Tasks in order of position. Only the main lane has any in the store.
+#[derive(Default)]
+struct TaskQueue {
+    window: VecDeque<Waiting>,
+    in_store: u64,
+    loaded_up_to: Position,
+    is_loading: bool,
+    /// Of the tasks that came in the last load.
+    mean_bytes: usize,
+    /// Workers that keep room free for the first of these tasks.
+    reservations: usize,
+}
+
+impl TaskQueue {
+    fn len(&self) -> u64 {
+        self.window.len() as u64 + self.in_store
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Backlog {
+    queues: BTreeMap<QueueId, TaskQueue>,
+    len: u64,
+    /// Each queue's first task.
+    heads: BTreeSet<(Position, QueueId)>,
+    reservations: FxHashMap<WorkerId, QueueId>,
+    /// Some worker that was passed over may now find a task.
+    needs_dispatch: bool,
+    may_need_load: BTreeSet<QueueKey>,
+    /// Taken out while they may have been on their way from the store.
+    withdrawn: FxHashSet<TaskId>,
+    /// How long each queue's tasks have taken: a count and a moving mean.
+    times: BTreeMap<QueueKey, (u32, Duration)>,
+}
+
+impl Backlog {
+    pub(crate) fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub(crate) fn len_of(&self, id: QueueId) -> u64 {
+        self.queues[&id].len()
+    }
+
+    pub(crate) fn window(&self, id: QueueId) -> &VecDeque<Waiting> {
+        &self.queues[&id].window
+    }
+
+    pub(crate) fn has_heads(&self) -> bool {
+        !self.heads.is_empty()
+    }
+
+    /// Each queue's first task, in order of position.
+    pub(crate) fn heads(&self) -> impl Iterator<Item = (QueueId, &Waiting)> + Clone {
+        self.heads.iter().map(|(_, id)| (*id, &self.queues[id].window[0]))
+    }
+
+    pub(crate) fn firsts(&self) -> impl Iterator<Item = &Waiting> {
+        self.heads().map(|(_, first)| first)
+    }
+
+    /// Whether some queue's demand cannot be judged until the store answers.
+    pub(crate) fn awaits_load(&self) -> bool {
+        self.queues.values().any(|queue| queue.window.is_empty() && queue.in_store > 0)
+    }
+
+    pub(crate) fn add(&mut self, key: QueueKey, count: u64) {
+        self.change((key, Lane::Main), |queue| queue.in_store += count);
+    }
+
+    pub(crate) fn request_loads(&mut self, effects: &mut Effects) {
+        if self.may_need_load.is_empty() {
+            return;
+        }
+        let shares = self.queues.values().filter(|queue| queue.len() > 0).count().max(1);
+        for key in std::mem::take(&mut self.may_need_load) {
+            let Some(queue) = self.queues.get_mut(&(key, Lane::Main)) else { continue };
+            // The first load is small, so that the first task starts soon.
+            let by_bytes = WINDOW_BYTES.checked_div(queue.mean_bytes).unwrap_or(256 * shares);
+            let target = (WINDOW_TASKS.min(by_bytes) / shares).max(SMALLEST_WINDOW);
+            if !queue.is_loading && queue.in_store > 0 && queue.window.len() <= target / 2 {
+                queue.is_loading = true;
+                let limit = (target - queue.window.len()).min(queue.in_store as usize);
+                effects.push(Action::Load { queue: key, after: queue.loaded_up_to, limit });
+            }
+        }
+    }
+
+    pub(crate) fn loaded(&mut self, key: QueueKey, mut tasks: Vec<Waiting>) {
+        let bytes: usize = tasks.iter().map(Waiting::weight).sum();
+        let mean_bytes = bytes.checked_div(tasks.len());
+        let last = tasks.last().map(|last| last.task.position);
+        tasks.retain(|waiting| !self.withdrawn.remove(&waiting.task.id));
+        let count = tasks.len() as u64;
+        let loners: Vec<Waiting> = tasks.extract_if(.., |waiting| waiting.runs_alone()).collect();
+        self.change((key, Lane::Main), |queue| {
+            queue.is_loading = false;
+            queue.mean_bytes = mean_bytes.unwrap_or(queue.mean_bytes);
+            queue.loaded_up_to = last.unwrap_or(queue.loaded_up_to);
+            queue.in_store = queue.in_store.saturating_sub(count);
+            // A task that was adopted from a worker and put back may be ahead of the loads.
+            let seam = queue.window.back().zip(tasks.first());
+            let is_in_order =
+                seam.is_none_or(|(last, next)| last.task.position < next.task.position);
+            queue.window.extend(tasks);
+            if !is_in_order {
+                queue.window.make_contiguous().sort_by_key(|waiting| waiting.task.position);
+            }
+        });
+        loners.into_iter().for_each(|waiting| self.put_back(waiting));
+    }
+
+    pub(crate) fn pop(&mut self, id: QueueId) -> Option<Waiting> {
+        self.change(id, |queue| queue.window.pop_front())
+    }
+
+    pub(crate) fn put_back(&mut self, mut waiting: Waiting) {
+        waiting.needs.size.slots = 1;
+        let Waiting { task, needs, .. } = &waiting;
+        let lane = match needs.time {
+            _ if waiting.has_lacked_room() => Lane::AvoidsNodes,
+            _ if waiting.runs_alone() => Lane::Alone,
+            Some(time) if needs.time != task.requirements.time => {
+                Lane::Longer(bucket(time.as_secs_f64()))
+            }
+            _ => Lane::Main,
+        };
+        let position = task.position;
+        self.change((task.queue, lane), |queue| {
+            let place = queue.window.partition_point(|other| other.task.position < position);
+            queue.window.insert(place, waiting);
+        });
+    }
+
+    /// Takes a task out, wherever it waits. Returns its attempts so far, if it was waiting.
+    pub(crate) fn withdraw(
+        &mut self,
+        Ticket { task, queue: key, position }: Ticket,
+    ) -> Option<u32> {
+        let main = (key, Lane::Main);
+        let found = self.queues.range(main..=(key, Lane::Alone)).find_map(|(&id, queue)| {
+            Some((
+                id,
+                queue.window.binary_search_by_key(&position, |other| other.task.position).ok()?,
+            ))
+        });
+        if let Some((id, place)) = found {
+            return Some(
+                self.change(id, |queue| queue.window.remove(place))?.task.history.attempts,
+            );
+        }
+        let is_in_store =
+            position > self.queues.get(&main)?.loaded_up_to && self.withdrawn.insert(task);
+        is_in_store.then(|| {
+            self.change(main, |queue| queue.in_store -= 1);
+            0
+        })
+    }
+
+    /// Keeps the count, the heads and the loads in step with a change to one queue.
+    fn change<T>(&mut self, id: QueueId, change: impl FnOnce(&mut TaskQueue) -> T) -> T {
+        let queue = self.queues.entry(id).or_default();
+        let head = |queue: &TaskQueue| {
+            queue.window.front().map(|first| (first.task.position, first.needs))
+        };
+        let (before, old_len) = (head(queue), queue.len());
+        let result = change(queue);
+        let after = head(queue);
+        self.len = self.len + queue.len() - old_len;
+        if before != after {
+            if let Some((position, _)) = before {
+                self.heads.remove(&(position, id));
+            }
+            if let Some((position, _)) = after {
+                self.heads.insert((position, id));
+            }
+            let has_other_needs = before.map(|head| head.1) != after.map(|head| head.1);
+            self.needs_dispatch |= has_other_needs || queue.reservations > 0;
+        }
+        if queue.in_store > 0 && !queue.is_loading {
+            self.may_need_load.insert(id.0);
+        }
+        result
+    }
+
+    /// Notes for which queue's first tasks a worker keeps room free, if for any.
+    pub(crate) fn reserve(&mut self, worker: WorkerId, id: Option<QueueId>) {
+        let before = match id {
+            Some(id) => self.reservations.insert(worker, id),
+            None => self.reservations.remove(&worker),
+        };
+        if let Some(queue) = before.and_then(|id| self.queues.get_mut(&id)) {
+            queue.reservations -= 1;
+        }
+        if let Some(queue) = id.and_then(|id| self.queues.get_mut(&id)) {
+            queue.reservations += 1;
+        }
+    }
+
+    /// The queue's first task for which no other worker keeps room.
+    pub(crate) fn first_unreserved(&self, id: QueueId, worker: WorkerId) -> Option<&Waiting> {
+        let queue = &self.queues[&id];
+        let is_ours = self.reservations.get(&worker) == Some(&id);
+        queue.window.get(queue.reservations - usize::from(is_ours))
+    }
+
+    pub(crate) fn request_dispatch(&mut self) {
+        self.needs_dispatch = true;
+    }
+
+    pub(crate) fn take_need_of_dispatch(&mut self) -> bool {
+        std::mem::take(&mut self.needs_dispatch)
+    }
+
+    pub(crate) fn note_time(&mut self, key: QueueKey, time: Duration) {
+        let (count, mean) = self.times.entry(key).or_default();
+        *count = (*count + 1).min(16);
+        // A shorter estimate may let a task onto a worker that is near its end.
+        self.needs_dispatch |= time < *mean && *mean > Duration::from_secs(1);
+        *mean = (*mean * (*count - 1) + time) / *count;
+    }
+
+    pub(crate) fn mean_time(&self, key: QueueKey) -> Option<Duration> {
+        self.times.get(&key).map(|&(_, mean)| mean)
+    }
+
+    pub(super) fn loaded_tasks(&self) -> impl Iterator<Item = &Waiting> {
+        self.queues.values().flat_map(|queue| &queue.window)
+    }
+
+    pub(super) fn check(&self, is_worker: impl Fn(WorkerId) -> bool) -> Check {
+        let mut heads = BTreeSet::new();
+        for (&id, queue) in &self.queues {
+            heads.extend(queue.window.front().map(|first| (first.task.position, id)));
+            let is_sorted =
+                queue.window.iter().is_sorted_by(|a, b| a.task.position < b.task.position);
+            require!(is_sorted, "queue {id:?} is out of order");
+            let reservations = self.reservations.values().filter(|&&other| other == id).count();
+            require!(reservations == queue.reservations, "queue {id:?} miscounts its reservations");
+            let is_fed = queue.is_loading || self.may_need_load.contains(&id.0);
+            let is_dry = queue.window.is_empty() && queue.in_store > 0;
+            require!(is_fed || !is_dry, "queue {id:?} is empty, and loads nothing");
+        }
+        require!(heads == self.heads, "the heads are {heads:?}, not {:?}", self.heads);
+        let len: u64 = self.queues.values().map(TaskQueue::len).sum();
+        require!(len == self.len, "the backlog holds {len} tasks, not {}", self.len);
+        require!(self.reservations.keys().all(|&id| is_worker(id)), "a lost worker keeps room");
+        Ok(())
+    }
+}

@@ -1,0 +1,297 @@
+//! How many pilots a site should have. There is no slow start: each site orders for all the
+//! waiting work that it could run, so none that is slow or full holds a task back, and whatever
+//! proves surplus is cancelled.
+
+use std::time::Duration;
+
+use super::pilots::release;
+use super::progress::blame_for_no_task;
+use super::status::{first_for, why_unsuited};
+use crate::model::events::SiteId;
+use crate::model::problem::Problem;
+use crate::model::site::{Allocation, SchedulerKind, SiteCapacity};
+use crate::parts::Parts;
+use crate::parts::backlog::Lane;
+use crate::parts::sites::{Pilot, PilotSize, Stage};
+
+/// Demand often returns within moments, and a place in the queue is worth keeping that long.
+const SURPLUS_GRACE: Duration = Duration::from_secs(10);
+
+/// Time for a pilot to start and to stop.
+const OVERHEAD: Duration = Duration::from_mins(1);
+
+/// The waiting work that one site could run.
+#[derive(Default)]
+struct Demand {
+    tasks: f64,
+    cores: f64,
+    nodes: f64,
+    /// By declared times or, failing those, observed ones. Absent if any is unknown.
+    core_seconds: Option<f64>,
+    /// By declared times alone.
+    node_seconds: Option<f64>,
+    longest: Duration,
+    /// The memory of all of it, and what a node needs to be full of the most demanding kind.
+    memory: f64,
+    node_memory: u64,
+    /// A bit for each site that could run all of it.
+    helpers: u64,
+}
+
+pub(crate) fn plan(parts: &mut Parts, site: SiteId) {
+    let Some(capacity) = parts.sites[site].capacity.clone() else { return };
+    let demand = demand(parts, site, &capacity);
+    release_idle(parts, site, &demand);
+    let state = &parts.sites[site];
+    let on_order: u32 =
+        parts.sites.pilots_of(site).map(|pilot| pilot.nodes_to_come(parts.now())).sum();
+    let wanted = if state.site.allocation == Allocation::Static {
+        let has_work = demand.tasks > 0.0
+            || (parts.lifecycle.is_input_open()
+                && parts.sites.pilots_of(site).count() == 0
+                && state.node_seconds == 0.0);
+        if has_work { capacity.max_pilots.saturating_mul(capacity.max_nodes) } else { 0 }
+    } else {
+        let useful = nodes_within_caps(parts, site, &demand, 1.0);
+        cancel_surplus(parts, site, on_order.saturating_sub(useful));
+        nodes_within_caps(parts, site, &demand, share_left(parts, site, &demand))
+            .saturating_sub(on_order)
+    };
+    let held_back = order_nodes(parts, site, &capacity, &demand, wanted).err();
+    parts.sites.note_held_back(site, held_back);
+}
+
+fn demand(parts: &Parts, site: SiteId, capacity: &SiteCapacity) -> Demand {
+    let state = &parts.sites[site];
+    let mut demand = Demand {
+        core_seconds: Some(0.0),
+        node_seconds: Some(0.0),
+        helpers: u64::MAX,
+        ..Demand::default()
+    };
+    for (id, first) in parts.backlog.heads() {
+        let needs = first.needs;
+        let holders = parts.sites.iter().filter(|other| other.could_hold(&needs));
+        let has_plainer_site = holders
+            .clone()
+            .any(|other| other.stopped.is_none() && other.site.gpus_per_node.unwrap_or(0) == 0);
+        // GPU hours are dear. They go to other tasks only where nothing else can run those.
+        let would_waste_gpus =
+            capacity.node.gpus > 0 && needs.size.gpus == 0 && needs.named_sites.is_none();
+        if !state.could_hold(&needs)
+            || (would_waste_gpus && has_plainer_site)
+            || first.has_lacked_room_at(site)
+        {
+            continue;
+        }
+        let tasks = parts.backlog.len_of(id) as f64;
+        let cores = tasks * f64::from(needs.size.cores);
+        let nodes = tasks / f64::from(needs.size.count_in(capacity.node).max(1));
+        let declared = needs.time.or(state.site.task_time.map(|time| time.0));
+        let known = parts.backlog.mean_time(id.0).filter(|_| id.1 == Lane::Main).or(declared);
+        let add =
+            |sum: Option<f64>, n: f64, time: Option<Duration>| Some(sum? + n * time?.as_secs_f64());
+        // A queue's tasks differ a little.
+        let sizes = parts.backlog.window(id).iter().take(64).map(|waiting| waiting.needs.size);
+        let largest = sizes.max_by_key(|size| size.memory).unwrap_or(needs.size);
+        let at_once = u64::from(largest.count_in(capacity.node).max(1));
+        demand.memory += tasks * largest.memory as f64;
+        demand.node_memory = demand.node_memory.max(largest.memory.saturating_mul(at_once));
+        demand.tasks += tasks;
+        demand.cores += cores;
+        demand.nodes += nodes;
+        demand.core_seconds = add(demand.core_seconds, cores, known);
+        demand.node_seconds = add(demand.node_seconds, nodes, declared);
+        demand.longest = demand.longest.max(declared.unwrap_or_default());
+        demand.helpers &= holders.map(|other| 1 << other.id.0).sum::<u64>();
+    }
+    demand
+}
+
+/// The share of the demand that running pilots will not have started when a new one arrives.
+fn share_left(parts: &Parts, site: SiteId, demand: &Demand) -> f64 {
+    let Some(core_seconds) = demand.core_seconds.filter(|&seconds| seconds > 0.0) else {
+        return 1.0;
+    };
+    let task_seconds = core_seconds / demand.cores;
+    let wait = parts.sites[site].queue_wait;
+    let helpers = parts.sites.pilots().filter(|pilot| demand.helpers >> pilot.site.0 & 1 == 1);
+    let started = helpers.filter(|pilot| pilot.stage == Stage::Working).map(|pilot| {
+        let time = pilot.deadline.map_or(wait, |deadline| deadline.since(parts.now()).min(wait));
+        f64::from(pilot.cores) * (time.as_secs_f64() / task_seconds).floor()
+    });
+    (1.0 - started.sum::<f64>() / demand.cores).max(0.0)
+}
+
+/// Nodes for a share of the demand, as far as the caps on tasks at once could use them.
+/// Pilots that end before a successor could start do not count, so it is ordered in time.
+fn nodes_within_caps(parts: &Parts, site: SiteId, demand: &Demand, share: f64) -> u32 {
+    let state = &parts.sites[site];
+    let lasts =
+        |pilot: &&Pilot| pilot.deadline.is_none_or(|end| end > parts.now() + state.queue_wait);
+    let lasting = parts.sites.pilots().filter(lasts);
+    let running_here: u32 = lasting.clone().filter(|p| p.site == site).map(|p| p.busy).sum();
+    let running: u32 = lasting.map(|pilot| pilot.busy).sum();
+    let room = [
+        state.site.max_tasks.map(|cap| cap.get().saturating_sub(running_here)),
+        parts.sites.max_running().map(|cap| cap.saturating_sub(running)),
+    ];
+    let tasks = room.into_iter().flatten().map(f64::from).fold(demand.tasks * share, f64::min);
+    if tasks > 0.0 { (demand.nodes * tasks / demand.tasks - 1e-9).ceil() as u32 } else { 0 }
+}
+
+/// Orders what the site's limits allow. The error names the limit that held the rest back.
+fn order_nodes(
+    parts: &mut Parts,
+    site: SiteId,
+    capacity: &SiteCapacity,
+    demand: &Demand,
+    mut nodes: u32,
+) -> Result<(), String> {
+    let step = parts.sites[site].site.node_granularity.get().min(capacity.max_nodes);
+    while nodes > 0 {
+        let (room, limit) = parts.sites.room_for_pilots(site, capacity.max_pilots, parts.now());
+        let size = nodes.clamp(capacity.min_nodes, capacity.max_nodes).next_multiple_of(step);
+        let mut count = (nodes / size).clamp(1, room.max(1));
+        if room == 0 {
+            return Err(limit);
+        }
+        let mut walltime = walltime(parts, site, capacity, demand, count * size);
+        if let (Some(time), Some(budget)) = (&mut walltime, node_seconds_left(parts, site)) {
+            let affordable = Duration::from_secs((budget / f64::from(size)) as u64);
+            if affordable < demand.longest.max(OVERHEAD).max(capacity.min_time).min(*time) {
+                return Err(out_of_budget(parts, site));
+            }
+            *time = affordable.min(*time);
+            count = count.min(affordable.div_duration_f64(*time) as u32);
+        }
+        let each =
+            PilotSize { nodes: size, walltime, memory: memory(parts, site, capacity, demand) };
+        parts.sites.order(site, count, each, &mut parts.effects);
+        nodes = nodes.saturating_sub(count * size);
+    }
+    Ok(())
+}
+
+/// For each node, if the waiting tasks need more than the site gives unasked.
+fn memory(parts: &Parts, site: SiteId, capacity: &SiteCapacity, demand: &Demand) -> Option<u64> {
+    let all = if parts.lifecycle.is_input_open() { u64::MAX } else { demand.memory.ceil() as u64 };
+    let needed = demand.node_memory.min(all).min(capacity.largest.memory);
+    (needed > parts.sites[site].default_memory?).then_some(needed)
+}
+
+/// No longer than the backlog can use, since short requests start sooner.
+fn walltime(
+    parts: &Parts,
+    site: SiteId,
+    capacity: &SiteCapacity,
+    demand: &Demand,
+    new_nodes: u32,
+) -> Option<Duration> {
+    let longest_pilot = capacity.pilot_time?;
+    let is_dynamic = parts.sites[site].site.allocation == Allocation::Dynamic;
+    let Some(node_seconds) =
+        demand.node_seconds.filter(|_| is_dynamic && !parts.lifecycle.is_input_open())
+    else {
+        return Some(longest_pilot);
+    };
+    let others = parts
+        .sites
+        .pilots_of(site)
+        .filter(|pilot| pilot.is_on_order() || pilot.stage == Stage::Working);
+    let nodes = f64::from(new_nodes + others.map(|pilot| pilot.record.nodes).sum::<u32>());
+    let longest = demand.longest.as_secs_f64();
+    let last_wave = if demand.nodes > nodes { longest } else { 0.0 };
+    // Estimates are rough, and a shape's later tasks may be 1.4 times its first.
+    let seconds = (1.2 * node_seconds / nodes + last_wave).max(1.5 * longest);
+    let minutes = (seconds / 60.0).ceil().min(1e9) as u64;
+    Some((Duration::from_mins(minutes) + OVERHEAD).clamp(capacity.min_time, longest_pilot))
+}
+
+/// What is left of `max_node_hours` if every live pilot runs to its end.
+fn node_seconds_left(parts: &Parts, site: SiteId) -> Option<f64> {
+    let state = &parts.sites[site];
+    let live =
+        parts.sites.pilots_of(site).filter(|pilot| pilot.stage != Stage::Gone).map(|pilot| {
+            f64::from(pilot.record.nodes) * pilot.record.walltime.unwrap_or_default().as_secs_f64()
+        });
+    Some((state.site.max_node_hours? * 3600.0 - state.node_seconds - live.sum::<f64>()).max(0.0))
+}
+
+fn out_of_budget(parts: &mut Parts, site: SiteId) -> String {
+    // A live pilot may yet leave early and give time back.
+    if parts.sites.pilots_of(site).all(|pilot| pilot.stage == Stage::Gone) {
+        let hours = parts.sites[site].site.max_node_hours.unwrap_or_default();
+        let problem =
+            Problem::new(format!("too little is left of max_node_hours ({hours}) for a pilot"));
+        parts.sites.stop(site, problem.remedy("raise max_node_hours"), &mut parts.effects);
+    }
+    "at max_node_hours".to_owned()
+}
+
+/// Cancels the youngest queued pilots, as far as they fit into `surplus` nodes.
+fn cancel_surplus(parts: &mut Parts, site: SiteId, mut surplus: u32) {
+    let since = parts.sites.note_surplus(site, surplus > 0, parts.effects.now());
+    let is_overdue = since.is_some_and(|since| parts.now() >= since + SURPLUS_GRACE);
+    let is_spare =
+        |p: &Pilot| p.stage == Stage::Ordered || (is_overdue && p.stage == Stage::Queued);
+    for id in parts.sites.pilot_ids(site, is_spare).into_iter().rev() {
+        if let Some(rest) =
+            parts.sites.pilot(id).and_then(|pilot| surplus.checked_sub(pilot.record.nodes))
+        {
+            surplus = rest;
+            release(parts, id);
+        }
+    }
+}
+
+fn release_idle(parts: &mut Parts, site: SiteId, demand: &Demand) {
+    let state = &parts.sites[site];
+    let is_capped = parts.is_capped(site);
+    // No other pilot would do better than these, but a service may get tasks that suit them.
+    let is_all_there_is = !state.site.is_batch();
+    if state.site.scheduler == SchedulerKind::Manual
+        || (is_all_there_is && parts.lifecycle.is_input_open())
+    {
+        return;
+    }
+    // Idle beside waiting work, it lacks the time or the size, and its place is needed.
+    let is_useless = demand.tasks > 0.0 && !is_capped;
+    let patience = match state.site.allocation {
+        _ if is_useless => Duration::from_secs(2),
+        _ if is_all_there_is => return,
+        Allocation::Dynamic => state.site.idle_timeout.0,
+        Allocation::Static => return,
+    };
+    let is_idle = |pilot: &Pilot| {
+        pilot.stage == Stage::Working
+                && pilot.busy == 0
+                && parts.now() >= pilot.last_busy + patience
+                && pilot.workers.iter().all(|&id| parts.workers[id].takes_tasks())
+                // A new pilot would most likely get the same bad node.
+                && (demand.tasks == 0.0 || pilot.workers.is_disjoint(parts.workers.quarantined()))
+    };
+    for id in parts.sites.pilot_ids(site, is_idle) {
+        let Some(pilot) = parts.sites.pilot(id) else { continue };
+        let asked = parts.sites[site].capacity.as_ref().map_or(0, |capacity| capacity.node.cores);
+        // Nodes that have left say nothing of the grant.
+        let is_short = pilot.cores < pilot.workers.len() as u32 * asked;
+        if is_useless && !pilot.has_run_task && is_short && !pilot.is_inherited && !is_all_there_is
+        {
+            let problem =
+                Problem::new(format!("pilot {id} was granted too little for any waiting task"));
+            let cure = parts.sites[site].site.short_grant_cure();
+            parts.sites.stop(site, problem.remedy(cure), &mut parts.effects);
+        } else if let Some((&worker, first)) = pilot.workers.first().zip(first_for(parts, site))
+            && is_useless
+        {
+            let why = why_unsuited(parts, &parts.workers[worker], first);
+            if is_all_there_is {
+                parts.sites.stop(site, why, &mut parts.effects)
+            } else {
+                blame_for_no_task(parts, id, why)
+            }
+        }
+        release(parts, id);
+    }
+}
