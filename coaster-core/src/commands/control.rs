@@ -1,17 +1,16 @@
 //! `coaster cancel` and `coaster stop`, of a run that is alive or dead.
 
-use coaster_engine::problem::{At, Result};
+use coaster_engine::Ending;
+use coaster_engine::problem::Result;
 use coaster_engine::text::{count, quote};
-use coaster_engine::{Ending, Record, State, TaskResult};
 use coaster_protocol::TaskId;
 use coaster_service::api::RunState;
-use coaster_service::net::{Ownership, Vacancy};
-use coaster_service::store::{RunDir, Store};
+use coaster_service::driver::{Changes, Purpose, Vacant};
 
 use super::inspect::Which;
 use super::reporter::Style;
-use super::resume::{Changes, take_over};
-use super::start::{CoreArgs, More};
+use super::resume::take_over;
+use super::start::{CoreArgs, More, host};
 use super::{Exit, say};
 
 #[derive(clap::Args)]
@@ -33,7 +32,7 @@ pub(super) async fn cancel(CancelArgs { which, mut task }: CancelArgs) -> Result
         let cancelled = if run.is_live() {
             run.cancel_tasks(ids).await?
         } else {
-            cancel_stored_tasks(&dir, Vacancy::confirm(&dir).await?, &ids)?
+            Vacant::confirm(&dir).await?.cancel_tasks(&ids)?
         };
         say(format_args!("cancelled {}", count(cancelled as u64, "task")));
         return Ok(Exit::Success);
@@ -45,18 +44,16 @@ pub(super) async fn cancel(CancelArgs { which, mut task }: CancelArgs) -> Result
     // A core that died or was leaving has not cleared up.
     if !run.is_live() {
         drop(run);
-        let vacancy = Vacancy::confirm(&dir).await?;
-        let store = Store::read(&dir)?;
-        let is_cancelled = store.last_word()? == Some(Ending::Cancelled);
-        if !(store.sites_in_use()?.is_empty() || (was_live && is_cancelled)) {
+        let run = Vacant::confirm(&dir).await?;
+        let is_cancelled = run.last_word()? == Some(Ending::Cancelled);
+        if run.may_have_pilots()? && !(was_live && is_cancelled) {
             let (core, style) =
                 (CoreArgs::default(), Style { is_silent: true, ..Style::default() });
-            take_over(&dir, vacancy, &core, Changes::default(), More::Cancellation)
-                .await?
-                .start(style, core.detach)
-                .await?;
-        } else if store.tally()?.queued > 0 {
-            edit(&dir, vacancy, |store| store.record(Record::Ending(Ending::Cancelled)))?;
+            let changes = Changes { purpose: Purpose::Cancel, ..Changes::default() };
+            let prepared = take_over(run, &core, &changes, false).await?;
+            host(prepared, More::Cancellation, style, core.detach).await?;
+        } else if run.tally()?.queued > 0 {
+            run.mark_cancelled()?;
         } else if !was_live {
             say(format_args!("{dir} has ended already"));
             return Ok(Exit::Success);
@@ -64,42 +61,6 @@ pub(super) async fn cancel(CancelArgs { which, mut task }: CancelArgs) -> Result
     }
     say(format_args!("cancelled {dir}"));
     Ok(Exit::Success)
-}
-
-/// Changes a run that has no core, and leaves its workers waiting for one.
-fn edit<T>(
-    dir: &RunDir,
-    vacancy: Vacancy,
-    change: impl FnOnce(&mut Store) -> Result<T>,
-) -> Result<T> {
-    Store::read(dir)?.verify()?;
-    dir.make_folders()?;
-    let ownership = Ownership::claim(dir, vacancy, &[])?;
-    let mut store = ownership.open_store(dir)?;
-    let changed = change(&mut store).at(dir)?;
-    ownership.fence().check()?;
-    store.close().map(|()| changed)
-}
-
-/// One that a worker still runs is killed when the run is resumed.
-fn cancel_stored_tasks(dir: &RunDir, vacancy: Vacancy, ids: &[TaskId]) -> Result<usize> {
-    if Store::read(dir)?.unfinished(ids)?.is_empty() {
-        return Ok(0);
-    }
-    edit(dir, vacancy, |store| {
-        let tasks = store.find(ids)?;
-        for task in &tasks {
-            let (task, attempts) = (task.id, task.history.attempts);
-            store.record(Record::Result(TaskResult {
-                task,
-                state: State::Cancelled,
-                error: None,
-                attempts,
-                last: None,
-            }))?;
-        }
-        Ok(tasks.len())
-    })
 }
 
 #[derive(clap::Args)]
@@ -125,8 +86,7 @@ pub(super) async fn stop(StopArgs { which, drain }: StopArgs) -> Result<Exit> {
         say(format_args!("stopped {dir}"));
         return Ok(Exit::Success);
     }
-    Vacancy::confirm(&run.dir).await?;
-    if Store::read(&run.dir)?.sites_in_use()?.is_empty() {
+    if !Vacant::confirm(&run.dir).await?.may_have_pilots()? {
         say(format_args!("{dir} is not running"));
     } else {
         say(format_args!(

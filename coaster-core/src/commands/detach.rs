@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
 
 use coaster_engine::problem::{At, Result};
-use coaster_service::store::RunDir;
+use coaster_service::api::RunDir;
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use super::{print, say};

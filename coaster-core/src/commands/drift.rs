@@ -11,11 +11,11 @@ use coaster_engine::problem::Result;
 use coaster_engine::text::quote;
 use coaster_protocol::Context;
 use coaster_protocol::variables::{Names, SESSION};
+use coaster_service::driver::{Note, Opening, Vacant};
 use coaster_service::place;
 use coaster_service::scheduler::Surroundings;
-use coaster_service::store::Store;
 
-use super::{intake, say};
+use super::say;
 use crate::input::Source;
 
 const NAMES_SHOWN: usize = 8;
@@ -46,15 +46,15 @@ fn digest(path: &Path) -> Option<String> {
     Some(blake3::Hasher::new().update_reader(file).ok()?.finalize().to_string())
 }
 
-pub(super) fn note_files(store: &mut Store, files: &[PathBuf]) -> Result<()> {
+pub(super) fn digests(files: &[PathBuf]) -> Vec<(String, String)> {
     let noted = files
         .iter()
         .filter_map(|path| Some((place::absolute(path).ok()?.to_str()?.to_owned(), digest(path)?)));
-    store.set_meta("task_files", &noted.collect::<Vec<_>>())
+    noted.collect()
 }
 
-pub(super) fn warn_of_files(store: &Store) -> Result<()> {
-    for (path, then) in store.meta::<Vec<(String, String)>>("task_files")?.unwrap_or_default() {
+pub(super) fn warn_of_files(run: &Vacant) -> Result<()> {
+    for (path, then) in run.note::<Vec<(String, String)>>(Note::TaskFiles)?.unwrap_or_default() {
         if digest(Path::new(&path)).is_some_and(|now| now != then) {
             say(format_args!(
                 "warning: {} has changed, and is not read again: the run keeps the commands that it \
@@ -72,21 +72,24 @@ fn chosen(context: &Context) -> BTreeMap<&BStr, &BStr> {
     chosen.map(|(name, value)| (name.as_bstr(), value.as_bstr())).collect()
 }
 
-/// Returns the stored environment, which is for pilots too. Names what differs, and never shows a
+/// Gives pilots the stored environment too. Names what differs, and never shows a
 /// value, which may be a secret.
-pub(super) fn keep_environment(store: &mut Store) -> Result<Option<Surroundings>> {
+pub(super) fn keep_environment(run: &mut Opening) -> Result<()> {
     let mut kept = None;
-    let (context, mut changed) = (intake::context()?, BTreeSet::new());
+    let (context, mut changed) = (super::context::context()?, BTreeSet::new());
     let now = chosen(&context);
-    store.review_contexts(|stored| {
+    run.review_contexts(|stored| {
         kept.get_or_insert_with(|| Surroundings::stored(&stored.env));
         let then = chosen(stored);
         let names = now.keys().chain(then.keys()).filter(|&name| now.get(name) != then.get(name));
         changed.extend(names.map(|name| name.to_string()));
         None
     })?;
+    if let Some(kept) = kept {
+        run.surroundings = kept;
+    }
     if changed.is_empty() {
-        return Ok(kept);
+        return Ok(());
     }
     let mut names = Vec::from_iter(changed.iter().take(NAMES_SHOWN).cloned()).join(", ");
     if changed.len() > NAMES_SHOWN {
@@ -96,14 +99,14 @@ pub(super) fn keep_environment(store: &mut Store) -> Result<Option<Surroundings>
         "warning: your environment has changed ({names}), and is not being used: tasks keep the one \
          that the run started with\n  help: to use it, resume with --current-env"
     ));
-    Ok(kept)
+    Ok(())
 }
 
 /// Tasks keep their directory, and so the variable that names it.
-pub(super) fn take_environment(store: &mut Store) -> Result<()> {
-    let mut now = intake::context()?;
+pub(super) fn take_environment(run: &mut Opening) -> Result<()> {
+    let mut now = super::context::context()?;
     now.env.retain(|(name, _)| name != "PWD");
-    store.review_contexts(|stored| {
+    run.review_contexts(|stored| {
         let mut new = now.clone();
         new.env.extend(stored.env.iter().filter(|(name, _)| name == "PWD").cloned());
         Some(new)

@@ -7,9 +7,7 @@ use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::text::{count, printable, printable_json};
 use coaster_engine::{State, Status};
 use coaster_protocol::{Stream, TaskId};
-use coaster_service::api::{Answer, Query, Run, RunState, RunStatus};
-use coaster_service::net::living_owner;
-use coaster_service::store::{Cursor, Row, RunDir};
+use coaster_service::api::{Cursor, Row, Run, RunDir, RunState, RunStatus, is_live};
 use futures_util::future::join_all;
 
 use super::reporter::tell_of_gaps;
@@ -27,18 +25,18 @@ impl Which {
     }
 
     pub(super) async fn open(&self) -> Result<Run> {
-        Run::open(self.dir()?).await
+        Ok(Run::open(self.dir()?).await?)
     }
 
     /// For commands that change a run, where a guess could end the wrong one.
     pub(super) async fn open_only_live(&self) -> Result<Run> {
-        let if_live = async |dir: RunDir| living_owner(&dir).await.ok()?.and(Some(dir));
+        let if_live = async |dir: RunDir| is_live(&dir).await.then_some(dir);
         let all = if self.run.is_none() { RunDir::all() } else { Vec::new() };
         let live =
             Vec::from_iter(join_all(all.into_iter().map(if_live)).await.into_iter().flatten());
         match &live[..] {
             [] => self.open().await,
-            [only] => Run::open(only.clone()).await,
+            [only] => Ok(Run::open(only.clone()).await?),
             several => {
                 let names: Vec<String> = several.iter().map(RunDir::to_string).collect();
                 Err(Problem::new("several runs are live")
@@ -60,10 +58,7 @@ pub(super) struct StatusArgs {
 pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
     let mut run = arguments.which.open().await?;
     let RunStatus { state, reason, job_prefix, status: Status { tasks, sites } } =
-        match run.ask(Query::Status).await? {
-            Answer::Status(status) => status,
-            _ => return Err(Answer::unexpected()),
-        };
+        run.status().await?;
     let left: u32 = sites.iter().map(|site| site.pilots.queued + site.pilots.running).sum();
     let is_stale = state == RunState::Dead || (!run.is_live() && left > 0);
     let warning = async |dir: RunDir| Some((dir.to_string(), abandoned::warning(&dir).await?));
@@ -141,7 +136,7 @@ pub(super) async fn results(arguments: ResultsArgs) -> Result<Exit> {
     let mut after = Some(TaskId(0));
     while let Some(previous) = after {
         let rows = match arguments.task.is_empty() {
-            true => run.rows(previous, arguments.failed).await?,
+            true => run.rows(previous, arguments.failed, usize::MAX).await?,
             false => named_rows(&mut run, &arguments.task, arguments.failed).await?,
         };
         after = rows.last().map(|row| row.id).filter(|_| arguments.task.is_empty());
@@ -165,12 +160,8 @@ pub(super) async fn results(arguments: ResultsArgs) -> Result<Exit> {
 async fn named_rows(run: &mut Run, ids: &[u32], only_failed: bool) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for &id in ids {
-        let query =
-            Query::Rows { after: TaskId(id.saturating_sub(1)), only_failed: false, most: 1 };
-        match run.ask(query).await? {
-            Answer::Rows(found) if found.iter().any(|row| row.id.0 == id) => rows.extend(found),
-            _ => return Err(Problem::new(format!("{} has no task {id}", run.dir))),
-        }
+        let row = run.row(TaskId(id)).await?;
+        rows.push(row.ok_or_else(|| Problem::new(format!("{} has no task {id}", run.dir)))?);
     }
     rows.retain(|row| !only_failed || row.state == State::Failed);
     Ok(rows)
@@ -209,11 +200,7 @@ pub(super) async fn output(arguments: OutputArgs) -> Result<Exit> {
     let mut stdout = BufWriter::new(io::stdout());
     let mut from = Cursor::default();
     loop {
-        let page =
-            match run.ask(Query::Output { task: TaskId(arguments.task), stream, from }).await? {
-                Answer::Output(page) => page,
-                _ => return Err(Answer::unexpected()),
-            };
+        let page = run.output(TaskId(arguments.task), stream, from).await?;
         let written = page.pieces.iter().try_for_each(|(_, bytes)| stdout.write_all(bytes));
         if written.is_err() || !page.is_full {
             printed(written.and_then(|()| stdout.flush()))?;

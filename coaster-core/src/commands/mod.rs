@@ -1,6 +1,7 @@
 //! The command line: arguments and presentation only.
 
 mod abandoned;
+mod context;
 mod control;
 mod detach;
 mod drift;
@@ -24,11 +25,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use coaster_engine::problem::{Problem, Result};
+use coaster_engine::problem::{Problem, Result, unknown};
 use coaster_service::driver::block_on;
 use coaster_service::messages::say;
 use coaster_service::relay;
 pub use site_args::SiteArgs;
+use tracing_subscriber::filter::LevelFilter;
 
 /// Run many short commands through a few batch jobs.
 #[derive(Parser)]
@@ -118,6 +120,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         _ => None,
     };
     let outcome = match command {
+        Command::Worker(options) => return coaster_worker::run(options),
+        _ if let Err(problem) = start_debug_log() => Err(problem),
         _ if core.is_some_and(|core| core.detach.detach) => match detach::start_copy(words) {
             Ok(code) => return code,
             Err(problem) => Err(problem),
@@ -126,7 +130,6 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Serve(arguments) => block_on(run::serve(*arguments)),
         Command::Submit(arguments) => block_on(submit::submit(*arguments)),
         Command::Stop(arguments) => block_on(control::stop(arguments)),
-        Command::Worker(options) => return coaster_worker::run(options),
         Command::Run(arguments) => block_on(run::run(*arguments)),
         Command::Status(arguments) => block_on(inspect::status(arguments)),
         Command::Results(arguments) => block_on(inspect::results(arguments)),
@@ -147,6 +150,22 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Exit::BadInput
     });
     ExitCode::from(exit as u8)
+}
+
+fn start_debug_log() -> Result<()> {
+    let Ok(level) = std::env::var("COASTER_LOG") else { return Ok(()) };
+    let level = match level.trim() {
+        "" => return Ok(()),
+        name => name
+            .parse::<LevelFilter>()
+            .map_err(|_| unknown("level", name, ["debug", "off"]).at("COASTER_LOG"))?,
+    };
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .init();
+    Ok(())
 }
 
 fn print(text: impl AsRef<[u8]>) -> Result<Exit> {

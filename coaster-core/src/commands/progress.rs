@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use coaster_engine::Status;
 use coaster_engine::text::{brief, printable};
 use coaster_engine::units::Span;
-use coaster_service::store::RunDir;
+use coaster_service::api::RunDir;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::say;

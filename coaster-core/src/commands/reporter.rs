@@ -4,17 +4,16 @@
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::text::{brief, count, quote};
 use coaster_engine::units::Span;
-use coaster_engine::{Ending, Event, Tally};
+use coaster_engine::{Ending, Tally};
 use coaster_protocol::{Stream, TaskId};
-use coaster_service::driver::{Handle, News, Storage};
+use coaster_service::api::{Cursor, Page, PrintOrder, Row, Run, RunDir, Selection, Warnings};
+use coaster_service::driver::{Feed, Handle, Message};
 use coaster_service::relay::prompts;
-use coaster_service::store::{Cursor, Page, PrintOrder, Row, RunDir, Selection, Warnings};
 use tokio::sync::oneshot;
 
 use super::progress::Progress;
@@ -50,35 +49,31 @@ impl Style {
 pub(super) struct Reporter(oneshot::Receiver<bool>);
 
 impl Reporter {
-    /// `since` counts the printouts of earlier cores.
-    pub(super) fn start(
-        dir: RunDir,
-        mut style: Style,
-        since: i64,
-        inbox: Receiver<News>,
-        storage: Storage,
-        handle: Handle,
-    ) -> Result<Reporter> {
+    pub(super) fn start(mut style: Style, feed: Feed, core: Handle) -> Result<Reporter> {
         let (done, finished) = oneshot::channel();
         style.quiet |= style.is_silent;
         let printer = Printer {
             progress: Progress::new(style.quiet),
             cursor: style.prints().then(Cursor::default),
-            selection: Selection { ids: vec![1..=u32::MAX], since, order: style.order() },
+            selection: Selection {
+                ids: vec![1..=u32::MAX],
+                since: feed.printed_before,
+                order: style.order(),
+            },
             started: Instant::now(),
             has_lost_output: false,
             unread: None,
             was_hung_up: Arc::default(),
             terminals: [io::stdout().is_terminal(), io::stderr().is_terminal()],
-            dir,
+            run: core.run(),
+            core,
             style,
-            storage,
-            handle,
         };
         signal_hook::flag::register(signal_hook::consts::SIGHUP, printer.was_hung_up.clone())?;
+        let runtime = tokio::runtime::Handle::current();
         std::thread::Builder::new()
             .name("reporter".to_owned())
-            .spawn(move || done.send(printer.run(&inbox)))?;
+            .spawn(move || done.send(runtime.block_on(printer.run(feed))))?;
         Ok(Reporter(finished))
     }
 
@@ -89,7 +84,8 @@ impl Reporter {
 }
 
 struct Printer {
-    dir: RunDir,
+    run: Run,
+    core: Handle,
     style: Style,
     selection: Selection,
     /// Absent when output is not to be printed.
@@ -102,92 +98,100 @@ struct Printer {
     was_hung_up: Arc<AtomicBool>,
     /// Whether stdout and stderr are one. After a hang-up it can no longer be asked.
     terminals: [bool; 2],
-    storage: Storage,
-    handle: Handle,
 }
 
 impl Printer {
-    fn run(mut self, inbox: &Receiver<News>) -> bool {
-        while let Ok(first) = inbox.recv() {
+    async fn run(mut self, Feed { mut snapshots, mut messages, printed_before }: Feed) -> bool {
+        if printed_before > 0 && self.style.prints() {
+            say(
+                "the output of tasks that ended earlier is not printed again; `coaster output` has it",
+            );
+        }
+        loop {
+            let message = tokio::select! {
+                biased;
+                Some(message) = messages.recv() => Some(message),
+                Ok(()) = snapshots.changed() => None,
+                else => return false,
+            };
             if self.was_hung_up.load(Ordering::Relaxed) {
-                self.leave_terminal();
+                self.leave_terminal().await;
             }
-            let mut has_results = false;
-            for news in [first].into_iter().chain(inbox.try_iter()) {
-                match news {
-                    News::Status(_) if prompts::is_any_open() => {}
-                    News::Status(status) => self.progress.update(&status, &self.dir),
-                    News::Committed => has_results = true,
-                    News::Tell(_) if self.style.quiet => {}
-                    News::Tell(text) => self.progress.suspend(|| say(text)),
-                    News::Warn(text) => {
+            // Before the messages, so that none that came before the end is missed.
+            let snapshot = snapshots.borrow_and_update().clone();
+            for message in
+                message.into_iter().chain(std::iter::from_fn(|| messages.try_recv().ok()))
+            {
+                match message {
+                    Message::Tell(_) if self.style.quiet => {}
+                    Message::Tell(text) => self.progress.suspend(|| say(text)),
+                    Message::Warn(text) => {
                         self.progress.suspend(|| say(format_args!("warning: {text}")))
-                    }
-                    News::Ended(ending, tally) => {
-                        if self.selection.order == PrintOrder::ById {
-                            self.selection.order = PrintOrder::ByIdWithGaps;
-                        }
-                        self.print_output();
-                        self.progress.finish();
-                        if let (Some(problem), Ending::Complete) = (&self.unread, &ending) {
-                            self.has_lost_output = true;
-                            say(format_args!("error: cannot read tasks' output: {problem}"));
-                        }
-                        self.summarise(&ending, tally);
-                        return !self.has_lost_output;
                     }
                 }
             }
-            if has_results {
-                self.print_output();
+            if let Some(ending) = &snapshot.ending {
+                return self.finish(ending, snapshot.status.tasks).await;
+            } else if !prompts::is_any_open() {
+                self.progress.update(&snapshot.status, &self.run.dir);
             }
+            self.print_output().await;
         }
-        false
+    }
+
+    async fn finish(mut self, ending: &Ending, tally: Tally) -> bool {
+        if self.selection.order == PrintOrder::ById {
+            self.selection.order = PrintOrder::ByIdWithGaps;
+        }
+        self.print_output().await;
+        self.progress.finish();
+        if let (Some(problem), Ending::Complete) = (&self.unread, ending) {
+            self.has_lost_output = true;
+            say(format_args!("error: cannot read tasks' output: {problem}"));
+        }
+        self.summarise(ending, tally).await;
+        !self.has_lost_output
     }
 
     /// What was going to a file or a pipe still does.
-    fn leave_terminal(&mut self) {
+    async fn leave_terminal(&mut self) {
         let [stdout, stderr] = std::mem::take(&mut self.terminals);
         if stdout {
-            self.stop_printing();
+            self.stop_printing().await;
         }
         if stderr {
             self.progress.finish();
-            if !self.storage.has_lost_directory() {
-                let _ = detach::log_to_run(&self.dir);
+            if !self.core.has_lost_directory() {
+                let _ = detach::log_to_run(&self.run.dir);
             }
             self.progress = Progress::new(self.style.quiet);
             say("the terminal has gone, and the run goes on");
         }
     }
 
-    fn stop_printing(&mut self) {
+    async fn stop_printing(&mut self) {
         self.cursor = None;
-        let _ = self.storage.read(|store| {
-            store.keep_overflow(false);
-            Ok(())
-        });
+        self.core.drop_overflow().await;
     }
 
-    fn print_output(&mut self) {
+    async fn print_output(&mut self) {
         while let Some(from) = self.cursor {
-            let selection = self.selection.clone();
-            let page = self.storage.read(move |store| store.printable(&selection, from));
+            let page = self.run.printable(&self.selection, from).await.map_err(Problem::from);
             self.unread = page.as_ref().err().cloned();
             let Ok(page) = page else { return };
             self.cursor = Some(page.next);
             if !page.pieces.is_empty()
                 && let Err(error) = self.progress.suspend(|| write_page(&page))
             {
-                self.stop_printing();
+                self.stop_printing().await;
                 // A terminal that has gone may say so before the signal does.
                 let is_dead_terminal = self.terminals.contains(&true)
                     && error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error());
                 if is_dead_terminal || self.was_hung_up.load(Ordering::Relaxed) {
-                    return self.leave_terminal();
+                    return self.leave_terminal().await;
                 }
                 // As with `| head`: nobody wants the rest, so no pilot should be paid for it.
-                self.handle.send(Event::End(Ending::Interrupted));
+                self.core.end(Ending::Interrupted).await;
                 if error.kind() != io::ErrorKind::BrokenPipe {
                     self.has_lost_output = true;
                     say(format_args!("error: cannot print tasks' output: {error}"));
@@ -195,7 +199,7 @@ impl Printer {
             }
             if !page.lost.is_empty() || !page.cut.is_empty() {
                 self.has_lost_output = true;
-                self.progress.suspend(|| tell_of_gaps(&self.dir, &page, "error"));
+                self.progress.suspend(|| tell_of_gaps(&self.run.dir, &page, "error"));
             }
             if !page.is_full {
                 return;
@@ -203,20 +207,18 @@ impl Printer {
         }
     }
 
-    fn summarise(&self, ending: &Ending, tally: Tally) {
+    async fn summarise(&mut self, ending: &Ending, tally: Tally) {
         let is_all_done = *ending == Ending::Complete && tally.done == tally.total();
-        let warnings =
-            self.storage.read(|store| store.warnings(&[1..=u32::MAX])).unwrap_or_default();
+        let warnings = self.run.warnings(&self.selection).await.unwrap_or_default();
         if self.style.is_silent || (self.style.quiet && is_all_done && warnings.count == 0) {
             return;
         }
         // Where the store has failed, the counts are not of what is kept.
-        if let Ok(failures) = self.storage.read(|store| store.rows(TaskId(0), true, FAILURES_NAMED))
-        {
-            say(summary(&self.dir, tally, self.started.elapsed(), &failures, &warnings));
+        if let Ok(failures) = self.run.rows(TaskId(0), true, FAILURES_NAMED).await {
+            say(summary(&self.run.dir, tally, self.started.elapsed(), &failures, &warnings));
         }
-        let dir = quote(self.dir.to_string());
-        let resume = match self.storage.has_lost_directory() {
+        let dir = quote(self.run.dir.to_string());
+        let resume = match self.core.has_lost_directory() {
             true => String::new(),
             false => format!("\n  to go on:  coaster resume {dir}"),
         };

@@ -2,20 +2,18 @@
 
 use std::num::{NonZeroU32, NonZeroU64};
 
-use coaster_engine::problem::{At, Problem, Result};
-use coaster_engine::task::Requirements;
+use coaster_engine::problem::{Problem, Result};
 use coaster_engine::text::quote;
 use coaster_engine::{Ending, Tally};
 use coaster_protocol::TaskId;
+use coaster_service::api::RunRecord;
 use coaster_service::config::Settings;
-use coaster_service::intake::Samples;
-use coaster_service::net::{Ownership, Vacancy};
+use coaster_service::driver::{Changes, Note, Prepared, Purpose, Vacant};
 use coaster_service::place;
-use coaster_service::store::{RunDir, RunRecord, Store};
 
 use super::inspect::Which;
 use super::reporter::Style;
-use super::start::{CoreArgs, Invocation, More, Prepared, Work, prepare, unless_interrupted};
+use super::start::{CoreArgs, Invocation, More, host, prepare, unless_interrupted};
 use super::task_args::WantsArgs;
 use super::{Exit, SiteArgs, drift, say};
 
@@ -40,23 +38,16 @@ pub(super) struct ResumeArgs {
     wants: WantsArgs,
 }
 
-#[derive(Default)]
-pub(super) struct Changes {
-    repeats_failures: bool,
-    repeated: Vec<TaskId>,
-    takes_environment: bool,
-    wants: Requirements,
-}
-
 pub(super) async fn resume(
     ResumeArgs { which, failed, task, current_env, style, core, wants }: ResumeArgs,
 ) -> Result<Exit> {
     let dir = which.dir()?;
-    let vacancy = Vacancy::confirm(&dir).await?;
-    let store = Store::read(&dir)?;
-    drift::warn_of_files(&store)?;
-    let tally = store.tally()?;
-    if store.ending()? == Some(Ending::Complete) && !(failed && tally.failed > 0) && task.is_empty()
+    let run = Vacant::confirm(&dir).await?;
+    drift::warn_of_files(&run)?;
+    let tally = run.tally()?;
+    if run.last_word()? == Some(Ending::Complete)
+        && !(failed && tally.failed > 0)
+        && task.is_empty()
     {
         let hint = match tally {
             Tally { failed: 1.., .. } => "; --failed runs its failed tasks again",
@@ -64,98 +55,66 @@ pub(super) async fn resume(
             _ => "",
         };
         say(format_args!("{dir} has finished{hint}"));
-        return store.verify().map(|()| Exit::of(tally));
+        return run.verify().await.map(|()| Exit::of(tally));
     }
-    if store.meta("is_service")? == Some(true) {
+    if run.note(Note::IsService)? == Some(true) {
         let dir = quote(dir.to_string());
         say(format_args!(
             "this finishes the service's tasks and takes no more; `coaster serve --dir {dir}` keeps it open"
         ));
     }
-    drop(store);
     let changes = Changes {
         repeats_failures: failed,
         repeated: task.into_iter().map(TaskId).collect(),
-        takes_environment: current_env,
-        wants: wants.wants(),
+        purpose: Purpose::Finish,
+        requirements: wants.wants(),
     };
-    take_over(&dir, vacancy, &core, changes, More::Nothing).await?.start(style, core.detach).await
+    let prepared = take_over(run, &core, &changes, current_env).await?;
+    host(prepared, More::Nothing, style, core.detach).await
 }
 
 /// Nothing is written before the run is known to be whole, and nothing is kept if it is refused.
 pub(super) async fn take_over(
-    dir: &RunDir,
-    vacancy: Vacancy,
+    run: Vacant,
     core: &CoreArgs,
-    changes: Changes,
-    more: More,
+    changes: &Changes,
+    takes_environment: bool,
 ) -> Result<Prepared> {
-    let old = Store::read(dir)?;
-    // A rival that has just won would make the files seem damaged.
-    if let Err(damage) = old.verify() {
-        return Vacancy::confirm(dir).await.and(Err(damage));
-    }
-    let earlier = old.run()?;
+    run.verify().await?;
+    let (earlier, will_run) = (run.record()?, changes.purpose != Purpose::Cancel);
     let mut invocation: Invocation =
-        old.meta("invocation")?.ok_or(Problem::new("the run was never started"))?;
+        run.note(Note::Invocation)?.ok_or(Problem::new("the run was never started"))?;
     let jobs = core.jobs.or(earlier.max_running.and_then(NonZeroU32::new));
-    let sites = if matches!(more, More::Cancellation) {
-        earlier.sites.clone()
-    } else {
-        invocation.sites = core.sites.after(&invocation.sites)?;
-        sites_now(&invocation.sites, &core.sites, &earlier.sites, jobs)?
-    };
-    check_pilots_stay_in_reach(&old, &earlier.sites, &sites)?;
-    drop(old);
-    let record = RunRecord {
-        sites,
+    let mut record = RunRecord {
         max_running: jobs.map(NonZeroU32::get),
         max_failures: core.max_failures.map(NonZeroU64::get).or(earlier.max_failures),
         ..earlier
     };
+    if will_run {
+        invocation.sites = core.sites.after(&invocation.sites)?;
+        record.sites = sites_now(&invocation.sites, &core.sites, &record.sites, jobs)?;
+    }
+    let (lacks_tasks, total) = (run.note(Note::AwaitsStdin)? == Some(true), run.tally()?.total());
+    // A service's tasks have their submitters' environments, and a remote site's have none of ours.
+    let keeps_environment = changes.purpose == Purpose::Finish
+        && run.note(Note::IsService)? != Some(true)
+        && record.config()?.sites.iter().any(|site| site.ssh.is_none());
     // `setup` and a custom scheduler's commands may name files there.
     let _ = place::enter(&invocation.directory);
 
-    dir.make_folders()?;
-    let ownership = Ownership::claim(dir, vacancy, &record.config()?.sites)?;
-    let mut store = ownership.open_store(dir)?;
-    if store.meta("awaits_stdin")? == Some(true) && !matches!(more, More::Cancellation) {
-        let total = store.tally()?.total();
+    let mut opening = run.take_over(record, changes)?;
+    if lacks_tasks && will_run {
         say(format_args!(
             "warning: the run's stdin had not ended, so any task after the first {total} is missing"
         ));
     }
-    // Their submitters were told so, and may have submitted them again.
-    if matches!(more, More::Submissions) && store.ending()? == Some(Ending::Cancelled) {
-        store.cancel_unfinished()?;
+    if takes_environment {
+        drift::take_environment(&mut opening)?;
+    } else if keeps_environment {
+        drift::keep_environment(&mut opening)?;
     }
-    if changes.repeats_failures {
-        store.forget_failures()?;
-    }
-    store.forget_results(&changes.repeated)?;
-    // A service's tasks have their submitters' environments, and a remote site's have none of ours.
-    let is_compared = matches!(more, More::Nothing)
-        && store.meta("is_service")? != Some(true)
-        && record.config()?.sites.iter().any(|site| site.ssh.is_none());
-    let mut inherited = None;
-    if changes.takes_environment {
-        drift::take_environment(&mut store)?;
-    } else if is_compared {
-        inherited = drift::keep_environment(&mut store)?;
-    }
-    let mut samples = Samples::default();
-    let is_checked = !matches!(more, More::Cancellation);
-    let added = store.reopen(&changes.wants, |wants, id| {
-        if is_checked {
-            samples.add(wants, id.0.into());
-        }
-    })?;
-    if !is_checked {
-        store.note_cancelled_run()?;
-    }
-    store.set_meta("invocation", &invocation)?;
-    let work = Work { added, demands: samples.finish("task "), more, inherited };
-    unless_interrupted(prepare(&record, ownership, store, work), || ()).await
+    opening.note(Note::Invocation, &invocation)?;
+    unless_interrupted(prepare(opening), || ()).await
 }
 
 fn sites_now(
@@ -174,21 +133,4 @@ fn sites_now(
             new.ready(new.choose(stored.to_vec())?, jobs)
         }
     }
-}
-
-/// Another scheduler would take our jobs' ids for those of its own.
-fn check_pilots_stay_in_reach(store: &Store, old: &[Settings], new: &[Settings]) -> Result<()> {
-    for name in store.sites_in_use()? {
-        let place = |sites: &[Settings]| {
-            let site = sites.iter().find(|site| site.name == name)?.site().ok()?;
-            Some((site.scheduler, site.ssh, site.workdir))
-        };
-        if place(old) != place(new) {
-            let dir = quote(store.dir().to_string());
-            return Err(Problem::new("it may still have pilots, so it cannot be dropped or moved")
-                .remedy(format!("remove them with `coaster cancel {dir}`, and then resume")))
-            .at(format_args!("site {name}"));
-        }
-    }
-    Ok(())
 }

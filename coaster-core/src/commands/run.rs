@@ -5,20 +5,18 @@ use std::path::{Path, PathBuf};
 
 use coaster_engine::problem::Result;
 use coaster_engine::units::Bytes;
+use coaster_service::api::{RunDir, RunRecord};
 use coaster_service::config::Settings;
-use coaster_service::driver::Signals;
-use coaster_service::net::{Ownership, Vacancy};
+use coaster_service::driver::{Changes, Note, Opening, Prepared, Purpose, Vacant};
 use coaster_service::place;
-use coaster_service::store::{RunDir, RunRecord, Store};
 
 use super::dry_run::dry_run;
 use super::reporter::Style;
-use super::resume::{Changes, take_over};
-use super::start::{
-    CoreArgs, Invocation, More, Prepared, Work, filled, prepare, unless_interrupted,
-};
+use super::resume::take_over;
+use super::start::{CoreArgs, Invocation, More, host, prepare, unless_interrupted};
 use super::task_args::{TaskArgs, WantsArgs};
 use super::{Exit, drift, intake, say};
+use crate::input::Tasks;
 
 #[derive(clap::Args)]
 pub(super) struct RunArgs {
@@ -64,48 +62,21 @@ fn new_record(core: &CoreArgs, keeping: &Keeping) -> Result<RunRecord> {
     })
 }
 
-/// A directory for a new run, which may be one that an earlier core left before it had started.
-async fn claim(path: Option<&Path>, record: &RunRecord) -> Result<(RunDir, Ownership)> {
-    let sites = record.config()?.sites;
-    if let Some(dir) = path.map(RunDir::at).transpose()?.filter(RunDir::is_unstarted) {
-        let vacancy = Vacancy::confirm(&dir).await.map_err(|_| dir.in_use())?;
-        dir.make_folders()?;
-        let ownership = Ownership::claim(&dir, vacancy, &sites)?;
-        if !dir.is_unstarted() {
-            return Err(dir.in_use());
-        }
-        dir.remove_record();
-        return Ok((dir, ownership));
-    }
-    // From here on, a signal must leave nothing behind.
-    Signals::catch()?;
-    let dir = RunDir::create(path)?;
-    let ownership =
-        Ownership::claim(&dir, Vacancy::default(), &sites).inspect_err(|_| dir.discard())?;
-    Ok((dir, ownership))
-}
-
+/// A run that is refused or interrupted before it starts leaves nothing behind.
 async fn create(
     path: Option<&Path>,
-    record: &RunRecord,
+    record: RunRecord,
     core: &CoreArgs,
-    fill: impl FnOnce(&mut Store) -> Result<Work> + Send + 'static,
-) -> Result<Prepared> {
-    let (dir, ownership) = claim(path, record).await?;
-    let fence = ownership.fence();
+    fill: impl AsyncFnOnce(Opening) -> Result<(Opening, More)>,
+) -> Result<(Prepared, More)> {
+    let (mut opening, discard) = Opening::create(path, record).await?;
     let preparing = async {
-        let mut store = Store::create(&dir, record)?;
         let invocation = Invocation { directory: place::directory()?, sites: core.sites.pinned()? };
-        store.set_meta("invocation", &invocation)?;
-        let (store, work) = filled(store, fill).await?;
-        prepare(record, ownership, store, work).await
+        opening.note(Note::Invocation, &invocation)?;
+        let (opening, more) = fill(opening).await?;
+        Ok((prepare(opening).await?, more))
     };
-    let discard = || {
-        if fence.loss().is_none() {
-            dir.discard();
-        }
-    };
-    unless_interrupted(preparing, discard).await.inspect_err(|_| discard())
+    unless_interrupted(preparing, &discard).await.inspect_err(|_| discard())
 }
 
 pub(super) async fn run(
@@ -119,13 +90,18 @@ pub(super) async fn run(
     let record = new_record(&core, &keeping)?;
     if is_dry {
         let dir = RunDir::at(&dir.unwrap_or("coaster-runs/NNN".into()))?;
-        return unless_interrupted(dry_run(&dir, &record, tasks, wants.wants()), || ()).await;
+        let (whole, opening) = (Tasks { is_stdin: false, ..tasks }, Opening::for_dry_run(record)?);
+        let planning = async {
+            dry_run(intake::read(whole, wants.wants(), Vec::new(), opening).await?.0, &dir).await
+        };
+        return unless_interrupted(planning, || ()).await;
     }
-    let fill = move |store: &mut Store| {
-        let work = intake::read(tasks, wants.wants(), store)?;
-        drift::note_files(store, &files).map(|()| work)
+    let fill = async |opening| {
+        let (opening, stdin) = intake::read(tasks, wants.wants(), files, opening).await?;
+        Ok((opening, stdin.map_or(More::Nothing, More::Stdin)))
     };
-    create(dir.as_deref(), &record, &core, fill).await?.start(style, core.detach).await
+    let (prepared, more) = create(dir.as_deref(), record, &core, fill).await?;
+    host(prepared, more, style, core.detach).await
 }
 
 #[derive(clap::Args)]
@@ -142,20 +118,21 @@ pub(super) struct ServeArgs {
 pub(super) async fn serve(ServeArgs { dir, keeping, mut core }: ServeArgs) -> Result<Exit> {
     let prepared = match RunDir::find(Some(&dir)) {
         Ok(dir) if !dir.is_unstarted() => {
-            let vacancy = Vacancy::confirm(&dir).await?;
-            take_over(&dir, vacancy, &core, Changes::default(), More::Submissions).await?
+            let changes = Changes { purpose: Purpose::Serve, ..Changes::default() };
+            take_over(Vacant::confirm(&dir).await?, &core, &changes, false).await?
         }
         _ => {
             // One submitter's mistake must not end it for the next.
             core.max_failures = core.max_failures.or(Some(NonZeroU64::MAX));
-            let work = Work { more: More::Submissions, ..Work::default() };
-            let fill = |store: &mut Store| store.set_meta("is_service", &true).map(|()| work);
-            create(Some(&dir), &new_record(&core, &keeping)?, &core, fill).await?
+            let fill = async |mut opening: Opening| {
+                opening.note(Note::IsService, &true).map(|()| (opening, More::Submissions))
+            };
+            create(Some(&dir), new_record(&core, &keeping)?, &core, fill).await?.0
         }
     };
     say(format_args!("{} takes tasks from `coaster submit`, until `coaster stop`", dir.display()));
-    let exit =
-        prepared.start(Style { hides_output: true, ..Style::default() }, core.detach).await?;
+    let style = Style { hides_output: true, ..Style::default() };
+    let exit = host(prepared, More::Submissions, style, core.detach).await?;
     // Failed tasks are their submitters' to hear of.
     Ok(if exit == Exit::TasksFailed { Exit::Success } else { exit })
 }

@@ -11,11 +11,12 @@ use coaster_engine::task::Requirements;
 use coaster_engine::text::quote;
 use coaster_protocol::TaskId;
 use coaster_protocol::link::{self, Reader};
-use coaster_service::api::{Answer, Query, Run, RunState, UNANSWERED};
+use coaster_service::api::{
+    Cursor, Error, ErrorKind, PrintOrder, Run, RunDir, RunState, Selection,
+};
 use coaster_service::driver::catch_interrupt;
-use coaster_service::intake::{Demands, NewTask, Origin, Samples};
+use coaster_service::intake::{Bulk, Demands, NewTask, Origin, Samples};
 use coaster_service::messages::say_in_parting;
-use coaster_service::store::{Bulk, Cursor, PrintOrder, RunDir, Selection};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
@@ -49,25 +50,25 @@ pub(super) async fn submit(
     let remedy =
         format!("start it with `coaster serve --dir {} --detach`", quote(dir.to_string_lossy()));
     let dir = RunDir::find(Some(&dir)).map_err(|problem| problem.remedy(&remedy))?;
-    let origin = Origin { context: intake::context()?, defaults: wants.wants() };
+    let origin = Origin { context: super::context::context()?, defaults: wants.wants() };
     let tasks = tasks.source()?.open(&intake::reading(Some(dir.path()), false))?;
     let (spool, total, demands) = spool(tasks, &origin.defaults)?;
-    let mut run = if wait { Run::open_to_wait(dir).await? } else { Run::open(dir).await? };
+    let mut run = Run::open_as(dir, wait).await?;
     if !run.is_live() {
         return Err(Problem::new(format!("{} is not running", run.dir)).remedy(remedy));
     }
-    let since = run.offer(demands).await?;
+    let since = run.propose(demands).await?;
     let last = stage(&mut run, &origin, spool, total).await?;
     let interrupt = wait.then(|| catch_interrupt("its tasks may still run")).transpose()?;
     let ids = match total {
         0 => None,
         _ => match run.submit(origin, last).await {
             Ok(TaskId(first)) => Some(first..=first + (total as u32 - 1)),
-            Err(problem) if problem.what.starts_with(UNANSWERED) => {
+            Err(Error { kind: ErrorKind::Unanswered, problem }) => {
                 say(format_args!("error: {problem}"));
                 return Ok(Exit::Unfinished);
             }
-            Err(refusal) => return Err(refusal),
+            Err(refusal) => return Err(refusal.into()),
         },
     };
     let ours = Selection { ids: Vec::from_iter(ids), since, order: style.order() };
@@ -137,34 +138,21 @@ async fn follow(run: &mut Run, mut ours: Selection, total: u64, style: Style) ->
     let (mut tally, mut counted) = (Tally { queued: total, ..Tally::default() }, 0);
     let (mut cursor, began) = (Cursor::default(), Instant::now());
     let mut has_lost_output = false;
-    let has_ended =
-        |answer| !matches!(answer, Answer::Status(status) if status.state == RunState::Running);
     loop {
-        let is_over = has_ended(run.ask(Query::Status).await?);
-        let Answer::Finished(last, more) = run.ask(Query::Finished(ours.clone(), counted)).await?
-        else {
-            return Err(Answer::unexpected());
-        };
-        (counted, tally) = (
-            last,
-            Tally {
-                queued: tally.queued - more.finished(),
-                done: tally.done + more.done,
-                failed: tally.failed + more.failed,
-                cancelled: tally.cancelled + more.cancelled,
-                running: 0,
-            },
-        );
+        let is_over = run.status().await?.state != RunState::Running;
+        let (last, more) = run.finished(&ours, counted).await?;
+        counted = last;
+        tally.queued -= more.finished();
+        tally.done += more.done;
+        tally.failed += more.failed;
+        tally.cancelled += more.cancelled;
         let is_last = tally.queued == 0 || (is_over && more.finished() == 0);
         if is_last && ours.order == PrintOrder::ById {
             ours.order = PrintOrder::ByIdWithGaps;
         }
         let mut has_more = style.prints();
         while has_more {
-            let Answer::Output(page) = run.ask(Query::Printable(ours.clone(), cursor)).await?
-            else {
-                return Err(Answer::unexpected());
-            };
+            let page = run.printable(&ours, cursor).await?;
             cursor = page.next;
             has_more = page.is_full;
             has_lost_output |= !page.lost.is_empty();
@@ -188,12 +176,10 @@ async fn follow(run: &mut Run, mut ours: Selection, total: u64, style: Style) ->
         ));
         return Ok(Exit::Unfinished);
     }
-    let Answer::Warnings(warnings) = run.ask(Query::Warnings(ours.clone())).await? else {
-        return Err(Answer::unexpected());
-    };
+    let warnings = run.warnings(&ours).await?;
     if !style.quiet || tally.done < total || warnings.count > 0 {
         let before = TaskId(ours.ids.first().map_or(0, |first| first.start() - 1));
-        let mut failures = run.rows(before, true).await?;
+        let mut failures = run.rows(before, true, usize::MAX).await?;
         failures.retain(|row| ours.ids.iter().any(|ids| ids.contains(&row.id.0)));
         let summary = summary(&run.dir, tally, began.elapsed(), &failures, &warnings);
         spawn_blocking(|| say(summary)).await?;

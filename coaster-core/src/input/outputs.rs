@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use coaster_engine::problem::{Problem, Result};
 use coaster_protocol::Program;
 use coaster_protocol::files::as_path;
-use coaster_service::store::is_part_of_record;
+use coaster_service::api::is_part_of_record;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::warnings::{Doubt, Warnings};

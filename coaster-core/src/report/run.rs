@@ -13,6 +13,7 @@ use maud::{Markup, html};
 use super::chart::{bars, timeline};
 use super::usage::{CLASSES, Usage, Use};
 
+const TASKS_AT_ONCE: u32 = 4096;
 const PILOTS_SHOWN: usize = 300;
 
 fn span(seconds: f64) -> Span {
@@ -42,14 +43,11 @@ pub(crate) async fn run_page(run: &mut Run) -> Result<String> {
     let (all_pilots, last_end) = (run.pilots().await?, last_end.unwrap_or(created));
     let last = now.map_or(last_end, |_| coaster_service::clock::now().seconds().max(last_end));
     let mut usage = Usage::new(created, last, &all_pilots, run.workers().await?);
-    running.iter().flatten().for_each(|stint| usage.add_running(stint));
-    let mut page = run.stints(TaskId(0)).await?;
-    while let Some(after) = page.last().map(|stint| stint.task) {
+    running.iter().flatten().for_each(|stint| usage.add(stint));
+    for after in (0..tally.total() as u32).step_by(TASKS_AT_ONCE as usize) {
+        let page = run.stints(TaskId(after), TASKS_AT_ONCE).await?;
         // A live run goes on while it is read.
-        page.iter()
-            .filter(|stint| stint.ended <= last_end)
-            .for_each(|stint| usage.add_ended(stint));
-        page = run.stints(after).await?;
+        page.iter().filter(|stint| stint.ended <= last_end).for_each(|stint| usage.add(stint));
     }
     let failures = failures(run, causes, failed).await?;
     let Use { granted, used, .. } = usage.total;
@@ -57,13 +55,16 @@ pub(crate) async fn run_page(run: &mut Run) -> Result<String> {
         p {
             (count(tally.total(), "task")) " in " (span(usage.end - usage.start)) @if now.is_some() { " so far" } ". "
             "Workers held slots for " strong { (span(granted)) } " in all. Of that, "
-            strong { (share(used - usage.failed_seconds, granted)) } " ran tasks that did not fail, "
-            strong { (share(usage.failed_seconds, granted)) } " ran tasks that failed or were cancelled, and "
+            strong { (share(used - usage.failed_seconds - usage.repeats.used, granted)) } " ran tasks that did not fail, "
+            strong { (share(usage.failed_seconds, granted)) } " ran tasks that failed or were cancelled, "
+            @if usage.repeats.tasks > 0 {
+                strong { (share(usage.repeats.used, granted)) } " ran " (count(usage.repeats.tasks, "earlier attempt")) ", "
+            }
+            "and "
             strong { (share(granted - used, granted)) } " was idle."
         }
         h2 { "Slots over time" }
-        (timeline("Since the run began", &[("granted", &usage.granted), ("in use", &usage.used), ("by tasks that failed", &usage.failed)], 200.0))
-        p.note { "Only a task's last attempt is on record, so earlier ones show as idle time." }
+        (timeline("Since the run began", &[("granted", &usage.granted), ("in use", &usage.used), ("by tasks that failed", &usage.failed), ("by earlier attempts", &usage.repeated)], 200.0))
         h2 { "Tasks by state" }
         (bars("Tasks by state", states.map(|(name, count)| (name.to_owned(), count))))
         h2 { "Task times" }

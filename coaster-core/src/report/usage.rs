@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use coaster_engine::units::Time;
 use coaster_engine::{PilotRecord, WorkerRecord};
 use coaster_protocol::{PilotId, Size, WorkerId};
-use coaster_service::api::Stint;
+use coaster_service::api::{Fate, Stint};
 use rustc_hash::FxHashMap;
 
 use super::chart::Curve;
@@ -44,6 +44,9 @@ pub(super) struct Usage {
     pub(super) failed: Curve,
     pub(super) total: Use,
     pub(super) failed_seconds: f64,
+    /// Attempts that were not their task's last.
+    pub(super) repeated: Curve,
+    pub(super) repeats: Use,
     pub(super) pilots: BTreeMap<PilotId, Use>,
     pub(super) times: [u64; CLASSES.len()],
     pub(super) longest: f64,
@@ -79,6 +82,8 @@ impl Usage {
             failed: curve(),
             total: Use::default(),
             failed_seconds: 0.0,
+            repeated: curve(),
+            repeats: Use::default(),
             pilots: BTreeMap::new(),
             times: Default::default(),
             longest: 0.0,
@@ -101,7 +106,7 @@ impl Usage {
         }
     }
 
-    pub(super) fn add_running(&mut self, stint: &Stint) {
+    pub(super) fn add(&mut self, stint: &Stint) {
         let Some(&(pilot, capacity)) = self.workers.get(&stint.worker) else { return };
         let share = f64::from(stint.cores) / f64::from(capacity.cores.max(1));
         let slots = (share * f64::from(capacity.slots)).max(1.0);
@@ -109,16 +114,22 @@ impl Usage {
         self.used.add(stint.started, stint.ended, slots);
         self.charge(pilot, |sum| {
             sum.used += seconds;
-            sum.tasks += 1;
+            sum.tasks += u64::from(stint.fate != Fate::Repeated);
         });
-        if stint.has_failed {
-            self.failed.add(stint.started, stint.ended, slots);
-            self.failed_seconds += seconds;
+        match stint.fate {
+            Fate::Running => return,
+            Fate::Repeated => {
+                self.repeated.add(stint.started, stint.ended, slots);
+                self.repeats.used += seconds;
+                self.repeats.tasks += 1;
+                return;
+            }
+            Fate::Failed => {
+                self.failed.add(stint.started, stint.ended, slots);
+                self.failed_seconds += seconds;
+            }
+            Fate::Done => {}
         }
-    }
-
-    pub(super) fn add_ended(&mut self, stint: &Stint) {
-        self.add_running(stint);
         let time = stint.ended - stint.started;
         self.times[CLASSES.partition_point(|&limit| limit <= time).min(CLASSES.len() - 1)] += 1;
         self.longest = self.longest.max(time);

@@ -1,5 +1,6 @@
 //! Does for one site what the engine asks: surveys it, and submits, lists and cancels its pilots.
 
+pub(crate) mod calls;
 mod local;
 mod process;
 mod survey;

@@ -1,9 +1,15 @@
-//! The way in for clients.
+//! The one way in for every client: typed requests, replies and errors. [`Run`] asks them of a
+//! run's owner while that lives, and of its directory afterwards.
 
-pub(crate) mod client;
-pub(crate) mod requests;
+mod client;
+pub(crate) mod messages;
+pub(crate) mod reading;
 
-pub use client::{Run, UNANSWERED};
-pub use requests::{Answer, Query, RunState, RunStatus};
+pub use client::{Run, abandoned_pilots, is_live};
+pub use messages::{Error, ErrorKind, RunState, RunStatus};
+pub use reading::Snapshot;
 
-pub use crate::store::{Cause, Cursor, Overview, Stint};
+pub use crate::store::{
+    Cause, Cursor, Fate, Overview, Page, PrintOrder, Row, RunDir, RunRecord, Selection, Stint,
+    Warnings, is_part_of_record,
+};

@@ -1,86 +1,87 @@
-//! The calls that the engine makes on a site, and who answers them: an agent here, or the one in a
-//! remote site's relay.
+//! Who answers the engine's calls on a site: an agent here, or the one in a remote site's relay.
 
 use std::rc::Rc;
 
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::site::SiteCapacity;
-use coaster_engine::{Event, JobRef, Listing, Order, Poll, Refusal, RefusalKind, SiteId, Trace};
-use coaster_protocol::PilotId;
-use serde::{Deserialize, Serialize};
+use coaster_engine::{Order, SiteId};
+use coaster_protocol::link::Key;
+use coaster_protocol::transfer::FileSource;
+use tokio::sync::mpsc::Receiver;
 
-use crate::agent::Agent;
+use crate::agent::calls::{Call, Response};
+use crate::agent::{Agent, survey};
+use crate::config::Settings;
+use crate::net::inbox::{Inbox, Input};
 use crate::relay::Remote;
+use crate::scheduler::Surroundings;
+use crate::store::{RunDir, RunRecord};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Call {
-    Prepare,
-    Describe(Vec<Order>),
-    Submit(Order),
-    Poll(Poll),
-    Inspect(Vec<PilotId>),
-    Cancel(Vec<JobRef>),
+const OUTPUT_IN_FLIGHT: u32 = 8 << 20;
+
+/// A gateway for each site, and what they share with the loop. They are made before it runs,
+/// since remote sites log in first.
+pub(super) struct Gateways {
+    pub(super) all: Vec<Gateway>,
+    pub(super) inbox: Inbox,
+    pub(super) inputs: Receiver<Input>,
+    pub(super) source: FileSource,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Response {
-    Prepared(Result<Box<SiteCapacity>>),
-    Described(String),
-    Submitted(PilotId, Result<String, Refusal>),
-    Polled(Result<Vec<Listing>, String>),
-    Inspected(Vec<Trace>),
-    Cancelled(bool),
-}
-
-impl Call {
-    pub async fn on(self, agent: &Agent) -> Response {
-        match self {
-            Call::Prepare => Response::Prepared(agent.prepare().await.map(Box::new)),
-            Call::Describe(orders) => Response::Described(agent.describe(&orders)),
-            Call::Submit(order) => Response::Submitted(order.first, agent.submit(&order).await),
-            Call::Poll(poll) => Response::Polled(agent.poll(&poll).await),
-            Call::Inspect(pilots) => Response::Inspected(agent.inspect(pilots).await),
-            Call::Cancel(jobs) => Response::Cancelled(agent.cancel(&jobs).await),
-        }
-    }
-
-    /// For a call that may or may not have been carried out.
-    pub fn failed(&self, problem: Problem) -> Response {
-        match self {
-            Call::Prepare => Response::Prepared(Err(problem)),
-            Call::Describe(_) => Response::Described(problem.to_string()),
-            Call::Submit(order) => Response::Submitted(
-                order.first,
-                Err(Refusal { kind: RefusalKind::Outage, problem }),
-            ),
-            Call::Poll(_) => Response::Polled(Err(problem.what)),
-            Call::Inspect(_) => Response::Inspected(Vec::new()),
-            Call::Cancel(_) => Response::Cancelled(false),
-        }
+impl Gateways {
+    /// A remote site logs in when it is first asked something.
+    pub(super) fn open(
+        dir: &RunDir,
+        record: &RunRecord,
+        key: &str,
+        surroundings: &Surroundings,
+    ) -> Result<Gateways> {
+        let ((inbox, inputs), source) = (Inbox::new(OUTPUT_IN_FLIGHT), FileSource::new()?);
+        let open = |(index, settings): (usize, &Settings)| {
+            let site = settings.site()?;
+            if site.ssh.is_none() {
+                return Ok(Gateway::Near(Rc::new(Agent::new(site, dir, surroundings.clone())?)));
+            }
+            let remote =
+                Remote::new(SiteId(index), settings, &record.job_prefix, key, &inbox, &source)?;
+            Ok(Gateway::Far(Rc::new(remote)))
+        };
+        let all = record.sites.iter().enumerate().map(open).collect::<Result<_>>()?;
+        Ok(Gateways { all, inbox, inputs, source })
     }
 }
 
-impl Response {
-    pub fn into_event(self, site: SiteId) -> Option<Event> {
-        Some(match self {
-            Response::Prepared(offer) => Event::Surveyed(site, offer),
-            Response::Described(_) => return None,
-            Response::Submitted(first, answer) => Event::Submitted(first, answer),
-            Response::Polled(answer) => Event::Polled(site, answer),
-            Response::Inspected(traces) => Event::Inspected(site, traces),
-            Response::Cancelled(succeeded) => Event::CancelReturned(site, succeeded),
-        })
+/// What a site offers, for programs that have no run.
+pub async fn offer_of(settings: &Settings) -> Result<SiteCapacity> {
+    let site = settings.site()?;
+    if site.ssh.is_none() {
+        let found = survey(&site, &Surroundings::now()).await?;
+        return found.site.offer(&found.queue.facts);
     }
+    let ((inbox, _inputs), name) =
+        (Inbox::new(OUTPUT_IN_FLIGHT), format!("survey-{:06x}-", fastrand::u32(..1 << 24)));
+    let remote = Remote::new(
+        SiteId(0),
+        settings,
+        &name,
+        &Key::generate_pem()?,
+        &inbox,
+        &FileSource::new()?,
+    )?;
+    let gateway = Gateway::Far(Rc::new(remote));
+    let capacity = gateway.prepare().await;
+    gateway.dismiss(false).await;
+    capacity
 }
 
 #[derive(Clone)]
-pub enum Gateway {
+pub(super) enum Gateway {
     Near(Rc<Agent>),
     Far(Rc<Remote>),
 }
 
 impl Gateway {
-    pub async fn call(&self, call: Call) -> Response {
+    pub(super) async fn call(&self, call: Call) -> Response {
         match self {
             Gateway::Near(agent) => call.on(agent).await,
             Gateway::Far(remote) => remote.call(call).await,
@@ -88,15 +89,15 @@ impl Gateway {
     }
 
     /// Finds out what the site offers, and readies it for pilots.
-    pub async fn prepare(&self) -> Result<SiteCapacity> {
+    pub(super) async fn prepare(&self) -> Result<SiteCapacity> {
         match self.call(Call::Prepare).await {
-            Response::Prepared(offer) => offer.map(|offer| *offer),
+            Response::Prepared(found) => found.map(|capacity| *capacity),
             _ => Err(Problem::new("the relay answered another question")),
         }
     }
 
     /// The scripts and commands of these orders.
-    pub async fn describe(&self, orders: Vec<Order>) -> String {
+    pub(super) async fn describe(&self, orders: Vec<Order>) -> String {
         match self.call(Call::Describe(orders)).await {
             Response::Described(text) => text,
             _ => String::new(),
@@ -104,7 +105,7 @@ impl Gateway {
     }
 
     /// Lets a remote site's relay clear up and go.
-    pub async fn dismiss(&self, keeps_logs: bool) {
+    pub(super) async fn dismiss(&self, keeps_logs: bool) {
         if let Gateway::Far(remote) = self {
             remote.dismiss(keeps_logs).await;
         }

@@ -1,136 +1,190 @@
-//! Requests that the engine has a part in.
+//! How a core answers its clients. What changes a run is answered only once the change shows, so
+//! that a client always reads its own writes.
 
+use std::io;
 use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
-use coaster_engine::problem::{Problem, Result, unknown};
-use coaster_engine::{Ending, Event, RunningTask, State};
+use coaster_engine::problem::{Problem, unknown};
+use coaster_engine::{Ending, Event};
+use coaster_protocol::TaskId;
+use coaster_protocol::link::{self, Link};
+use tokio::task::spawn_blocking;
 
-use crate::api::requests::*;
-use crate::driver::store_thread::{Job, takes_no_more};
-use crate::driver::submission::Submission;
-use crate::driver::{Gateway, Input, Service};
-use crate::store::{Stint, Store};
+use super::opening::Note;
+use super::store_thread::{Job, Writer, takes_no_more};
+use super::submission::Draft;
+use crate::api::Run;
+use crate::api::messages::{Query, Reply, Request, Result, refused, unanswered};
+use crate::api::reading::Reader;
+use crate::intake::{NewTask, Origin};
+use crate::net::fence::{Fence, Loss};
+use crate::net::inbox::{Inbox, Input};
+use crate::relay::Remote;
+use crate::store::{RunDir, Store};
 
-impl Service {
-    /// Answers at once, or returns the job by which the store will.
-    pub fn serve(&mut self, request: Request, answer: Reply) -> Option<Job> {
-        let reply = |answer: Reply, found| answer.send(found).ok().and(None);
-        let (query, cancels) = match request {
-            Request::Query(Query::Status) if self.ending.is_none() => {
-                let (job_prefix, status) = (self.job_prefix.clone(), self.engine.status());
-                let status =
-                    RunStatus { state: RunState::Running, reason: None, job_prefix, status };
-                return reply(answer, Ok(Answer::Status(status)));
+/// How long a client that is turned away may take to ask.
+const TURNING_AWAY: Duration = Duration::from_secs(20);
+
+/// A core as its own process sees it, from any thread.
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) dir: RunDir,
+    pub(super) inbox: Inbox,
+    pub(super) writer: Writer,
+    pub(super) reader: Reader,
+    pub(super) fence: Fence,
+}
+
+impl Handle {
+    /// For queries.
+    pub fn run(&self) -> Run {
+        Run::here(self.dir.clone(), self.reader.clone())
+    }
+
+    pub async fn end(&self, ending: Ending) {
+        self.inbox.tell(Event::End(ending)).await;
+    }
+
+    pub async fn warn(&self, text: String) {
+        self.inbox.send(Input::Warn(text)).await;
+    }
+
+    /// Without waiting for the disk.
+    pub async fn add(&self, origin: Arc<Origin>, tasks: Vec<NewTask>) -> Result<TaskId> {
+        self.writer.add(Draft::default().finish(origin, tasks).map_err(refused)?).await
+    }
+
+    pub async fn note_end_of_stdin(&self) {
+        let note = |store: &mut Store| store.set_meta(Note::AwaitsStdin.key(), &false);
+        self.writer.send(Job::Edit(Box::new(note))).await;
+    }
+
+    /// Refuses all later tasks, and tells the engine.
+    pub async fn close_input(&self) {
+        self.writer.send(Job::CloseInput).await;
+    }
+
+    /// Nobody will print the output beyond what is kept.
+    pub async fn drop_overflow(&self) {
+        let drop_it = |store: &Store| {
+            store.keep_overflow(false);
+            Ok(())
+        };
+        let _ = self.writer.visit(drop_it).await;
+    }
+
+    /// Whether the run's directory was deleted or moved. It blocks.
+    pub fn has_lost_directory(&self) -> bool {
+        self.fence.loss() == Some(Loss::Gone)
+    }
+
+    async fn settle(&self) -> Result<()> {
+        Ok(self.inbox.settle().await.ok_or_else(unanswered)??)
+    }
+
+    async fn cancel_tasks(&self, ids: Vec<TaskId>) -> Result<usize> {
+        let running = self.inbox.look(|engine| {
+            engine.running_tasks().map(|task| (task.attempt.task, task.attempt.number)).collect()
+        });
+        let (attempts, cancelled) = (running.await.ok_or_else(unanswered)?, ids.clone());
+        let note = move |store: &mut Store| store.note_cancelled_tasks(&cancelled, &attempts);
+        self.writer.send(Job::Edit(Box::new(note))).await;
+        let tickets = self.writer.visit(move |store| {
+            ids.iter().try_for_each(|&id| store.check_id(id)).map_err(refused)?;
+            Ok(store.unfinished(&ids)?)
+        });
+        let tickets = tickets.await?;
+        let count = tickets.len();
+        self.inbox.tell(Event::CancelTasks(tickets)).await;
+        // The cancellation is on disk, whatever becomes of this core.
+        let _ = self.settle().await;
+        Ok(count)
+    }
+}
+
+pub(super) struct Server {
+    pub(super) handle: Handle,
+    pub(super) remotes: Vec<Rc<Remote>>,
+}
+
+impl Server {
+    /// With a `refusal`, that is the answer to the first request, and the last.
+    pub(super) async fn serve(
+        self: Rc<Self>,
+        mut link: Link,
+        refusal: Option<Problem>,
+    ) -> io::Result<()> {
+        if let Some(problem) = refusal {
+            tokio::time::timeout(TURNING_AWAY, link.reader.receive::<Request>()).await??;
+            return link::send(&mut link.writer, &Result::<Reply>::Err(refused(problem))).await;
+        }
+        let mut draft = Draft::default();
+        loop {
+            let (request, mut frame) = (link.reader.receive().await?, Vec::new());
+            link::encode(&self.answer(request, &mut draft).await, &mut frame);
+            if frame.len() > link::MAX_FRAME {
+                let problem = Problem::new("the answer is too long to send")
+                    .remedy("ask for less, or once the run has ended");
+                frame.clear();
+                link::encode(&Result::<Reply>::Err(refused(problem)), &mut frame);
             }
-            // The store may have failed, and the engine knows why.
-            Request::Query(Query::Status)
-                if matches!(self.ending, Some(Ending::Stopped(_) | Ending::Left(_))) =>
-            {
-                let (state, reason) = state_after(self.ending.clone());
-                let (job_prefix, status) = (self.job_prefix.clone(), self.engine.status());
-                return reply(
-                    answer,
-                    Ok(Answer::Status(RunStatus { state, reason, job_prefix, status })),
-                );
-            }
+            link::write(&mut link.writer, &frame).await?;
+        }
+    }
+
+    async fn answer(&self, request: Request, draft: &mut Draft) -> Result<Reply> {
+        let core = &self.handle;
+        match request {
+            Request::Query(query) => core.reader.answer(query).await,
+            Request::CancelTasks(ids) => core.cancel_tasks(ids).await.map(Reply::Cancelled),
             Request::CancelRun => {
-                self.engine.handle(self.now(), Event::End(Ending::Cancelled));
-                self.jobs.push(Job::Edit(Box::new(Store::note_cancelled_run)));
-                let stored = |store: Result<&Store>| drop(answer.send(store.map(|_| Answer::Done)));
-                return Some(Job::Visit(Box::new(stored)));
+                core.end(Ending::Cancelled).await;
+                core.writer.send(Job::Edit(Box::new(Store::note_cancelled_run))).await;
+                core.settle().await.map(Reply::Done)
             }
             Request::Stop { drains } => {
-                self.storage.close_input();
                 if drains {
-                    self.engine
-                        .handle(self.now(), Event::Drain(Problem::new("it was told to drain")));
+                    core.inbox.tell(Event::Drain(Problem::new("it was told to drain"))).await;
                 }
-                return reply(answer, Ok(Answer::Done));
+                core.close_input().await;
+                Ok(Reply::Done(()))
             }
-            Request::Login(site, socket) => {
-                return reply(answer, self.login(&site, socket.as_deref()));
+            Request::Propose(demands) => {
+                let verdict = core.inbox.look(move |engine| match engine.is_running() {
+                    true => demands.check(|wanted| engine.misfit(wanted)),
+                    false => Err(takes_no_more()),
+                });
+                verdict.await.ok_or_else(unanswered)?.map_err(refused)?;
+                core.reader.answer(Query::Printouts).await
             }
-            Request::Offer(_) if !self.engine.is_running() => {
-                return reply(answer, Err(takes_no_more()));
+            Request::Stage(origin, tasks) => {
+                let (earlier, dir) = (std::mem::take(draft), core.dir.clone());
+                let longer = spawn_blocking(move || earlier.add(&origin, &tasks, dir.path()));
+                *draft = longer.await.map_err(Problem::from)?.map_err(refused)?;
+                Ok(Reply::Done(()))
             }
-            Request::Offer(demands) => match demands.check(|wants| self.engine.misfit(wants)) {
-                Ok(()) => (Query::Printouts, false),
-                Err(misfit) => return reply(answer, Err(misfit)),
-            },
-            // Each connection gathers these for itself.
-            Request::Stage(..) | Request::Submit(..) => return None,
-            Request::Query(Query::Overview(_)) if self.ending.is_none() => {
-                let ended = self.now().seconds();
-                let stint = |RunningTask { attempt, worker, cores, started }| Stint {
-                    task: attempt.task,
-                    worker,
-                    cores,
-                    started: started.seconds(),
-                    ended,
-                    has_failed: false,
-                };
-                (Query::Overview(Some(self.engine.running_tasks().map(stint).collect())), false)
-            }
-            Request::Query(query) => (query, false),
-            Request::CancelTasks(ids) => {
-                let running = self
-                    .engine
-                    .running_tasks()
-                    .map(|task| (task.attempt.task, task.attempt.number));
-                let (attempts, cancelled) = (running.collect(), ids.clone());
-                let note =
-                    move |store: &mut Store| store.note_cancelled_tasks(&cancelled, &attempts);
-                self.jobs.push(Job::Edit(Box::new(note)));
-                (Query::Unfinished(ids), true)
-            }
-        };
-        let (handle, running) = (self.handle.clone(), Vec::from_iter(self.engine.running_tasks()));
-        Some(Job::Visit(Box::new(move |store| {
-            let found = store.and_then(|store| {
-                let mut answer = query.answer(store)?;
-                if let Answer::Rows(rows) = &mut answer {
-                    store.mark_running(rows, &running)?;
+            Request::Submit(origin, tasks) => {
+                let submission =
+                    std::mem::take(draft).finish(origin.into(), tasks).map_err(refused)?;
+                if core.inbox.look(|engine| engine.is_running()).await != Some(true) {
+                    return Err(refused(takes_no_more()));
                 }
-                Ok(answer)
-            });
-            handle.input(Input::Answered { found, cancels, answer });
-        })))
-    }
-
-    pub fn submit(&self, submission: Submission, answer: Reply) {
-        if !self.engine.is_running() {
-            return drop(answer.send(Err(takes_no_more())));
-        }
-        let storage = self.storage.clone();
-        let stored = async move {
-            let first = storage.submit(submission).await?;
-            storage.sync().await.map(|()| Answer::Submitted(first))
-        };
-        tokio::task::spawn_local(async move { answer.send(stored.await).is_ok() });
-    }
-
-    fn login(&self, name: &str, socket: Option<&Path>) -> Result<Answer> {
-        let remotes = self.gateways.iter().filter_map(|gateway| match gateway {
-            Gateway::Far(remote) => Some(remote),
-            Gateway::Near(_) => None,
-        });
-        let remote = remotes.clone().find(|remote| remote.name().eq_ignore_ascii_case(name));
-        let remote = remote
-            .ok_or_else(|| unknown("remote site", name, remotes.map(|remote| remote.name())))?;
-        let argv = socket
-            .filter(|_| !remote.is_connected())
-            .map(|socket| remote.accept_login(socket))
-            .transpose()?;
-        Ok(Answer::Login(argv, remote.is_connected()))
-    }
-
-    pub fn complete(&mut self, mut found: Result<Answer>, cancels: bool, answer: Reply) {
-        match (cancels, &mut found) {
-            (true, Ok(Answer::Unfinished(tasks))) => {
-                self.engine.handle(self.now(), Event::CancelTasks(tasks.clone()));
+                let first = core.writer.add(submission).await?;
+                core.settle().await.map(|()| Reply::Submitted(first))
             }
-            _ => {}
+            Request::Login(site, socket) => self.login(&site, socket.as_deref()).map_err(refused),
         }
-        let _ = answer.send(found);
+    }
+
+    fn login(&self, name: &str, socket: Option<&Path>) -> coaster_engine::problem::Result<Reply> {
+        let names = || self.remotes.iter().map(|remote| remote.name());
+        let remote = self.remotes.iter().find(|remote| remote.name().eq_ignore_ascii_case(name));
+        let remote = remote.ok_or_else(|| unknown("remote site", name, names()))?;
+        let argv =
+            socket.filter(|_| !remote.is_connected()).map(|socket| remote.accept_login(socket));
+        Ok(Reply::Login((argv.transpose()?, remote.is_connected())))
     }
 }

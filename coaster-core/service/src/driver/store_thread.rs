@@ -1,19 +1,20 @@
-//! The store's own thread. Commits that are not urgent wait a moment, to share one disk sync.
+//! The store's threads: one writes, and one reads. Commits that are not urgent wait a moment, to
+//! share one disk sync.
 
-use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::task::{Position, QueueKey};
 use coaster_engine::{Ending, Event, Record};
 use coaster_protocol::{TaskId, WorkerId};
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
 
-use crate::driver::submission::{Draft, Submission};
-use crate::driver::{Handle, Input};
-use crate::intake::{NewTask, Origin};
-use crate::net::fence::{Fence, Loss};
+use super::submission::Submission;
+use crate::api::messages::{self, Error, refused, unanswered};
+use crate::api::reading::{Reader, Snapshot, Visit};
+use crate::net::fence::Fence;
+use crate::net::inbox::{Inbox, Input};
 use crate::store::{Added, Store};
 
 const GROUP_COMMIT: Duration = Duration::from_millis(50);
@@ -21,7 +22,9 @@ const GROUP_COMMIT: Duration = Duration::from_millis(50);
 /// Workers keep little more than this in memory, so such a volume is acknowledged at once.
 const GROUP_BYTES: usize = 2 << 20;
 
-type Visit = Box<dyn FnOnce(Result<&Store>) + Send>;
+/// Batches of jobs, and queries, that may wait for their thread.
+const BACKLOG: usize = 1024;
+
 type Edit = Box<dyn FnOnce(&mut Store) -> Result<()> + Send>;
 
 pub enum Job {
@@ -36,102 +39,134 @@ pub enum Job {
         limit: usize,
     },
     Find(WorkerId, Vec<TaskId>),
-    Add(Submission, oneshot::Sender<Result<TaskId>>),
+    Add(Submission, oneshot::Sender<messages::Result<TaskId>>),
     /// A change that the engine has no part in.
     Edit(Edit),
     CloseInput,
     /// Sees only what is on disk.
     Visit(Visit),
+    /// Once what came before it is on disk.
+    Publish(Snapshot, Arc<()>),
     /// Lets a connection read on, now that its output is written.
     Release(OwnedSemaphorePermit),
     Close(oneshot::Sender<Result<()>>),
 }
 
+/// The way to the thread that writes.
 #[derive(Clone)]
-pub struct Storage(mpsc::Sender<Vec<Job>>, Fence);
+pub(super) struct Writer(mpsc::Sender<Vec<Job>>);
 
-impl Storage {
-    pub fn start(store: Store, handle: Handle, fence: Fence) -> Result<Storage> {
-        let (sender, jobs) = mpsc::channel();
-        let keeper = StoreThread {
-            store,
-            handle,
-            fence: fence.clone(),
-            is_evicted: false,
-            is_input_closed: false,
-            has_unsaved_tasks: false,
-            due: None,
-            mark: None,
-            bytes: 0,
-            failure: None,
-        };
-        std::thread::Builder::new().name("store".to_owned()).spawn(move || keeper.run(&jobs))?;
-        Ok(Storage(sender, fence))
+pub(super) fn start(
+    store: Store,
+    first: Snapshot,
+    inbox: Inbox,
+    fence: Fence,
+) -> Result<(Writer, Reader)> {
+    let ((sender, jobs), (visits, mut visitors)) =
+        (mpsc::channel(BACKLOG), mpsc::channel::<Visit>(BACKLOG));
+    let ((snapshots, published), writer) = (watch::channel(Arc::new(first)), Writer(sender));
+    let job_prefix = store.run()?.job_prefix;
+    let second = store.reader()?;
+    let has_second = second.is_some();
+    let reader = Arc::new(Mutex::new(second));
+    if has_second {
+        let reader = reader.clone();
+        std::thread::Builder::new().name("reader".to_owned()).spawn(move || {
+            while let Some(visit) = visitors.blocking_recv()
+                && let Ok(Some(store)) = reader.lock().as_deref_mut()
+            {
+                store.view(visit);
+            }
+        })?;
+    } else {
+        let writer = writer.clone();
+        tokio::task::spawn_local(async move {
+            while let Some(visit) = visitors.recv().await {
+                writer.send(Job::Visit(visit)).await;
+            }
+        });
     }
+    let thread = StoreThread {
+        store,
+        reader,
+        inbox,
+        fence,
+        snapshots,
+        snapshot: None,
+        is_evicted: false,
+        is_input_closed: false,
+        has_unsaved_tasks: false,
+        due: None,
+        mark: None,
+        bytes: 0,
+        failure: None,
+    };
+    let timer = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+    std::thread::Builder::new().name("store".to_owned()).spawn(move || thread.run(jobs, &timer))?;
+    Ok((writer, Reader { job_prefix, snapshots: published, visits }))
+}
 
-    /// Whether the run's directory was deleted or moved.
-    pub fn has_lost_directory(&self) -> bool {
-        self.1.loss() == Some(Loss::Gone)
-    }
-
-    pub fn send(&self, jobs: Vec<Job>) {
-        if !jobs.is_empty() {
-            let _ = self.0.send(jobs);
+impl Writer {
+    /// Takes the jobs if there is room.
+    pub(super) fn offer(&self, jobs: &mut Vec<Job>) {
+        if !jobs.is_empty()
+            && let Ok(room) = self.0.try_reserve()
+        {
+            room.send(std::mem::take(jobs));
         }
     }
 
+    pub(super) async fn room(&self) {
+        if self.0.reserve().await.is_err() {
+            std::future::pending::<()>().await;
+        }
+    }
+
+    pub(super) async fn send(&self, job: Job) {
+        let _ = self.0.send(vec![job]).await;
+    }
+
     /// Adds tasks and tells the engine. Returns the first one's id.
-    pub async fn add(&self, origin: Arc<Origin>, tasks: Vec<NewTask>) -> Result<TaskId> {
-        self.submit(Draft::default().finish(origin, tasks)?).await
+    pub(super) async fn add(&self, submission: Submission) -> messages::Result<TaskId> {
+        let (reply, replied) = oneshot::channel();
+        self.send(Job::Add(submission, reply)).await;
+        replied.await.unwrap_or_else(|_| Err(unanswered()))
     }
 
-    pub async fn submit(&self, submission: Submission) -> Result<TaskId> {
-        let (sender, receiver) = oneshot::channel();
-        self.send(vec![Job::Add(submission, sender)]);
-        receiver.await?
-    }
-
-    /// Returns when all that was sent so far is on disk.
-    pub async fn sync(&self) -> Result<()> {
-        let (sender, receiver) = oneshot::channel();
-        self.send(vec![Job::Visit(Box::new(|store| drop(sender.send(store.map(drop)))))]);
-        receiver.await?
-    }
-
-    pub fn note_end_of_stdin(&self) {
-        self.send(vec![Job::Edit(Box::new(|store| store.set_meta("awaits_stdin", &false)))]);
-    }
-
-    /// Refuses all later tasks, and tells the engine.
-    pub fn close_input(&self) {
-        self.send(vec![Job::CloseInput]);
-    }
-
-    /// Blocks, so it is for other threads than the service's.
-    pub fn read<T: Send + 'static>(
+    /// Reads once all that was sent so far is on disk.
+    pub(super) async fn visit<T: Send + 'static>(
         &self,
-        read: impl FnOnce(&Store) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (sender, receiver) = oneshot::channel();
-        self.send(vec![Job::Visit(Box::new(|store| drop(sender.send(store.and_then(read)))))]);
-        receiver.blocking_recv()?
+        read: impl FnOnce(&Store) -> messages::Result<T> + Send + 'static,
+    ) -> messages::Result<T> {
+        let (reply, replied) = oneshot::channel();
+        self.send(Job::Visit(Box::new(|store| {
+            drop(reply.send(store.map_err(Error::from).and_then(read)))
+        })))
+        .await;
+        replied.await.unwrap_or_else(|_| Err(unanswered()))
     }
 
-    pub async fn close(&self) -> Result<()> {
-        let (sender, receiver) = oneshot::channel();
-        self.send(vec![Job::Close(sender)]);
-        receiver.await?
+    pub(super) async fn close(&self, mut last: Vec<Job>) -> Result<()> {
+        let (reply, replied) = oneshot::channel();
+        last.push(Job::Close(reply));
+        let _ = self.0.send(last).await;
+        replied.await?
     }
 }
 
-pub fn takes_no_more() -> Problem {
+pub(super) fn takes_no_more() -> Problem {
     Problem::new("the run takes no more tasks")
         .remedy("submit to one that `coaster serve` started, and that is not stopping")
 }
 
 struct StoreThread {
     store: Store,
-    handle: Handle,
+    /// The other thread's connection, which this one closes.
+    reader: Arc<Mutex<Option<Store>>>,
+    inbox: Inbox,
+    snapshots: watch::Sender<Arc<Snapshot>>,
+    /// It waits for the next commit.
+    snapshot: Option<Snapshot>,
     fence: Fence,
     /// The store's paths may be another run's by now.
     is_evicted: bool,
@@ -145,17 +180,21 @@ struct StoreThread {
 }
 
 impl StoreThread {
-    fn run(mut self, jobs: &mpsc::Receiver<Vec<Job>>) {
+    fn run(mut self, mut jobs: mpsc::Receiver<Vec<Job>>, timer: &tokio::runtime::Runtime) {
+        let mut batches = Vec::new();
         loop {
-            let wait =
-                self.due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
-            let batch = match jobs.recv_timeout(wait) {
-                Ok(batch) => batch,
-                Err(RecvTimeoutError::Timeout) => Vec::new(),
-                Err(RecvTimeoutError::Disconnected) => return std::mem::forget(self.store),
-            };
             // What is waiting already joins this commit, within bounds.
-            for job in batch.into_iter().chain(jobs.try_iter().take(64).flatten()) {
+            let next = jobs.recv_many(&mut batches, 64);
+            let received = timer.block_on(async {
+                match self.due {
+                    Some(due) => tokio::time::timeout_at(due.into(), next).await.ok(),
+                    None => Some(next.await),
+                }
+            });
+            if received == Some(0) {
+                return std::mem::forget((self.store, self.reader));
+            }
+            for job in batches.drain(..).flatten() {
                 if let Job::Close(done) = job {
                     let _ = done.send(self.close());
                     return;
@@ -187,26 +226,31 @@ impl StoreThread {
                     self.commit();
                 }
                 if let Some(tasks) = self.attempt(|store| store.load(queue, after, limit)) {
-                    self.handle.send(Event::Loaded { queue, tasks });
+                    self.tell(Event::Loaded { queue, tasks });
                 }
             }
             Job::Find(worker, ids) => {
                 if let Some(tasks) = self.attempt(|store| store.find(&ids)) {
-                    self.handle.send(Event::Found(worker, tasks));
+                    self.tell(Event::Found(worker, tasks));
                 }
             }
-            Job::Add(_, done) if self.is_input_closed => drop(done.send(Err(takes_no_more()))),
+            Job::Add(_, done) if self.is_input_closed => {
+                drop(done.send(Err(refused(takes_no_more()))))
+            }
             Job::Add(submission, done) => {
                 let mut added = Added::new();
                 self.has_unsaved_tasks = true;
-                let admitted = self.healthy().and_then(|store| store.admit(submission.bulk()));
+                let admitted = self
+                    .healthy()
+                    .map_err(Error::from)
+                    .and_then(|store| store.admit(submission.bulk()).map_err(refused));
                 let first = admitted.and_then(|()| {
                     let first = self.attempt(|store| submission.insert(store, &mut added));
-                    first.ok_or_else(|| self.failure.clone().unwrap_or_else(takes_no_more))
+                    first.ok_or_else(|| self.failure.clone().unwrap_or_else(takes_no_more).into())
                 });
                 added
                     .into_iter()
-                    .for_each(|(queue, count)| self.handle.send(Event::Added { queue, count }));
+                    .for_each(|(queue, count)| self.tell(Event::Added { queue, count }));
                 self.commit_within(GROUP_COMMIT);
                 let _ = done.send(first);
             }
@@ -216,14 +260,33 @@ impl StoreThread {
             }
             Job::CloseInput => {
                 self.is_input_closed = true;
-                self.handle.send(Event::InputClosed);
+                self.tell(Event::InputClosed);
             }
             Job::Visit(visit) => {
                 self.commit();
                 visit(self.healthy().map(|store| &*store));
             }
+            Job::Publish(snapshot, _counted) => {
+                self.snapshot = Some(snapshot);
+                if self.store.has_uncommitted() && self.failure.is_none() {
+                    self.commit_within(GROUP_COMMIT);
+                } else {
+                    self.publish();
+                }
+            }
             Job::Release(permit) => drop(permit),
             Job::Close(_) => {}
+        }
+    }
+
+    fn tell(&self, event: Event) {
+        self.inbox.send_blocking(Input::Event(event));
+    }
+
+    fn publish(&mut self) {
+        if let Some(snapshot) = self.snapshot.take() {
+            let store_failure = self.failure.clone();
+            self.snapshots.send_replace(Arc::new(Snapshot { store_failure, ..snapshot }));
         }
     }
 
@@ -233,7 +296,9 @@ impl StoreThread {
     }
 
     fn commit(&mut self) {
-        (self.due, self.bytes, self.has_unsaved_tasks) = (None, 0, false);
+        self.due = None;
+        self.bytes = 0;
+        self.has_unsaved_tasks = false;
         let has_news = self.store.has_uncommitted();
         self.check_tenure();
         self.attempt(Store::commit);
@@ -244,15 +309,16 @@ impl StoreThread {
         if let Some(mark) = self.mark.take()
             && self.failure.is_none()
         {
-            self.handle.send(Event::Committed(mark));
+            self.tell(Event::Committed(mark));
         }
+        self.publish();
         if self.store.take_loss_of_output() {
             let log = self.store.dir().output_log();
             let warning = format!(
                 "{} was cut short or removed; the output that it held is lost",
                 log.display()
             );
-            self.handle.input(Input::Warn(warning));
+            self.inbox.send_blocking(Input::Warn(warning));
         }
     }
 
@@ -261,12 +327,14 @@ impl StoreThread {
         if !self.is_evicted && (self.fence.check().is_err() || self.store.is_displaced()) {
             self.is_evicted = true;
             let problem = self.failure.insert(self.fence.gone()).clone();
-            self.handle.send(Event::End(Ending::Stopped(problem.clone())));
-            self.handle.send(Event::StoreFailed(problem));
+            self.tell(Event::End(Ending::Stopped(problem.clone())));
+            self.tell(Event::StoreFailed(problem));
         }
     }
 
     fn close(mut self) -> Result<()> {
+        // Only a database's last connection can fold its journal in.
+        drop(self.reader.lock().map(|mut reader| reader.take()));
         let was_evicted = self.is_evicted;
         self.check_tenure();
         if self.is_evicted {
@@ -296,7 +364,7 @@ impl StoreThread {
                 self.store.dir().path().display()
             ))
             .remedy("check the free space and your quota there");
-        self.handle.send(Event::StoreFailed(problem.clone()));
+        self.tell(Event::StoreFailed(problem.clone()));
         self.failure = Some(problem);
         self.store.keep_overflow(false);
         None

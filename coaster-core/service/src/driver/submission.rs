@@ -9,12 +9,12 @@ use std::sync::Arc;
 use coaster_engine::problem::{At, Result};
 use coaster_protocol::{TaskId, link};
 
-use crate::intake::{NewTask, Origin};
-use crate::store::{Added, Bulk, Store};
+use crate::intake::{Bulk, NewTask, Origin};
+use crate::store::{Added, Store};
 
 /// All batches but the last, in a file with no name.
 #[derive(Default)]
-pub(crate) struct Draft {
+pub(super) struct Draft {
     file: Option<File>,
     batches: u64,
     bulk: Bulk,
@@ -28,7 +28,12 @@ pub struct Submission {
 
 impl Draft {
     /// Blocks.
-    pub fn add(mut self, origin: &Origin, tasks: &[NewTask], folder: &Path) -> Result<Draft> {
+    pub(super) fn add(
+        mut self,
+        origin: &Origin,
+        tasks: &[NewTask],
+        folder: &Path,
+    ) -> Result<Draft> {
         self.bulk.add(tasks, &origin.defaults)?;
         let mut frame = Vec::new();
         link::encode(&tasks, &mut frame);
@@ -38,19 +43,19 @@ impl Draft {
         Ok(Draft { file: Some(file), batches: self.batches + 1, ..self })
     }
 
-    pub fn finish(mut self, origin: Arc<Origin>, last: Vec<NewTask>) -> Result<Submission> {
+    pub(super) fn finish(mut self, origin: Arc<Origin>, last: Vec<NewTask>) -> Result<Submission> {
         self.bulk.add(&last, &origin.defaults)?;
         Ok(Submission { origin, earlier: self, last })
     }
 }
 
 impl Submission {
-    pub fn bulk(&self) -> &Bulk {
+    pub(super) fn bulk(&self) -> &Bulk {
         &self.earlier.bulk
     }
 
     /// Returns the first id.
-    pub fn insert(self, store: &mut Store, added: &mut Added) -> Result<TaskId> {
+    pub(super) fn insert(self, store: &mut Store, added: &mut Added) -> Result<TaskId> {
         let mut first = None;
         if let Some(mut file) = self.earlier.file {
             file.rewind()?;

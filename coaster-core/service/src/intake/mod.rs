@@ -1,7 +1,10 @@
 //! Tasks as clients hand them in, and the limits on them.
 
+mod bulk;
 mod samples;
 
+pub use bulk::Bulk;
+pub(crate) use bulk::check_limits;
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::task::Requirements;
 use coaster_protocol::files::{as_path, stays_inside};

@@ -67,10 +67,26 @@ impl Fence {
 
     /// Stops a thread that was frozen for so long that the run may have a new owner.
     pub fn pass(&mut self) {
-        let last = std::mem::replace(&mut self.passed, Instant::now());
-        if self.passed - last > TRUSTED_FOR && self.loss() == Some(Loss::Superseded) {
+        if self.was_frozen() && self.loss() == Some(Loss::Superseded) {
             abdicate();
         }
+    }
+
+    /// The same for the loop's thread, which touches no file.
+    pub async fn pass_without_blocking(&mut self) {
+        if self.was_frozen() {
+            let fence = self.clone();
+            if let Ok(Some(Loss::Superseded)) =
+                tokio::task::spawn_blocking(move || fence.loss()).await
+            {
+                abdicate();
+            }
+        }
+    }
+
+    fn was_frozen(&mut self) -> bool {
+        let last = std::mem::replace(&mut self.passed, Instant::now());
+        self.passed - last > TRUSTED_FOR
     }
 }
 

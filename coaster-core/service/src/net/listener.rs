@@ -8,14 +8,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use coaster_engine::problem::Problem;
-use coaster_protocol::link::{Caller, Key};
+use coaster_protocol::link::{Caller, Key, Link};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::api::requests::turn_away;
-use crate::net::connections::{Reception, serve_worker};
+use super::connections::serve_worker;
+use super::inbox::Inbox;
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(20);
 /// With so many callers in their handshakes, a new one takes the place of the oldest.
@@ -26,6 +26,13 @@ const FAIR_CHANCE: Duration = Duration::from_millis(300);
 const RESERVED_FILES: u64 = 128;
 /// And those that workers never get, so that a run can always be watched and ended.
 const FILES_FOR_COMMANDS: u64 = 8;
+
+/// What a core or a relay does with its callers.
+pub(crate) struct Reception {
+    pub(crate) inbox: Inbox,
+    /// Also gets why the client cannot stay, if it cannot.
+    pub(crate) client: Box<dyn Fn(Link, Option<Problem>)>,
+}
 
 type Strangers = VecDeque<(Instant, JoinHandle<io::Result<()>>)>;
 
@@ -100,11 +107,13 @@ async fn greet(socket: TcpStream, key: Key, reception: Rc<Reception>) -> io::Res
             .remedy(
                 "submit without --wait, or several tasks at once, or serve under a higher limit",
             );
-            timeout(HANDSHAKE_LIMIT, turn_away(link, problem)).await??;
+            (reception.client)(link, Some(problem));
         }
-        Caller::Client | Caller::Waiter => (reception.client)(link),
+        Caller::Client | Caller::Waiter => (reception.client)(link, None),
         Caller::Worker(_) if !leaves_spare(file, FILES_FOR_COMMANDS.min(limit / 16), limit) => {}
-        Caller::Worker(hello) => drop(spawn_local(serve_worker(hello, link, reception))),
+        Caller::Worker(hello) => {
+            drop(spawn_local(serve_worker(hello, link, reception.inbox.clone())))
+        }
     }
     Ok(())
 }

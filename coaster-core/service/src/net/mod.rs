@@ -1,11 +1,10 @@
-//! Owning a run, and the sockets of its owner.
+//! Owning a run, and the sockets and queues of its owner, be that a core or a relay.
 
 pub(crate) mod connections;
 pub(crate) mod fence;
+pub(crate) mod inbox;
 pub(crate) mod listener;
 pub(crate) mod ownership;
 pub(crate) mod presence;
-pub(crate) mod socket;
-
-pub use ownership::Ownership;
-pub use presence::{Vacancy, living_owner};
+pub(crate) mod queues;
+mod socket;

@@ -11,10 +11,10 @@ use coaster_protocol::link::Key;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
-use crate::net::connections::Reception;
-use crate::net::fence::{Fence, Loss};
-use crate::net::presence::Vacancy;
-use crate::net::socket::{addresses, listen};
+use super::fence::{Fence, Loss};
+use super::listener::Reception;
+use super::presence::Vacancy;
+use super::socket::{addresses, listen};
 use crate::store::{RunDir, Store};
 
 const BEAT: Duration = Duration::from_secs(1);
@@ -93,7 +93,7 @@ impl Ownership {
     pub fn listen(&mut self, reception: Reception, on_loss: impl FnOnce(Loss) + 'static) {
         self.owner.reason = None;
         if let Some(listener) = self.listener.take() {
-            tokio::task::spawn_local(crate::net::listener::accept(
+            tokio::task::spawn_local(super::listener::accept(
                 listener,
                 self.key.clone(),
                 reception,

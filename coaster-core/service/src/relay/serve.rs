@@ -18,12 +18,15 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::wire::{FromRelay, LINK_SILENCE, Outgoing, ToRelay, pump};
+use super::wire::{FromRelay, LINK_BACKLOG, LINK_SILENCE, Outgoing, ToRelay, pump};
+use crate::agent::calls::{Call, Response};
 use crate::agent::{Agent, installed_scheduler};
 use crate::config::Settings;
-use crate::driver::gateway::{Call, Response};
-use crate::net::connections::{Budget, ConnectionId, Reception, Traffic};
-use crate::net::{Ownership, Vacancy};
+use crate::net::inbox::{ConnectionId, Inbox, Input, Traffic};
+use crate::net::listener::Reception;
+use crate::net::ownership::Ownership;
+use crate::net::presence::Vacancy;
+use crate::net::queues::Outlet;
 use crate::place::private_tempdir;
 use crate::scheduler::Surroundings;
 use crate::store::RunDir;
@@ -31,10 +34,10 @@ use crate::store::RunDir;
 /// Output that waits for the link. It is little, since all else must queue behind it.
 const OUTPUT_IN_FLIGHT: u32 = 512 << 10;
 
-type ToCore = Rc<RefCell<Option<mpsc::UnboundedSender<Outgoing<FromRelay>>>>>;
+type ToCore = Rc<RefCell<Option<Outlet<Outgoing<FromRelay>>>>>;
 
 /// A worker's writer, and the start of frames for it whose end is yet to come.
-type ToWorkerLink = (mpsc::UnboundedSender<Vec<u8>>, Vec<u8>);
+type ToWorkerLink = (Outlet<Vec<u8>>, Vec<u8>);
 
 struct Relay {
     dir: RunDir,
@@ -56,7 +59,9 @@ fn read_site(dir: &RunDir) -> Result<Site> {
 }
 
 fn tell(to_core: &ToCore, message: Outgoing<FromRelay>) {
-    to_core.borrow().iter().zip([message]).for_each(|(sender, message)| drop(sender.send(message)));
+    if let Some(outlet) = &*to_core.borrow() {
+        outlet.send(message);
+    }
 }
 
 pub async fn serve(path: &Path) -> Result<()> {
@@ -86,13 +91,17 @@ pub async fn serve(path: &Path) -> Result<()> {
         cache,
         jobs: RefCell::default(),
     });
-    let ((cores, mut arrivals), carrier) = (mpsc::unbounded_channel(), relay.clone());
+    let ((inbox, mut inputs), carrier) = (Inbox::new(OUTPUT_IN_FLIGHT), relay.clone());
+    spawn_local(async move {
+        while let Some(Input::Traffic(traffic)) = inputs.recv().await {
+            carrier.carry(traffic);
+        }
+    });
+    // Of a crowd of cores the later are hung up on, and log in again.
+    let (cores, mut arrivals) = mpsc::channel(8);
     let superseded = Rc::new(Notify::new());
-    let reception = Reception {
-        budget: Budget::new(OUTPUT_IN_FLIGHT),
-        traffic: Box::new(move |traffic| carrier.carry(traffic)),
-        client: Box::new(move |link| drop(cores.send(link))),
-    };
+    let reception =
+        Reception { inbox, client: Box::new(move |link, _| drop(cores.try_send(link))) };
     let notice = superseded.clone();
     ownership.listen(reception, move |_| notice.notify_one());
     let keeps_logs = loop {
@@ -127,7 +136,7 @@ pub async fn serve(path: &Path) -> Result<()> {
 impl Relay {
     /// Serves one core until it dismisses us, and returns whether to keep the logs.
     async fn attend(self: &Rc<Self>, Link { reader, writer }: &mut Link) -> Result<bool> {
-        let (sender, mut queue) = mpsc::unbounded_channel();
+        let (sender, mut queue) = Outlet::new(LINK_BACKLOG);
         self.to_core.replace(Some(sender));
         // What they sent since the last link broke is lost. They dial again, and say where they stand.
         self.workers.take();
@@ -154,13 +163,15 @@ impl Relay {
                 let (relay, asker) = (self.clone(), self.to_core.borrow().clone());
                 spawn_local(async move {
                     let response = relay.answer(call).await;
-                    asker.map(|asker| asker.send((FromRelay::Response(id, response), None)).is_ok())
+                    asker.map(|asker| asker.send((FromRelay::Response(id, response), None)))
                 });
             }
             ToRelay::Frames(connection, bytes, is_whole) => {
                 if let Some((writer, frames)) = self.workers.borrow_mut().get_mut(&connection) {
                     frames.extend(bytes.iter());
-                    let _ = is_whole.then(|| writer.send(std::mem::take(frames)));
+                    if is_whole {
+                        writer.send(std::mem::take(frames));
+                    }
                 }
             }
             ToRelay::Hangup(connection) => drop(self.workers.borrow_mut().remove(&connection)),
@@ -173,7 +184,10 @@ impl Relay {
     async fn answer(&self, call: Call) -> Response {
         match &call {
             Call::Prepare => {
-                read_site(&self.dir).into_iter().for_each(|site| self.agent.replace_site(site))
+                let dir = self.dir.clone();
+                if let Ok(Ok(site)) = tokio::task::spawn_blocking(move || read_site(&dir)).await {
+                    self.agent.replace_site(site);
+                }
             }
             Call::Submit(order) => drop(self.jobs.borrow_mut().1.insert(order.name.clone())),
             Call::Poll(poll) => self.jobs.borrow_mut().0.extend(poll.jobs.clone()),
@@ -189,7 +203,7 @@ impl Relay {
         let mut response = call.on(&self.agent).await;
         match &mut response {
             Response::Submitted(_, Ok(job)) => drop(self.jobs.borrow_mut().0.insert(job.clone())),
-            Response::Prepared(Ok(offer)) => offer.remarks.extend(self.agent.manual_hint()),
+            Response::Prepared(Ok(capacity)) => capacity.remarks.extend(self.agent.manual_hint()),
             _ => {}
         }
         response
@@ -210,12 +224,10 @@ impl Relay {
                     };
                     let relay = self.clone();
                     spawn_local(async move {
-                        let mut frame = Vec::new();
+                        let (bytes, mut frame) =
+                            (relay.cache.read(&blob, offset).await, Vec::new());
                         link::encode(
-                            &ToWorker::Transfer(Transfer::Piece {
-                                id,
-                                bytes: relay.cache.read(&blob, offset).await,
-                            }),
+                            &ToWorker::Transfer(Transfer::Piece { id, bytes }),
                             &mut frame,
                         );
                         relay

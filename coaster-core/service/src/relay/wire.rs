@@ -10,11 +10,14 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWrite;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-use crate::driver::gateway::{Call, Response};
-use crate::net::connections::ConnectionId;
+use crate::agent::calls::{Call, Response};
+use crate::net::inbox::ConnectionId;
 
 /// Below the silence after which a worker is lost, so that the link is blamed first.
 pub(super) const LINK_SILENCE: Duration = Duration::from_secs(40);
+
+/// Messages that may wait for the link: a few for every worker.
+pub(super) const LINK_BACKLOG: usize = 1 << 19;
 
 /// Begins each line of the bootstrap, which login scripts may surround with anything.
 pub(super) const MARK: &str = "COASTER-BOOTSTRAP:";
@@ -56,7 +59,7 @@ pub(super) type Outgoing<T> = (T, Option<OwnedSemaphorePermit>);
 
 /// Writes whatever has gathered, until the queue closes.
 pub(super) async fn pump<T: Serialize>(
-    queue: &mut mpsc::UnboundedReceiver<Outgoing<T>>,
+    queue: &mut mpsc::Receiver<Outgoing<T>>,
     writer: &mut (impl AsyncWrite + Unpin),
 ) -> io::Result<()> {
     let (mut batch, mut frames) = (Vec::new(), Vec::new());

@@ -35,6 +35,15 @@ impl Log {
         }
     }
 
+    /// For a reader, after the writer may have gone on in a new file.
+    pub(super) fn follow(&mut self, path: &Path) {
+        if is_replaced(self.file.get_ref(), path.metadata())
+            && let Ok(new) = File::open(path)
+        {
+            *self.file.get_mut() = new;
+        }
+    }
+
     pub(super) fn sync(&mut self, path: &Path) -> io::Result<()> {
         if is_replaced(self.file.get_ref(), path.metadata()) {
             self.start_again(path)?;

@@ -1,8 +1,8 @@
 //! A run's record: one SQLite database, and one log that holds all tasks' output.
 //!
-//! Only the run's owner opens the store while it lives, so SQLite needs no locks and no shared
-//! memory, which NFS and Lustre do not reliably give. Writes gather in one open transaction until
-//! [`Store::commit`].
+//! Only the run's owner opens the store while it lives, so SQLite needs no shared memory and can do
+//! without locks, which NFS and Lustre do not reliably give. Writes gather in one open transaction
+//! until [`Store::commit`].
 
 mod admission;
 mod cancellations;
@@ -17,12 +17,11 @@ mod run_dir;
 mod tasks;
 mod usage;
 
-use std::cell::RefCell;
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
-pub use admission::Bulk;
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::{Config, Ending, State, Tally};
 use format::{APPLICATION_ID, FORMAT};
@@ -34,7 +33,7 @@ use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use tasks::Added;
-pub use usage::{Cause, Overview, Stint};
+pub use usage::{Cause, Fate, Overview, Stint};
 
 use crate::config::Settings;
 use crate::place::is_replaced;
@@ -72,9 +71,15 @@ pub struct Store {
     cache: tasks::Cache,
     last_printout: i64,
     max_output: u64,
-    overflows: RefCell<Option<output::Overflows>>,
-    /// The database, if we own it. Closing this would drop the lock.
-    owned: Option<File>,
+    overflows: Arc<Mutex<Option<output::Overflows>>>,
+    owned: Option<Arc<Owned>>,
+}
+
+/// The database of a run that this process owns.
+struct Owned {
+    /// Closing this would drop the lock.
+    file: File,
+    is_locked: bool,
 }
 
 impl Store {
@@ -83,10 +88,8 @@ impl Store {
         let log = create(&dir.output_log())?;
         create(&dir.database())?;
         let made = || -> Result<_> {
-            let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-            let mut store = Store::fresh(db, dir, log, run)?;
-            store.owned = Some(keep_other_programs_out(&dir.database())?);
-            Ok(store)
+            let (db, owned) = own(&dir.database())?;
+            Ok(Store { owned, ..Store::fresh(db, dir, log, run)? })
         };
         made().at(dir.database().display())
     }
@@ -121,7 +124,7 @@ impl Store {
     /// Opens a run that has no owner, and changes nothing in it.
     pub fn read(dir: &RunDir) -> Result<Store> {
         let open = || {
-            let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+            let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_ONLY, false)?;
             format::disguise(&db)?;
             let log = match File::open(dir.output_log()) {
                 // The results can still be read, and the output is found to be lost.
@@ -144,20 +147,47 @@ impl Store {
 
     fn new(db: Connection, dir: &RunDir, log: File) -> Result<Store> {
         let mut store = Store {
-            last_printout: db
-                .query_one("SELECT ifnull(max(id), 0) FROM printouts", [], |r| r.get(0))?,
+            last_printout: 0,
             cache: tasks::Cache::read(&db)?,
             db,
             dir: dir.clone(),
             log: log::Log::new(log)?,
             tally: Tally::default(),
             max_output: 0,
-            overflows: RefCell::default(),
+            overflows: Arc::default(),
             owned: None,
         };
-        store.tally = store.meta("tally")?.unwrap_or_default();
+        store.read_counts()?;
         store.max_output = store.meta::<RunRecord>("run")?.map_or(0, |run| run.max_output);
         Ok(store)
+    }
+
+    fn read_counts(&mut self) -> Result<()> {
+        let mut select = self.db.prepare_cached("SELECT ifnull(max(id), 0) FROM printouts")?;
+        self.last_printout = select.query_one([], |row| row.get(0))?;
+        self.tally = self.meta("tally")?.unwrap_or_default();
+        Ok(())
+    }
+
+    /// A second connection, which sees each commit and never waits for this one. SQLite allows
+    /// one only where the file system has locks.
+    pub(crate) fn reader(&self) -> Result<Option<Store>> {
+        if !self.owned.as_ref().is_some_and(|owned| owned.is_locked) {
+            return Ok(None);
+        }
+        // One that is opened read-only would let go of the process's lock.
+        let db = connect(&self.dir.database(), OpenFlags::SQLITE_OPEN_READ_WRITE, true)?;
+        db.execute_batch("PRAGMA query_only = ON")?;
+        let reader = Store::new(db, &self.dir, File::open(self.dir.output_log())?)?;
+        Ok(Some(Store { owned: self.owned.clone(), overflows: self.overflows.clone(), ..reader }))
+    }
+
+    /// For a reader: shows `read` the latest commit, and no later one.
+    pub(crate) fn view(&mut self, read: impl FnOnce(Result<&Store>)) {
+        self.log.follow(&self.dir.output_log());
+        let begun = self.begin().and_then(|()| self.read_counts());
+        read(begun.map(|()| &*self));
+        let _ = self.db.execute_batch("COMMIT");
     }
 
     pub fn dir(&self) -> &RunDir {
@@ -183,7 +213,7 @@ impl Store {
 
     /// Whether the database has lost its name, which may be another run's by now.
     pub fn is_displaced(&self) -> bool {
-        self.owned.as_ref().is_some_and(|db| is_replaced(db, self.dir.database().metadata()))
+        self.owned.as_ref().is_some_and(|db| is_replaced(&db.file, self.dir.database().metadata()))
     }
 
     pub fn tally(&self) -> Result<Tally> {
@@ -250,20 +280,25 @@ fn private_file() -> OpenOptions {
     options
 }
 
-fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
-    let flags = flags | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-    let db = Connection::open_with_flags_and_vfs(path, flags, c"unix-none")?;
-    // Set before the first read, this keeps the write-ahead log's index in our own memory.
-    db.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
+/// Either way, the write-ahead log's index stays in our own memory.
+fn connect(path: &Path, flags: OpenFlags, is_locked: bool) -> Result<Connection> {
+    let vfs = if is_locked { c"unix-excl" } else { c"unix-none" };
+    let db =
+        Connection::open_with_flags_and_vfs(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX, vfs)?;
+    if !is_locked {
+        db.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
+    }
     db.set_prepared_statement_cache_capacity(32);
     Ok(db)
 }
 
 /// A curious `sqlite3` would wreck the journal. Where locks work, it is told that the file is busy.
-fn keep_other_programs_out(path: &Path) -> Result<File> {
+fn own(path: &Path) -> Result<(Connection, Option<Arc<Owned>>)> {
     let file = OpenOptions::new().write(true).open(path)?;
-    let _ = rustix::fs::fcntl_lock(&file, rustix::fs::FlockOperation::NonBlockingLockExclusive);
-    Ok(file)
+    let is_locked =
+        rustix::fs::fcntl_lock(&file, rustix::fs::FlockOperation::NonBlockingLockExclusive).is_ok();
+    let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE, is_locked)?;
+    Ok((db, Some(Arc::new(Owned { file, is_locked }))))
 }
 
 fn damaged(flaw: impl std::fmt::Display) -> Problem {

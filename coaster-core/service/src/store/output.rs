@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::{MutexGuard, PoisonError};
 
 use bstr::BString;
 use coaster_engine::problem::{At, Result};
@@ -91,15 +92,7 @@ impl Store {
         )?;
         let mut pieces = select.query([])?;
         while let Some(piece) = pieces.next()? {
-            let (task, attempt, worker, stream, position, offset, length): (
-                _,
-                _,
-                _,
-                _,
-                _,
-                i64,
-                u32,
-            ) = piece.try_into()?;
+            let (task, attempt, worker, stream, position, offset, length) = piece.try_into()?;
             let bytes = self.log.read(offset, length)?.unwrap_or_default();
             let sum = checksum(((task, attempt, worker), stream), position, &bytes);
             self.write(
@@ -116,7 +109,11 @@ impl Store {
         if !self.is_displaced() {
             let _ = fs::remove_dir_all(self.dir.overflow());
         }
-        self.overflows.replace(is_wanted.then(Overflows::new));
+        *self.overflows() = is_wanted.then(Overflows::new);
+    }
+
+    fn overflows(&self) -> MutexGuard<'_, Option<Overflows>> {
+        self.overflows.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn overflow_path(&self, ((task, attempt, worker), stream): (Source, u8)) -> PathBuf {
@@ -126,13 +123,13 @@ impl Store {
     /// The file and its length, if all that came beyond the limit is in it. It is opened each
     /// time, since very many may wait for a slow reader.
     fn whole_overflow(&self, key: (Source, u8)) -> Option<(File, u64)> {
-        let length = *self.overflows.borrow().as_ref()?.get(&key)?;
+        let length = *self.overflows().as_ref()?.get(&key)?;
         let file = private_file().open(self.overflow_path(key)).ok()?;
         (file.metadata().ok()?.len() == length && !self.is_displaced()).then_some((file, length))
     }
 
     pub(super) fn forget_overflow(&self, task: u32) {
-        if let Some(keys) = self.overflows.borrow_mut().as_mut() {
+        if let Some(keys) = self.overflows().as_mut() {
             for (key, _) in
                 keys.extract_if(((task, 0, i64::MIN), 0)..((task + 1, 0, i64::MIN), 0), |_, _| true)
             {
@@ -156,7 +153,7 @@ impl Store {
         if !rest.is_empty()
             && let Some((file, length)) = self.whole_overflow(key)
             && let offset = position.saturating_sub(limit)
-            && let Some(lengths) = self.overflows.get_mut()
+            && let Some(lengths) = self.overflows().as_mut()
         {
             lengths.insert(key, length.max(offset + rest.len() as u64));
             file.write_all_at(rest, offset).at(self.overflow_path(key).display())?;
@@ -166,7 +163,7 @@ impl Store {
 
     fn start_overflow(&mut self, key: (Source, u8)) -> Result<()> {
         if !self.is_displaced()
-            && let Some(lengths) = self.overflows.get_mut()
+            && let Some(lengths) = self.overflows().as_mut()
             && !lengths.contains_key(&key)
         {
             lengths.insert(key, 0);

@@ -7,10 +7,10 @@ use coaster_engine::problem::{At, Result};
 use coaster_engine::task::{QueueKey, Requirements};
 use coaster_engine::{Past, Tally};
 use coaster_protocol::{AttemptId, Context, TaskId, WorkerId};
-use rusqlite::{OpenFlags, params};
+use rusqlite::params;
 
 use super::tasks::{Extra, SubmissionId, stored_env};
-use super::{Added, RunDir, Store, connect, damaged, keep_other_programs_out, private_file};
+use super::{Added, RunDir, Store, damaged, own, private_file};
 
 const PAGE_ROWS: i64 = 4096;
 
@@ -42,9 +42,8 @@ impl Store {
     pub fn open(dir: &RunDir) -> Result<Store> {
         let open = || -> Result<_> {
             let log = private_file().create(true).open(dir.output_log())?;
-            let db = connect(&dir.database(), OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-            let mut store = Store::new(db, dir, log)?;
-            store.owned = Some(keep_other_programs_out(&dir.database())?);
+            let (db, owned) = own(&dir.database())?;
+            let mut store = Store { owned, ..Store::new(db, dir, log)? };
             if store.db.pragma_query_value(None, "journal_mode", |row| row.get::<_, String>(0))?
                 != "wal"
             {

@@ -12,8 +12,8 @@ use rusqlite::{Connection, OptionalExtension, params};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::{Bulk, Store};
-use crate::intake::{NewTask, Origin};
+use super::Store;
+use crate::intake::{Bulk, NewTask, Origin};
 
 /// A load stops at this, however many tasks were asked for.
 const LOAD_BYTES: usize = 1 << 20;
@@ -307,7 +307,7 @@ impl Store {
         Ok(found)
     }
 
-    pub(super) fn check_id(&self, id: TaskId) -> Result<()> {
+    pub(crate) fn check_id(&self, id: TaskId) -> Result<()> {
         let total = self.tally.total();
         if (1..=total).contains(&id.0.into()) {
             return Ok(());

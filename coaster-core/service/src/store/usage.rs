@@ -9,15 +9,24 @@ use super::Store;
 
 const CAUSES: usize = 20;
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Fate {
+    Running,
+    Done,
+    /// Or was cancelled.
+    Failed,
+    /// It is not its task's last.
+    Repeated,
+}
+
 /// The time that an attempt held on a worker, in Unix seconds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Stint {
-    pub task: TaskId,
     pub worker: WorkerId,
     pub cores: u32,
     pub started: f64,
     pub ended: f64,
-    pub has_failed: bool,
+    pub fate: Fate,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -48,7 +57,8 @@ impl Store {
         let causes = self.all(&select, |row| {
             Ok(Cause { error: row.get(0)?, count: row.get(1)?, first: TaskId(row.get(2)?) })
         })?;
-        let last_end = self.db.query_one("SELECT max(ended) FROM results", [], |row| row.get(0))?;
+        let select = "SELECT max(ended) FROM (SELECT ended FROM results UNION ALL SELECT ended FROM earlier_attempts)";
+        let last_end = self.db.query_one(select, [], |row| row.get(0))?;
         Ok(Overview {
             created: self.run()?.created,
             tally: self.tally()?,
@@ -58,25 +68,24 @@ impl Store {
         })
     }
 
-    pub fn stints_after(&self, after: TaskId, most: u32) -> Result<Vec<Stint>> {
+    /// All attempts at the `most` tasks that follow one.
+    pub(crate) fn stints_after(&self, after: TaskId, most: u32) -> Result<Vec<Stint>> {
         let cores =
             self.all("SELECT shape ->> 'cores' FROM shapes ORDER BY id", |row| Ok(row.get(0)?))?;
+        let filter = format!(
+            "JOIN tasks ON id = task WHERE started NOT NULL AND task > {after} AND task <= {after} + {most}"
+        );
         let select = format!(
-            "SELECT task, worker, shape, started, ended, state != 'done' FROM results JOIN tasks ON id = task
-             WHERE started NOT NULL AND task > {after} ORDER BY task LIMIT {most}"
+            "SELECT worker, shape, started, ended, state = 'done' FROM results {filter}
+             UNION ALL SELECT worker, shape, started, ended, NULL FROM earlier_attempts {filter}"
         );
         self.all(&select, |row| {
-            let (task, worker, shape, started, ended, has_failed): (_, _, u32, _, _, _) =
+            let (worker, shape, started, ended, is_done): (_, u32, _, _, Option<bool>) =
                 row.try_into()?;
             let cores = cores.get(shape as usize).copied().unwrap_or(1);
-            Ok(Stint {
-                task: TaskId(task),
-                worker: WorkerId(worker),
-                cores,
-                started,
-                ended,
-                has_failed,
-            })
+            let fate =
+                is_done.map_or(Fate::Repeated, |is| if is { Fate::Done } else { Fate::Failed });
+            Ok(Stint { worker: WorkerId(worker), cores, started, ended, fate })
         })
     }
 }

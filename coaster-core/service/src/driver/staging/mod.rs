@@ -16,45 +16,42 @@ use placing::put_in_place;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
-use crate::driver::{Handle, Inbox, Input};
+use super::gateway::Gateways;
+use crate::net::inbox::{Inbox, Input};
+use crate::net::queues::post;
+
+const LISTING_BACKLOG: usize = 1 << 16;
 
 pub(super) struct Stager {
-    handle: Handle,
-    shelf: FileSource,
+    inbox: Inbox,
+    source: FileSource,
     /// One for each site, since each has its own link.
     fetchers: Vec<Rc<Fetcher<WorkerId>>>,
-    to_list: mpsc::UnboundedSender<Copying>,
+    to_list: mpsc::Sender<Copying>,
 }
 
 impl Stager {
-    pub(super) fn new(Inbox { handle, shelf, .. }: &Inbox, sites: usize) -> Stager {
-        let (to_list, queue) = mpsc::unbounded_channel();
-        spawn_local(list_inputs(queue, shelf.clone(), handle.clone()));
-        let fetcher = |handle: Handle| {
-            Rc::new(Fetcher::new(move |worker, transfer| {
-                handle.input(Input::Send(worker, ToWorker::Transfer(transfer)))
+    pub(super) fn new(Gateways { all, inbox, source, .. }: &Gateways) -> Stager {
+        let (to_list, queue) = mpsc::channel(LISTING_BACKLOG);
+        spawn_local(list_inputs(queue, source.clone(), inbox.clone()));
+        let fetcher = |inbox: Inbox| {
+            Rc::new(Fetcher::new(move |worker, ask| {
+                inbox.post(Input::Send(worker, ToWorker::Transfer(ask)))
             }))
         };
-        Stager {
-            handle: handle.clone(),
-            shelf: shelf.clone(),
-            fetchers: vec![handle.clone(); sites].into_iter().map(fetcher).collect(),
-            to_list,
-        }
+        let fetchers = all.iter().map(|_| fetcher(inbox.clone())).collect();
+        Stager { inbox: inbox.clone(), source: source.clone(), fetchers, to_list }
     }
 
-    pub(super) fn offer(&self, copying: Copying) {
-        let _ = self.to_list.send(copying);
+    pub(super) fn list_inputs(&self, copying: Copying) {
+        post(&self.to_list, copying);
     }
 
     pub(super) fn deliver(&self, Copying { site, worker, task }: Copying, outputs: Vec<Entry>) {
-        let (fetcher, handle) = (self.fetchers[site.0].clone(), self.handle.clone());
+        let (fetcher, inbox) = (self.fetchers[site.0].clone(), self.inbox.clone());
         spawn_local(async move {
-            handle.send(Event::Delivered(
-                worker,
-                task.id,
-                bring_back(&fetcher, worker, &task, outputs).await,
-            ))
+            let result = bring_back(&fetcher, worker, &task, outputs).await;
+            inbox.tell(Event::Delivered(worker, task.id, result)).await;
         });
     }
 
@@ -63,10 +60,10 @@ impl Stager {
         use coaster_protocol::FromWorker::Transfer as Sent;
         match event {
             Event::Received(worker, Sent(Transfer::Fetch { id, blob, offset })) => {
-                let (shelf, handle) = (self.shelf.clone(), self.handle.clone());
+                let (source, inbox) = (self.source.clone(), self.inbox.clone());
                 spawn_local(async move {
-                    let piece = Transfer::Piece { id, bytes: shelf.read(blob, offset).await };
-                    handle.input(Input::Send(worker, ToWorker::Transfer(piece)));
+                    let piece = Transfer::Piece { id, bytes: source.read(blob, offset).await };
+                    inbox.send(Input::Send(worker, ToWorker::Transfer(piece))).await;
                 });
             }
             Event::Received(_, Sent(Transfer::Piece { id, bytes })) => {
@@ -86,21 +83,17 @@ impl Stager {
     }
 }
 
-async fn list_inputs(
-    mut queue: mpsc::UnboundedReceiver<Copying>,
-    shelf: FileSource,
-    handle: Handle,
-) {
+async fn list_inputs(mut queue: mpsc::Receiver<Copying>, source: FileSource, inbox: Inbox) {
     let mut batch = Vec::new();
     while queue.recv_many(&mut batch, 64).await > 0 {
-        let (batch, shelf, handle) = (std::mem::take(&mut batch), shelf.clone(), handle.clone());
+        let (batch, source, inbox) = (std::mem::take(&mut batch), source.clone(), inbox.clone());
         let list = move || {
             for Copying { worker, task, .. } in batch {
                 let declared = task.program.files.as_ref().map_or(&[][..], |files| &files.inputs);
                 let attempt = AttemptId { task: task.id, number: task.history.attempts };
-                handle.input(Input::Send(
+                inbox.send_blocking(Input::Send(
                     worker,
-                    ToWorker::Inputs(attempt, shelf.list(&task.directory(), declared)),
+                    ToWorker::Inputs(attempt, source.list(&task.directory(), declared)),
                 ));
             }
         };
@@ -155,8 +148,9 @@ async fn bring_back(
             blocking(move || file.sync_data().map_err(about(&path))).await
         },
     );
-    stream::iter(downloads).buffer_unordered(64).try_collect::<()>().await?;
-    blocking(move || put_in_place(draft.path(), &root, &outputs)).await
+    let fetched = stream::iter(downloads).buffer_unordered(64).try_collect::<()>().await;
+    // Dropping the draft removes it, which is not for this thread.
+    blocking(move || fetched.and_then(|()| put_in_place(draft.path(), &root, &outputs))).await
 }
 
 #[cfg(test)]

@@ -1,0 +1,131 @@
+//! What clients ask of a run, and what they hear back.
+
+use std::path::PathBuf;
+
+use coaster_engine::problem::Problem;
+use coaster_engine::{PilotRecord, Status, Tally, WorkerRecord};
+use coaster_protocol::{PilotId, Stream, TaskId, WorkerId};
+use serde::{Deserialize, Serialize};
+
+use crate::intake::{Demands, NewTask, Origin};
+use crate::store::{Cursor, Overview, Page, Row, Selection, Stint, Warnings};
+
+/// A question that changes nothing, and that is answered whether the run is alive or not.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Query {
+    Status,
+    Rows { after: TaskId, only_failed: bool, most: usize },
+    Output { task: TaskId, stream: Stream, from: Cursor },
+    Printable(Selection, Cursor),
+    Finished(Selection, u32),
+    Printouts,
+    Warnings(Selection),
+    Overview,
+    Pilots(PilotId),
+    Workers(Option<WorkerId>),
+    Stints { after: TaskId, tasks: u32 },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    Query(Query),
+    CancelTasks(Vec<TaskId>),
+    CancelRun,
+    Stop {
+        drains: bool,
+    },
+    /// Asks whether such tasks would be taken.
+    Propose(Demands),
+    /// A batch that is kept aside until this connection's next `Submit`.
+    Stage(Origin, Vec<NewTask>),
+    Submit(Origin, Vec<NewTask>),
+    Login(String, Option<PathBuf>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Status(RunStatus),
+    Rows(Vec<Row>),
+    Output(Page),
+    Finished((u32, Tally)),
+    Printouts(i64),
+    Warnings(Box<Warnings>),
+    Overview(Overview),
+    Pilots(Vec<PilotRecord>),
+    Workers(Vec<WorkerRecord>),
+    Stints(Vec<Stint>),
+    Cancelled(usize),
+    Submitted(TaskId),
+    Login((Option<Vec<String>>, bool)),
+    Done(()),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunStatus {
+    pub state: RunState,
+    /// Why it stopped.
+    pub reason: Option<String>,
+    pub job_prefix: String,
+    pub status: Status,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RunState {
+    Running,
+    Finished,
+    Stopped,
+    Interrupted,
+    Cancelled,
+    /// Its core died without a word.
+    Dead,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ErrorKind {
+    /// The request cannot be met, and nothing was changed.
+    Refused,
+    /// It needs a core, and the run has none.
+    NotRunning,
+    /// The core went before it answered, and may have carried the request out.
+    Unanswered,
+    /// The run's files or the link to its core failed.
+    Failed,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub problem: Problem,
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+impl ErrorKind {
+    pub(crate) fn of(self, problem: Problem) -> Error {
+        Error { kind: self, problem }
+    }
+}
+
+pub(crate) fn refused(problem: Problem) -> Error {
+    ErrorKind::Refused.of(problem)
+}
+
+/// A core sends this as it goes, so that its client asks again, of the run's directory.
+pub(crate) fn unanswered() -> Error {
+    let problem = Problem::new("the service ended before it answered, and may have stored more");
+    ErrorKind::Unanswered
+        .of(problem.remedy("look at `coaster results` before you submit them again"))
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Error {
+        ErrorKind::Failed.of(problem)
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Problem {
+        error.problem
+    }
+}

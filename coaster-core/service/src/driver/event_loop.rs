@@ -1,0 +1,263 @@
+//! The loop around the engine. It beats every worker's heart, so it touches no file and waits for
+//! nothing but its inbox.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use coaster_engine::problem::Result;
+use coaster_engine::units::Time;
+use coaster_engine::{Action, Ending, Engine, Event, Record, SiteId, Status};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+
+use super::gateway::Gateways;
+use super::staging::Stager;
+use super::store_thread::{Job, Writer};
+use crate::agent::calls::Call;
+use crate::api::Snapshot;
+use crate::net::connections::Connections;
+use crate::net::fence::Fence;
+use crate::net::inbox::Input;
+use crate::net::ownership::Ownership;
+
+const SNAPSHOT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Messages that wait for a terminal. Further ones are dropped, and counted.
+pub(super) const MESSAGE_BACKLOG: usize = 4096;
+
+/// For whoever presents the run.
+pub enum Message {
+    Tell(String),
+    Warn(String),
+}
+
+pub struct Core {
+    engine: Engine,
+    /// The wall clock may step, so time is counted from one reading of it.
+    epoch: (Instant, Time),
+    gateways: Gateways,
+    connections: Connections,
+    stager: Stager,
+    writer: Writer,
+    /// They wait here while the store's queue is full. With no loads and no acknowledgements
+    /// coming back, they soon stop growing.
+    jobs: Vec<Job>,
+    ownership: Ownership,
+    fence: Fence,
+    messages: mpsc::Sender<Message>,
+    dropped_messages: u64,
+    next_snapshot: Instant,
+    is_snapshot_stale: bool,
+    must_publish: bool,
+    /// Each one that is on its way to the store's thread holds a copy.
+    queued_snapshots: Arc<()>,
+    ending: Option<Ending>,
+}
+
+pub(super) fn snapshot(engine: &Engine, ending: Option<Ending>) -> Snapshot {
+    let running = engine.running_tasks().collect();
+    Snapshot { status: engine.status(), ending, running, store_failure: None }
+}
+
+impl Core {
+    pub(super) fn new(
+        engine: Engine,
+        epoch: (Instant, Time),
+        gateways: Gateways,
+        writer: Writer,
+        ownership: Ownership,
+        messages: mpsc::Sender<Message>,
+    ) -> Core {
+        Core {
+            engine,
+            epoch,
+            stager: Stager::new(&gateways),
+            gateways,
+            connections: Connections::default(),
+            writer,
+            jobs: Vec::new(),
+            fence: ownership.fence(),
+            ownership,
+            messages,
+            dropped_messages: 0,
+            next_snapshot: epoch.0,
+            is_snapshot_stale: true,
+            must_publish: false,
+            queued_snapshots: Arc::default(),
+            ending: None,
+        }
+    }
+
+    /// Runs until the engine exits.
+    pub async fn run(&mut self) -> (Ending, Status) {
+        loop {
+            self.turn().await;
+            if let Some(ending) = &self.ending {
+                return (ending.clone(), self.engine.status());
+            }
+        }
+    }
+
+    /// Goes on answering clients while the last output is printed.
+    pub async fn linger<T>(&mut self, printing: impl Future<Output = T>) -> T {
+        tokio::pin!(printing);
+        loop {
+            tokio::select! {
+                printed = &mut printing => return printed,
+                () = self.turn() => {}
+            }
+        }
+    }
+
+    pub async fn close(mut self) -> Result<()> {
+        // Or the store's thread could wait for room in it.
+        self.gateways.inputs.close();
+        let closed = self.writer.close(self.jobs).await;
+        if let Some(Ending::Stopped(problem) | Ending::Left(problem)) = &self.ending {
+            self.ownership.give_reason(problem);
+        }
+        if !matches!(self.ending, Some(Ending::Left(_))) {
+            let keeps_logs = matches!(self.ending, Some(Ending::Stopped(_)));
+            let dismissals = self.gateways.all.iter().map(|gateway| gateway.dismiss(keeps_logs));
+            futures_util::future::join_all(dismissals).await;
+            self.ownership.end();
+        }
+        closed
+    }
+
+    async fn turn(&mut self) {
+        let mut deadline = self.epoch.0 + self.engine.next_deadline().since(self.epoch.1);
+        if self.is_snapshot_stale {
+            deadline = deadline.min(self.next_snapshot);
+        }
+        let mut inputs = Vec::new();
+        tokio::select! {
+            biased;
+            _ = self.gateways.inputs.recv_many(&mut inputs, 256) => {}
+            () = self.writer.room(), if !self.jobs.is_empty() => {}
+            () = sleep_until(deadline) => {}
+        }
+        self.fence.pass_without_blocking().await;
+        let now = self.epoch.1 + self.epoch.0.elapsed();
+        let last: Vec<Job> = inputs.into_iter().filter_map(|input| self.take(now, input)).collect();
+        self.engine.advance(now);
+        while let Some(action) = self.engine.poll_action() {
+            self.act(action);
+        }
+        self.connections.flush();
+        // A load may commit, and a commit must not fall within one turn's records.
+        self.jobs.sort_by_key(|job| matches!(job, Job::Load { .. }));
+        self.publish_if_due();
+        self.jobs.extend(last);
+        self.writer.offer(&mut self.jobs);
+    }
+
+    fn publish_if_due(&mut self) {
+        let (began, is_forced) = (Instant::now(), std::mem::take(&mut self.must_publish));
+        self.is_snapshot_stale = true;
+        if !is_forced && began < self.next_snapshot {
+            return;
+        }
+        // They must not pile up behind a disk that hangs.
+        if is_forced || Arc::strong_count(&self.queued_snapshots) == 1 {
+            let snapshot = snapshot(&self.engine, self.ending.clone());
+            self.jobs.push(Job::Publish(snapshot, self.queued_snapshots.clone()));
+            self.is_snapshot_stale = false;
+        }
+        // In a very large run, they get about a hundredth of the time.
+        let pause = (100 * began.elapsed()).clamp(SNAPSHOT_INTERVAL, 10 * SNAPSHOT_INTERVAL);
+        self.next_snapshot = began + pause;
+    }
+
+    /// Returns a job that must follow the records that this input leads to.
+    fn take(&mut self, now: Time, input: Input) -> Option<Job> {
+        match input {
+            Input::Event(event) => tell(&mut self.engine, now, event),
+            Input::Traffic(traffic) => {
+                let permit = self.connections.take(traffic, |event| {
+                    if let Some(event) = self.stager.intercept(event) {
+                        tell(&mut self.engine, now, event);
+                    }
+                });
+                return permit.map(Job::Release);
+            }
+            Input::Send(worker, message) => self.connections.send(worker, &message),
+            Input::Warn(text) => self.say(Message::Warn(text)),
+            Input::Look(look) => look(&self.engine),
+            Input::Settle(reply) => {
+                self.must_publish = true;
+                return Some(Job::Visit(Box::new(|store| drop(reply.send(store.map(drop))))));
+            }
+        }
+        None
+    }
+
+    fn act(&mut self, action: Action) {
+        // The others hold users' variables and output.
+        if !matches!(
+            action,
+            Action::Send(..)
+                | Action::ListInputs(_)
+                | Action::Deliver(..)
+                | Action::Record(Record::Output(..))
+        ) {
+            tracing::debug!(?action);
+        }
+        match action {
+            Action::Send(worker, message) => self.connections.send(worker, &message),
+            Action::Hangup(worker) => self.connections.hang_up(worker),
+            Action::Load { queue, after, limit } => {
+                self.jobs.push(Job::Load { queue, after, limit })
+            }
+            Action::Find(worker, tasks) => self.jobs.push(Job::Find(worker, tasks)),
+            Action::ListInputs(copying) => self.stager.list_inputs(copying),
+            Action::Deliver(copying, outputs) => self.stager.deliver(copying, outputs),
+            Action::Record(record) => {
+                if let Record::Worker(worker) = &record
+                    && worker.left.is_some()
+                {
+                    self.stager.give_up(worker.id);
+                }
+                self.jobs.push(Job::Record(record));
+            }
+            Action::Commit { mark, is_urgent } => self.jobs.push(Job::Commit { mark, is_urgent }),
+            Action::Submit(site, order) => self.call(site, Call::Submit(order)),
+            Action::Poll(site, poll) => self.call(site, Call::Poll(poll)),
+            Action::Inspect(site, pilots) => self.call(site, Call::Inspect(pilots)),
+            Action::Cancel(site, jobs) => self.call(site, Call::Cancel(jobs)),
+            Action::Tell(text) => self.say(Message::Tell(text)),
+            Action::Warn(text) => self.say(Message::Warn(text)),
+            Action::Exit(ending) => {
+                self.ending = Some(ending);
+                self.must_publish = true;
+            }
+        }
+    }
+
+    fn call(&self, site: SiteId, call: Call) {
+        let (gateway, inbox) = (self.gateways.all[site.0].clone(), self.gateways.inbox.clone());
+        tokio::task::spawn_local(async move {
+            if let Some(event) = gateway.call(call).await.into_event(site) {
+                inbox.tell(event).await;
+            }
+        });
+    }
+
+    fn say(&mut self, message: Message) {
+        if self.dropped_messages > 0 && self.messages.capacity() > 1 {
+            let count = std::mem::take(&mut self.dropped_messages);
+            self.say(Message::Warn(format!(
+                "{count} messages were dropped, since stderr was not read"
+            )));
+        }
+        self.dropped_messages += u64::from(self.messages.try_send(message).is_err());
+    }
+}
+
+fn tell(engine: &mut Engine, now: Time, event: Event) {
+    // The others hold users' variables and output.
+    if !matches!(event, Event::Received(..) | Event::Loaded { .. } | Event::Found(..)) {
+        tracing::debug!(?event);
+    }
+    engine.handle(now, event);
+}

@@ -1,0 +1,159 @@
+//! A run whose last core has gone: reading it, changing it, and taking it over.
+
+use coaster_engine::problem::{At, Problem, Result};
+use coaster_engine::task::Requirements;
+use coaster_engine::text::quote;
+use coaster_engine::{Ending, Record, Tally, TaskResult};
+use coaster_protocol::TaskId;
+use serde::de::DeserializeOwned;
+
+use super::opening::{Note, Opening};
+use crate::config::Settings;
+use crate::net::ownership::Ownership;
+use crate::net::presence::Vacancy;
+use crate::store::{RunDir, RunRecord, Store};
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Purpose {
+    #[default]
+    Finish,
+    Serve,
+    /// Only to clear its pilots away.
+    Cancel,
+}
+
+#[derive(Default)]
+pub struct Changes {
+    pub purpose: Purpose,
+    pub repeats_failures: bool,
+    pub repeated: Vec<TaskId>,
+    /// For every unfinished task.
+    pub requirements: Requirements,
+}
+
+pub struct Vacant {
+    dir: RunDir,
+    vacancy: Vacancy,
+    store: Store,
+}
+
+impl Vacant {
+    /// Fails if the run's owner lives.
+    pub async fn confirm(dir: &RunDir) -> Result<Vacant> {
+        let vacancy = Vacancy::confirm(dir).await?;
+        Ok(Vacant { dir: dir.clone(), vacancy, store: Store::read(dir)? })
+    }
+
+    /// Reads all of it, and fails if any is damaged.
+    pub async fn verify(&self) -> Result<()> {
+        match self.store.verify() {
+            // A rival that has just won would make the files seem damaged.
+            Err(damage) => Vacancy::confirm(&self.dir).await.and(Err(damage)),
+            whole => whole,
+        }
+    }
+
+    pub fn record(&self) -> Result<RunRecord> {
+        self.store.run()
+    }
+
+    pub fn note<T: DeserializeOwned>(&self, note: Note) -> Result<Option<T>> {
+        self.store.meta(note.key())
+    }
+
+    pub fn tally(&self) -> Result<Tally> {
+        self.store.tally()
+    }
+
+    /// How the last core ended, if it lived to say so.
+    pub fn last_word(&self) -> Result<Option<Ending>> {
+        self.store.last_word()
+    }
+
+    pub fn may_have_pilots(&self) -> Result<bool> {
+        Ok(!self.store.sites_in_use()?.is_empty())
+    }
+
+    pub fn mark_cancelled(self) -> Result<()> {
+        self.edit(|store| store.record(Record::Ending(Ending::Cancelled)))
+    }
+
+    /// Returns how many were unfinished. One that a worker still runs is killed when the run is resumed.
+    pub fn cancel_tasks(self, ids: &[TaskId]) -> Result<usize> {
+        if self.store.unfinished(ids)?.is_empty() {
+            return Ok(0);
+        }
+        self.edit(|store| {
+            let tasks = store.find(ids)?;
+            for task in &tasks {
+                store.record(Record::Result(TaskResult::cancelled(
+                    task.id,
+                    task.history.attempts,
+                )))?;
+            }
+            Ok(tasks.len())
+        })
+    }
+
+    /// Leaves its workers waiting for a core.
+    fn edit<T>(self, change: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
+        self.store.verify()?;
+        let dir = self.dir.clone();
+        let (ownership, mut store) = self.claim(&RunRecord::default())?;
+        let changed = change(&mut store).at(dir)?;
+        ownership.fence().check()?;
+        store.close().map(|()| changed)
+    }
+
+    fn claim(self, record: &RunRecord) -> Result<(Ownership, Store)> {
+        drop(self.store);
+        self.dir.make_folders()?;
+        let ownership = Ownership::claim(&self.dir, self.vacancy, &record.config()?.sites)?;
+        let store = ownership.open_store(&self.dir)?;
+        Ok((ownership, store))
+    }
+
+    /// For a run that was verified. It goes on as `record` says.
+    pub fn take_over(self, record: RunRecord, changes: &Changes) -> Result<Opening> {
+        check_pilots_stay_in_reach(&self.store, &self.record()?.sites, &record.sites)?;
+        let (ownership, store) = self.claim(&record)?;
+        let mut opening = Opening::new(record, store, Some(ownership));
+        let Opening { store, samples, added, .. } = &mut opening;
+        // Their submitters were told so, and may have submitted them again.
+        if changes.purpose == Purpose::Serve && store.ending()? == Some(Ending::Cancelled) {
+            store.cancel_unfinished()?;
+        }
+        if changes.repeats_failures {
+            store.forget_failures()?;
+        }
+        store.forget_results(&changes.repeated)?;
+        let will_run = changes.purpose != Purpose::Cancel;
+        *added = store.reopen(&changes.requirements, |wanted, id| {
+            if will_run {
+                samples.add(wanted, id.0.into());
+            }
+        })?;
+        if !will_run {
+            store.note_cancelled_run()?;
+        }
+        opening.origin = "task ".to_owned();
+        Ok(opening)
+    }
+}
+
+/// Another scheduler would take our jobs' ids for those of its own.
+fn check_pilots_stay_in_reach(store: &Store, old: &[Settings], new: &[Settings]) -> Result<()> {
+    for name in store.sites_in_use()? {
+        let place = |sites: &[Settings]| {
+            let site = sites.iter().find(|site| site.name == name)?.site().ok()?;
+            Some((site.scheduler, site.ssh, site.workdir))
+        };
+        if place(old) != place(new) {
+            let dir = quote(store.dir().to_string());
+            return Err(Problem::new("it may still have pilots, so it cannot be dropped or moved")
+                .remedy(format!("remove them with `coaster cancel {dir}`, and then resume")))
+            .at(format_args!("site {name}"));
+        }
+    }
+    Ok(())
+}
