@@ -79,7 +79,7 @@ fn real_place(settings: &Settings) -> Result<Place> {
         .map_or(1 << 20, |bytes| bytes >> 20);
     profile.nodes.gpus = offer.node.gpus;
     site.cores_per_node = offer.cores.and_then(NonZeroU32::new);
-    profile.queues[0] = profile::Queue {
+    profile.queues[0] = profile::QueueSettings {
         name: "queue".to_owned(),
         max_time: offer.facts.limits.time.most.map(profile::Span),
         max_nodes: offer.facts.limits.nodes.most,

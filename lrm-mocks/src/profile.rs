@@ -24,7 +24,7 @@ pub struct Profile {
     pub nodes: Nodes,
     /// The first is the default.
     #[serde(rename = "queue")]
-    pub queues: Vec<Queue>,
+    pub queues: Vec<QueueSettings>,
     #[serde(default)]
     pub scheduler: Scheduler,
     #[serde(default)]
@@ -65,10 +65,11 @@ impl Default for Nodes {
     }
 }
 
-/// See `model::Queue`.
+/// A queue as a profile gives it. The model enforces some of it, as a `model::Queue`, and the
+/// dialect the rest.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Queue {
+pub struct QueueSettings {
     pub name: String,
     pub min_time: Option<Span>,
     pub max_time: Option<Span>,
@@ -85,7 +86,7 @@ pub struct Queue {
     pub extra: Table,
 }
 
-impl Queue {
+impl QueueSettings {
     /// The queue's `extra` table as the dialect's own type.
     pub(crate) fn extra<T: DeserializeOwned>(&self) -> Result<T, String> {
         self.extra.clone().try_into().map_err(|error| format!("queue.{}.extra: {error}", self.name))
@@ -224,7 +225,7 @@ impl Profile {
     pub fn model(&self) -> Model {
         let Nodes { count, cores, memory_mb, gpus, ref prefix } = self.nodes;
         let node = |number| NodeSpec { name: format!("{prefix}{number}"), cores, memory_mb, gpus };
-        let queue = |queue: &Queue| model::Queue {
+        let queue = |queue: &QueueSettings| model::Queue {
             name: queue.name.clone(),
             max_time: queue.max_time.map(|span| span.0),
             default_time: queue.default_time.map(|span| span.0),

@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Dialect, Ended, Outage, Process, Reply, Role};
-use crate::model::{self, Exit, JobId, NodeSpec, Policy};
+use crate::model::{Exit, JobId, NodeSpec, Policy, Queue};
 use crate::profile::{DialectName, Profile, Span};
 
 pub(crate) struct Pbs;
@@ -74,13 +74,7 @@ impl Dialect for Pbs {
         queues::validate(profile)
     }
 
-    fn configure(
-        &self,
-        profile: &Profile,
-        _: &mut [NodeSpec],
-        all: &mut [model::Queue],
-        _: &mut Policy,
-    ) {
+    fn configure(&self, profile: &Profile, _: &mut [NodeSpec], all: &mut [Queue], _: &mut Policy) {
         for (queue, given) in all.iter_mut().zip(&profile.queues) {
             queue.max_running_cores = queues::extra(given).max_run_ncpus;
         }

@@ -7,7 +7,7 @@ use super::resources::refuse;
 use crate::cluster::Cluster;
 use crate::dialect::Reply;
 use crate::model::{Request, Shape};
-use crate::profile::{DialectName, Profile, Queue};
+use crate::profile::{DialectName, Profile, QueueSettings};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -22,11 +22,11 @@ pub(super) struct Extra {
     pub(super) route_destinations: Option<String>,
 }
 
-pub(super) fn extra(queue: &Queue) -> Extra {
+pub(super) fn extra(queue: &QueueSettings) -> Extra {
     queue.extra().unwrap_or_default()
 }
 
-fn named<'a>(profile: &'a Profile, name: &str) -> Option<&'a Queue> {
+fn named<'a>(profile: &'a Profile, name: &str) -> Option<&'a QueueSettings> {
     profile.queues.iter().find(|queue| queue.name == name)
 }
 
@@ -46,7 +46,7 @@ pub(super) fn validate(profile: &Profile) -> Result<(), String> {
 }
 
 /// The first limit on a single job that the request breaks, in Torque's words.
-fn broken_limit(cluster: &Cluster, queue: &Queue, request: &Request) -> Option<String> {
+fn broken_limit(cluster: &Cluster, queue: &QueueSettings, request: &Request) -> Option<String> {
     let nodes = match &request.shape {
         Shape::Chunks { chunks, .. } => chunks.iter().map(|chunk| u64::from(chunk.count)).sum(),
         slots @ Shape::Slots { .. } => cluster.model.width(slots).unwrap_or(1).into(),
@@ -72,10 +72,10 @@ fn broken_limit(cluster: &Cluster, queue: &Queue, request: &Request) -> Option<S
 /// The queue that runs the job. `hops` ends a loop of routes.
 fn destination<'a>(
     cluster: &'a Cluster,
-    queue: &'a Queue,
+    queue: &'a QueueSettings,
     request: &Request,
     hops: u32,
-) -> Option<&'a Queue> {
+) -> Option<&'a QueueSettings> {
     let Some(names) = extra(queue).route_destinations else { return Some(queue) };
     names
         .split(',')

@@ -3,7 +3,7 @@
 use super::{either, extra, is_pro, job, queues};
 use crate::cluster::{Cluster, HEAD};
 use crate::dialect::{Answer, Call, Reply, clock, unsupported};
-use crate::profile::Queue;
+use crate::profile::QueueSettings;
 
 /// A heading and its attributes. Long lines are broken in mid-word.
 pub(super) fn block<'a>(
@@ -50,7 +50,7 @@ pub(super) fn queues(cluster: &Cluster, names: &[String], wraps: bool) -> Answer
             either(cluster, (170, name.clone()), (172, format!("MSG=cannot locate queue {name} ")));
         return Err(Reply::fail(code, format!("qstat: Unknown queue {words}")));
     }
-    let describe = |queue: &Queue| {
+    let describe = |queue: &QueueSettings| {
         let unless = |is_off| Some(if is_off { "False" } else { "True" }.to_owned());
         let jobs = |most: u32| either(cluster, format!("[u:PBS_GENERIC={most}]"), most.to_string());
         let (extra, number) = (queues::extra(queue), |count: u32| count.to_string());

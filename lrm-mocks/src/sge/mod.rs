@@ -16,7 +16,7 @@ use serde::Deserialize;
 use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Dialect, Failure, Outage, Process, Reply, Role, Stage};
 use crate::model::{Job, JobId, Obstacle};
-use crate::profile::{Profile, Queue};
+use crate::profile::{Profile, QueueSettings};
 
 pub(crate) struct Sge;
 
@@ -46,12 +46,12 @@ fn extra(cluster: &Cluster) -> Extra {
     cluster.profile.extra().unwrap_or_default()
 }
 
-fn pe_list(queue: &Queue) -> &str {
+fn pe_list(queue: &QueueSettings) -> &str {
     queue.extra.get("pe_list").and_then(|list| list.as_str()).unwrap_or("NONE")
 }
 
 /// The list for one host, out of one such as `NONE,[node1=smp]`.
-fn pe_list_on<'a>(queue: &'a Queue, host: &str) -> &'a str {
+fn pe_list_on<'a>(queue: &'a QueueSettings, host: &str) -> &'a str {
     let mut parts = pe_list(queue).split(",[");
     let general = parts.next().unwrap_or_default();
     parts

@@ -3,7 +3,7 @@
 use super::{complex, extra, pe_list, pe_list_on};
 use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Reply, clock, unsupported};
-use crate::profile::Queue;
+use crate::profile::QueueSettings;
 
 /// `name=value`, where a bare name has the value `NONE`, and `+` in a value is a space.
 const QUEUE_SETTINGS: &str = "load_thresholds suspend_thresholds nsuspend=1 suspend_interval=00:05:00 \
@@ -13,7 +13,7 @@ const QUEUE_SETTINGS: &str = "load_thresholds suspend_thresholds nsuspend=1 susp
     notify=00:00:60 owner_list user_lists xuser_lists subordinate_list complex_values projects \
     xprojects calendar initial_state=default s_rt=INFINITY h_rt={h_rt}";
 
-fn queue(cluster: &Cluster, number: usize, queue: &Queue, host: Option<&str>) -> String {
+fn queue(cluster: &Cluster, number: usize, queue: &QueueSettings, host: Option<&str>) -> String {
     let hosts: Vec<&str> =
         cluster.model.nodes().iter().map(|node| node.spec.name.as_str()).collect();
     let limits = ["cpu", "fsize", "data", "stack", "core", "rss", "vmem"]
