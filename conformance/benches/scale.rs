@@ -70,9 +70,13 @@ fn dispatch(directory: &Path, file: &str, tasks: u64, workers: u32) -> [f64; 4] 
             }
             (peak, asking)
         });
-        let serving =
-            conformance::phantom::serve(&Access(directory.join("run/access")), workers, tasks, ask)
-                .await?;
+        let serving = conformance::fake_worker::serve(
+            &Access(directory.join("run/access")),
+            workers,
+            tasks,
+            ask,
+        )
+        .await?;
         let (served, watched) = (Instant::now(), watch.await?);
         Ok((serving, served.elapsed(), watched))
     })

@@ -125,7 +125,7 @@ fn run(arguments: &SuiteArgs) -> Result<u8> {
         }),
     };
     let suite = Suite::new(sites, budget, arguments.wait.0, is_mock, !arguments.only.is_empty())?;
-    let most = suite.most_cost(&chosen);
+    let most = checks::most_cost(&suite, &chosen);
     let plan = format!(
         "{} will submit at most {}, for at most {:.2} node-hours.",
         count(chosen.len() as u64, "check"),
@@ -161,7 +161,9 @@ fn run(arguments: &SuiteArgs) -> Result<u8> {
         report::cured_sites(&rows, &suite)?,
     ];
     for (path, text) in outputs.into_iter().zip(texts) {
-        path.iter().try_for_each(|path| std::fs::write(path, &text).at(path.display()))?;
+        if let Some(path) = path {
+            std::fs::write(path, &text).at(path.display())?;
+        }
     }
     let has = |verdict| rows.iter().any(|row| row.applies && row.finding.verdict == verdict);
     Ok(if has(Verdict::Fail) {

@@ -1,12 +1,15 @@
-//! Judges Coaster from outside: the checks that an operator runs on a site, and the simulator.
+//! Judges Coaster from outside, by the checks that an operator runs on a site.
+//!
+//! `suite` runs trials and gathers evidence, `checks` judge it, and `report` shows their findings.
+//! Each imports only those before it.
 //!
 //! Every item is internal to the Coaster workspace, and may change in any release.
 
 mod checks;
 mod cli;
+pub mod fake_worker;
 mod forecast;
 mod mock;
-pub mod phantom;
 mod report;
 mod suite;
 

@@ -35,27 +35,19 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         peers.join(", ")
     };
     let finding = Finding::new(format!("by {by}"), "every node of a pilot runs tasks");
-    let nodes = |id: u32| {
-        pool.probes
-            .iter()
-            .filter(|probe| probe.pilot == id)
-            .map(|probe| &probe.node)
-            .collect::<std::collections::BTreeSet<_>>()
-            .len() as u32
-    };
     let is_capped = subject.site.max_tasks.is_some();
     let grants = pool.grants(subject);
     let lacking = pool.record.pilots.iter().find(|pilot| {
         let is_granted_all = grants.get(&pilot.id.0)
             >= subject.offer.facts.cores.map(|cores| cores * pilot.nodes).as_ref();
-        (1..pilot.nodes).contains(&nodes(pilot.id.0)) && is_granted_all && !is_capped
+        (1..pilot.nodes).contains(&pool.nodes_of(pilot.id.0)) && is_granted_all && !is_capped
     });
     Ok(match lacking {
         Some(pilot) => finding
             .because([format!(
                 "pilot {} ran tasks on {} of its {} nodes",
                 pilot.id,
-                nodes(pilot.id.0),
+                pool.nodes_of(pilot.id.0),
                 pilot.nodes
             )])
             .fail("try another `launcher`"),

@@ -15,10 +15,9 @@ mod submit_rate;
 mod throughput;
 mod walltime;
 
-pub(crate) use multi_site::Parts;
 use serde::Serialize;
 
-use crate::suite::{Cost, Halt, Subject, Suite, Trial};
+use crate::suite::{Cost, Halt, Subject, Suite, Trial, direct, driver, pool};
 
 pub(crate) const CHECKS: [&Check; 14] = [
     &submit::CHECK,
@@ -41,9 +40,9 @@ pub(crate) struct Check {
     pub(crate) name: &'static str,
     pub(crate) shows: &'static str,
     /// The shared trials that it draws on, and what it may spend beyond them.
-    pub(crate) uses_pool: bool,
-    pub(crate) uses_direct: bool,
-    pub(crate) own_cost: fn(&Suite, &Subject) -> Cost,
+    uses_pool: bool,
+    uses_direct: bool,
+    own_cost: fn(&Suite, &Subject) -> Cost,
     /// A run that breaks with one of these phrases is this check's failure.
     owns: &'static [&'static str],
     judge: fn(&Suite, &Subject) -> Trial<Finding>,
@@ -145,6 +144,19 @@ pub(crate) struct Row {
     pub(crate) applies: bool,
     #[serde(flatten)]
     pub(crate) finding: Finding,
+}
+
+/// What the checks can come to, within the budget. A shared trial counts once.
+pub(crate) fn most_cost(suite: &Suite, checks: &[&Check]) -> Cost {
+    let uses_pool = checks.iter().any(|check| check.uses_pool);
+    let uses_direct = checks.iter().any(|check| check.uses_direct);
+    let mut costs = Vec::new();
+    for subject in suite.subjects.iter().filter(|subject| subject.site.is_batch()) {
+        costs.extend(checks.iter().map(|check| (check.own_cost)(suite, subject)));
+        costs.extend(uses_pool.then(|| driver::cost(pool::shape(subject))));
+        costs.extend(uses_direct.then(|| direct::shape(subject).cost()));
+    }
+    suite.within_budget(costs.into_iter().fold(Cost::default(), Cost::plus))
 }
 
 /// Returns nothing if it was interrupted.

@@ -28,19 +28,13 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         .cloned()
         .unwrap_or("static".into());
     let shape = shape(subject);
-    let mut run = Driver::on(
-        suite,
-        subject,
-        shape,
-        &[("allocation", allocation.clone()), ("idle_timeout", "2s".into())],
-    )?;
+    let changes = [("allocation", allocation.clone()), ("idle_timeout", "2s".into())];
+    let mut run = Driver::on(suite, subject, shape, &changes)?;
     run.expects_ends = true;
     let mut listings = Vec::new();
-    for (demand, tasks, rest) in [
-        ("one task", 1, 0),
-        ("more than it holds", 2 * shape.pilots * shape.nodes * subject.offer.node.slots, 0),
-        ("none", 0, 4),
-    ] {
+    for (demand, tasks, rest) in
+        [("one task", 1, 0), ("more than it holds", 2 * subject.slots(shape), 0), ("none", 0, 4)]
+    {
         run.send(vec![probe::task(Duration::from_millis(500)); tasks as usize]);
         run.await_queue(|run| Ok(run.is_drained()))?;
         suite.pause(Duration::from_secs(rest))?;

@@ -13,6 +13,7 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use crate::checks::{Finding, Row, Verdict};
 use crate::suite::Suite;
+use crate::suite::driver::site_file;
 
 impl Verdict {
     fn name(self) -> String {
@@ -140,28 +141,17 @@ pub(crate) fn junit(rows: &[Row]) -> Result<String> {
     Ok(report.to_string()?)
 }
 
-pub(crate) fn site_file(sites: &[Settings]) -> Result<String> {
-    let table = |site: &Settings| {
-        Ok(toml::to_string(&BTreeMap::from([(
-            "site",
-            BTreeMap::from([(&site.name, &site.keys)]),
-        )]))?)
-    };
-    Ok(sites.iter().map(table).collect::<Result<Vec<_>>>()?.join("\n"))
-}
-
 pub(crate) fn cured_sites(rows: &[Row], suite: &Suite) -> Result<String> {
     let mut sites: Vec<Settings> =
         suite.subjects.iter().map(|subject| subject.given.clone()).collect();
     for site in &mut sites {
-        for (key, value) in rows
-            .iter()
-            .filter(|row| row.site == site.name)
-            .flat_map(|row| row.finding.cures.clone())
-            .collect::<Vec<_>>()
-        {
-            site.keys.remove(key);
-            value.into_iter().try_for_each(|value| site.set(key, value))?;
+        let name = site.name.clone();
+        let own = rows.iter().filter(|row| row.site == name);
+        for (key, value) in own.flat_map(|row| &row.finding.cures) {
+            site.keys.remove(*key);
+            if let Some(value) = value {
+                site.set(key, value.clone())?;
+            }
         }
     }
     site_file(&sites)

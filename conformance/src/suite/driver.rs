@@ -1,5 +1,6 @@
 //! A real `coaster run`, fed on stdin and watched from outside.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
@@ -8,9 +9,12 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
+use coaster_engine::problem::Result;
 use coaster_engine::{PilotRecord, Status, WorkerRecord};
+use coaster_service::api::Run;
 use coaster_service::config::Settings;
-use coaster_service::store::{RunDir, Store};
+use coaster_service::driver::block_on;
+use coaster_service::store::RunDir;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -28,9 +32,9 @@ pub(crate) fn settings(
     changes: &[(&str, toml::Value)],
 ) -> Trial<Settings> {
     let mut settings = subject.settings.clone();
-    ["task_time", "max_queued_pilots", "allocation"]
-        .iter()
-        .for_each(|key| drop(settings.keys.remove(*key)));
+    for key in ["task_time", "max_queued_pilots", "allocation"] {
+        settings.keys.remove(key);
+    }
     settings.set("max_pilots", shape.pilots)?;
     settings.set("max_nodes", shape.nodes)?;
     settings.set("node_granularity", shape.nodes)?;
@@ -42,10 +46,18 @@ pub(crate) fn settings(
     Ok(settings)
 }
 
+pub(crate) fn site_file(sites: &[Settings]) -> Result<String> {
+    let table = |site: &Settings| {
+        let named = BTreeMap::from([(&site.name, &site.keys)]);
+        toml::to_string(&BTreeMap::from([("site", named)]))
+    };
+    Ok(sites.iter().map(table).collect::<Result<Vec<_>, _>>()?.join("\n"))
+}
+
 /// Makes a folder with a site file, and a `coaster` command that runs there.
 pub(crate) fn prepare(suite: &Suite, sites: &[Settings]) -> Trial<(PathBuf, Command)> {
     let folder = tempfile::Builder::new().prefix("trial-").tempdir_in(&suite.scratch)?.keep();
-    fs::write(folder.join("sites.toml"), crate::report::site_file(sites)?)?;
+    fs::write(folder.join("sites.toml"), site_file(sites)?)?;
     let mut command = coaster()?;
     command.current_dir(&folder).args(["run", "--sites", "sites.toml", "--dir", "run"]);
     Ok((folder, command))
@@ -56,6 +68,11 @@ fn coaster() -> Trial<Command> {
     // Ctrl-C is for us to pass on, once.
     command.arg0("coaster").process_group(0).stdin(Stdio::null());
     Ok(command)
+}
+
+/// In seconds, on the clock that a run's record uses.
+pub(crate) fn now() -> f64 {
+    coaster_service::clock::now().seconds()
 }
 
 /// What a run recorded of itself.
@@ -94,15 +111,14 @@ impl<'a> Driver<'a> {
             .args(["--max-failures", "1000000", "--jsonl", "-"])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
-        let (began, mut child) = (
-            coaster_service::clock::now().seconds(),
-            command.stderr(File::create(folder.join("stderr"))?).spawn()?,
-        );
+        let began = now();
+        let mut child = command.stderr(File::create(folder.join("stderr"))?).spawn()?;
         let ((sender, lines), stdout) = (channel(), child.stdout.take().map(BufReader::new));
         std::thread::spawn(move || {
-            stdout?.lines().map_while(Result::ok).try_for_each(|line| {
-                sender.send((coaster_service::clock::now().seconds(), line)).ok()
-            })
+            stdout?
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send((now(), line)).ok())
         });
         Ok(Driver {
             suite,
@@ -141,16 +157,18 @@ impl<'a> Driver<'a> {
             .collect();
         self.sent += lines.len() as u32;
         // A run that has ended is noticed by `until`.
-        let _ = self.child.stdin.as_mut().map(|stdin| stdin.write_all(lines.concat().as_bytes()));
+        if let Some(stdin) = &mut self.child.stdin {
+            let _ = stdin.write_all(lines.concat().as_bytes());
+        }
     }
 
-    fn ask(&self, command: &str, more: &[String]) -> Trial<String> {
+    fn ask(&self, command: &str, more: &[&str]) -> Trial<String> {
         let output =
             coaster()?.current_dir(&self.folder).args([command, "run"]).args(more).output()?;
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
-    pub(crate) fn results(&self, options: &[String]) -> Trial<Vec<Value>> {
+    pub(crate) fn results(&self, options: &[&str]) -> Trial<Vec<Value>> {
         let rows = self.ask("results", options)?;
         Ok(rows.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
     }
@@ -162,12 +180,10 @@ impl<'a> Driver<'a> {
     /// Cancels the tasks so far, and waits until their slots are free.
     pub(crate) fn clear(&mut self) -> Trial<()> {
         self.until(Duration::from_mins(1), |run| Ok(run.status.tasks.total() >= run.sent.into()))?;
+        let ids = Vec::from_iter((1..=self.sent).map(|id| id.to_string()));
         self.ask(
             "cancel",
-            &["--task".to_owned()]
-                .into_iter()
-                .chain((1..=self.sent).map(|id| id.to_string()))
-                .collect::<Vec<_>>(),
+            &Vec::from_iter(["--task"].into_iter().chain(ids.iter().map(|id| &**id))),
         )?;
         self.until(Duration::from_mins(1), |run| Ok(run.is_drained())).map(drop)
     }
@@ -181,12 +197,7 @@ impl<'a> Driver<'a> {
         let began = Instant::now();
         loop {
             let has_ended = self.child.try_wait()?.is_some();
-            if let Ok(status) =
-                serde_json::from_str::<Value>(&self.ask("status", &["--json".to_owned()])?)
-            {
-                self.note_prefix(status["job_prefix"].as_str().unwrap_or_default());
-                self.status = serde_json::from_value(status)?;
-            }
+            self.read_status()?;
             self.heard.extend(self.lines.try_iter());
             if is_done(self)? {
                 return Ok(true);
@@ -215,9 +226,8 @@ impl<'a> Driver<'a> {
     /// The same, for what takes as long as the queue does.
     pub(crate) fn await_queue(
         &mut self,
-        is_done: impl FnMut(&mut Self) -> Trial<bool>,
+        mut is_done: impl FnMut(&mut Self) -> Trial<bool>,
     ) -> Trial<()> {
-        let mut is_done = is_done;
         // Only time in the queue counts against `--wait`.
         let is_out = |run: &Self| run.status.sites.iter().any(|site| site.pilots.running > 0);
         let mut was_done = false;
@@ -242,13 +252,20 @@ impl<'a> Driver<'a> {
         lines.map(|line| line.trim_start_matches("coaster: ")).collect::<Vec<_>>().join("\n")
     }
 
-    fn note_prefix(&mut self, prefix: &str) {
+    /// A run that has not begun has none.
+    fn read_status(&mut self) -> Trial<()> {
+        let Ok(status) = serde_json::from_str::<Value>(&self.ask("status", &["--json"])?) else {
+            return Ok(());
+        };
+        let prefix = status["job_prefix"].as_str().unwrap_or_default();
         if self.prefix.is_empty() && !prefix.is_empty() {
             prefix.clone_into(&mut self.prefix);
-            self.subjects
-                .iter()
-                .for_each(|subject| subject.prefixes.borrow_mut().push(prefix.to_owned()));
+            for subject in &self.subjects {
+                subject.prefixes.borrow_mut().push(prefix.to_owned());
+            }
         }
+        self.status = serde_json::from_value(status)?;
+        Ok(())
     }
 
     /// Ends the run as Ctrl-C does, which cancels its pilots.
@@ -260,9 +277,14 @@ impl<'a> Driver<'a> {
             }
             self.child.wait()?;
         }
-        let store = Store::read(&RunDir::at(&self.folder.join("run"))?)?;
-        self.note_prefix(&store.run()?.job_prefix);
-        Ok(Record { pilots: store.pilots()?, workers: store.workers()? })
+        // Its jobs can be swept up only once their names are known.
+        if self.prefix.is_empty() {
+            self.read_status()?;
+        }
+        Ok(block_on(async {
+            let mut run = Run::open(RunDir::at(&self.folder.join("run"))?).await?;
+            Ok(Record { pilots: run.pilots().await?, workers: run.workers().await? })
+        })?)
     }
 }
 

@@ -52,7 +52,8 @@ impl Load {
             let sites = &run.status.sites;
             let workers = sites.iter().map(|site| site.workers).sum();
             if workers > most {
-                (most, last_came) = (workers, Instant::now());
+                most = workers;
+                last_came = Instant::now();
             }
             let is_whole =
                 |(site, nodes): (&SiteStatus, &u32)| site.workers >= site.pilots.running * nodes;

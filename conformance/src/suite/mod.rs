@@ -6,6 +6,7 @@ pub(crate) mod load;
 pub(crate) mod observer;
 pub(crate) mod pool;
 pub(crate) mod probe;
+pub(crate) mod together;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::process::Command;
@@ -18,8 +19,6 @@ use coaster_engine::site::{SchedulerKind, Site, SiteCapacity};
 use coaster_service::config::Settings;
 use coaster_service::driver::{block_on, offer_of};
 use tempfile::TempDir;
-
-use crate::checks::{Check, Parts};
 
 /// Why a check has no verdict of its own.
 #[derive(Clone, Debug)]
@@ -104,6 +103,10 @@ impl Subject {
         }
     }
 
+    pub(crate) fn slots(&self, shape: Shape) -> u32 {
+        shape.pilots * shape.nodes * self.offer.node.slots
+    }
+
     pub(crate) fn needs_a_scheduler(&self) -> Trial<()> {
         self.site.is_batch().then_some(()).ok_or(Halt::DoesNotApply("the site has no scheduler"))
     }
@@ -128,7 +131,7 @@ pub(crate) struct Suite {
     pub(crate) is_selective: bool,
     /// In the current directory, since the nodes must see the runs.
     pub(crate) scratch: TempDir,
-    pub(crate) together: OnceCell<Trial<Parts>>,
+    together: OnceCell<Trial<together::Together>>,
     sockets: TempDir,
     budget: Cell<Cost>,
     is_interrupted: Arc<AtomicBool>,
@@ -196,21 +199,8 @@ impl Suite {
         })
     }
 
-    /// What the checks can come to, within the budget. A shared trial counts once.
-    pub(crate) fn most_cost(&self, checks: &[&Check]) -> Cost {
-        let costs =
-            self.subjects.iter().filter(|subject| subject.site.is_batch()).flat_map(|subject| {
-                let pool = checks
-                    .iter()
-                    .any(|check| check.uses_pool)
-                    .then(|| driver::cost(pool::shape(subject)));
-                let direct = checks
-                    .iter()
-                    .any(|check| check.uses_direct)
-                    .then(|| direct::shape(subject).cost());
-                checks.iter().map(|check| (check.own_cost)(self, subject)).chain(pool).chain(direct)
-            });
-        let (wanted, budget) = (costs.fold(Cost::default(), Cost::plus), self.budget.get());
+    pub(crate) fn within_budget(&self, wanted: Cost) -> Cost {
+        let budget = self.budget.get();
         Cost {
             jobs: wanted.jobs.min(budget.jobs),
             node_hours: wanted.node_hours.min(budget.node_hours),
@@ -297,6 +287,10 @@ impl Suite {
 
     pub(crate) fn direct<'a>(&self, subject: &'a Subject) -> Trial<&'a direct::Direct> {
         subject.direct.get_or_init(|| direct::run(self, subject)).as_ref().map_err(Halt::clone)
+    }
+
+    pub(crate) fn together(&self) -> Trial<&together::Together> {
+        self.together.get_or_init(|| together::run(self)).as_ref().map_err(Halt::clone)
     }
 }
 

@@ -50,10 +50,9 @@ impl Subject {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()?;
-        let _ = child
-            .stdin
-            .take()
-            .map(|mut stdin| writeln!(stdin, "{start}\n{{ {script}\n}} </dev/null"));
+        if let Some(mut stdin) = child.stdin.take() {
+            let _ = writeln!(stdin, "{start}\n{{ {script}\n}} </dev/null");
+        }
         let output = child.wait_with_output()?;
         match String::from_utf8_lossy(&output.stdout)
             .split_once(MARK)

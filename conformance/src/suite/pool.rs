@@ -8,7 +8,7 @@ use coaster_engine::site::Staging;
 use coaster_engine::text::quote;
 use serde_json::json;
 
-use super::driver::{self, Driver, Record};
+use super::driver::{self, Driver, Record, now};
 use super::load::Load;
 use super::observer::Job;
 use super::probe::{self, Probe};
@@ -19,6 +19,8 @@ const PILOT_TIME: Duration = Duration::from_mins(5);
 /// The first pilot must still have time for the rest of the trial.
 const STRAGGLERS: Duration = Duration::from_mins(2);
 const PHASE_LIMIT: Duration = Duration::from_secs(20);
+/// A probe that has just started may not be listed as running yet.
+const STATUS_LAG: Duration = Duration::from_millis(250);
 pub(crate) const HELLOS: u32 = 1000;
 pub(crate) const FILE_TASKS: u32 = 50;
 pub(crate) const FILE_SIZE: usize = 16 << 10;
@@ -71,21 +73,21 @@ pub(crate) fn shape(subject: &Subject) -> Shape {
 }
 
 impl Pool {
+    /// How many of the pilot's nodes ran probes.
+    pub(crate) fn nodes_of(&self, pilot: u32) -> u32 {
+        let own = self.probes.iter().filter(|probe| probe.pilot == pilot);
+        BTreeSet::from_iter(own.map(|probe| &probe.node)).len() as u32
+    }
+
     /// The cores of each pilot that ran probes: the scheduler's word, or where that cannot tell, the site's.
     pub(crate) fn grants(&self, subject: &Subject) -> BTreeMap<u32, u32> {
         let pilots: BTreeSet<u32> = self.probes.iter().map(|probe| probe.pilot).collect();
         let grant = |pilot: u32| {
             let listed =
                 self.jobs.iter().find(|job| job.pilot == Some(pilot)).and_then(|job| job.cores);
-            let nodes: BTreeSet<&str> = self
-                .probes
-                .iter()
-                .filter(|probe| probe.pilot == pilot)
-                .map(|probe| &*probe.node)
-                .collect();
             listed
                 .filter(|_| !subject.site.exclusive)
-                .unwrap_or(subject.offer.cores.unwrap_or(1) * nodes.len() as u32)
+                .unwrap_or(subject.offer.cores.unwrap_or(1) * self.nodes_of(pilot))
         };
         pilots.into_iter().map(|pilot| (pilot, grant(pilot))).collect()
     }
@@ -110,7 +112,7 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Pool> {
     let allocation =
         subject.settings.keys.get("allocation").map(|value| ("allocation", value.clone()));
     let mut run = Driver::on(suite, subject, shape, allocation.as_slice())?;
-    let slots = shape.pilots * shape.nodes * subject.offer.node.slots;
+    let slots = subject.slots(shape);
     let load = Load::on(slots);
     load.top_up(&mut run);
     run.await_queue(|run| {
@@ -122,9 +124,9 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Pool> {
     let absent = queued(&run);
     load.await_nodes(&mut run, &[shape.nodes])?;
     load.await_wave(&mut run)?;
-    let (from, jobs) = (coaster_service::clock::now().seconds(), subject.jobs(&run.prefix)?);
+    let (from, jobs) = (now(), subject.jobs(&run.prefix)?);
     let window = (from, from + load.probe_time.as_secs_f64());
-    load.keep_until(&mut run, load.probe_time, |_| false)?;
+    load.keep_until(&mut run, load.probe_time + STATUS_LAG, |_| false)?;
     load.await_wave(&mut run)?;
     let probes = probe::read(&run.heard);
     run.clear()?;
@@ -133,14 +135,8 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Pool> {
     }
 
     let token = run.folder.join("sites.toml");
-    batch(
-        &mut run,
-        "fact setup",
-        vec![
-            json!({ "command": format!("set -- {}; {FACTS}", quote(token.display().to_string())) });
-            slots.min(32) as usize
-        ],
-    )?;
+    let command = format!("set -- {}; {FACTS}", quote(token.display().to_string()));
+    batch(&mut run, "fact setup", vec![json!({ "command": command }); slots.min(32) as usize])?;
     let mut facts = BTreeMap::<String, BTreeSet<String>>::new();
     for (name, value) in
         run.heard.iter().filter_map(|(_, line)| line.strip_prefix("fact ")?.split_once(' '))
@@ -149,38 +145,22 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Pool> {
     }
     let can_stage = subject.site.ssh.is_none() || subject.site.staging() == Staging::Copy;
     let files = can_stage.then(|| file_trip(&mut run)).transpose()?;
-    let hellos = batch(
-        &mut run,
-        "hello",
-        (0..HELLOS).map(|number| json!({ "command": format!("echo hello {number}") })).collect(),
-    )?;
-    Ok(Pool {
-        began: run.began,
-        probes,
-        window,
-        jobs,
-        absent,
-        record: run.end()?,
-        facts,
-        files,
-        hellos,
-    })
+    let hellos = (0..HELLOS).map(|number| json!({ "command": format!("echo hello {number}") }));
+    let hellos = batch(&mut run, "hello", hellos.collect())?;
+    let record = run.end()?;
+    Ok(Pool { began: run.began, probes, window, jobs, absent, record, facts, files, hellos })
 }
 
 fn failures(run: &Driver) -> Trial<String> {
-    let rows = run.results(&["--failed".to_owned()])?;
+    let rows = run.results(&["--failed"])?;
     let errors = rows.iter().filter_map(|row| row["error"].as_str());
     Ok(errors.take(2).collect::<Vec<_>>().join("; "))
 }
 
 /// Runs tasks that each print a line beginning with `word`, for a limited time.
 fn batch(run: &mut Driver, word: &str, tasks: Vec<serde_json::Value>) -> Trial<Batch> {
-    let (before, failed, count, began) = (
-        run.heard.len(),
-        run.status.tasks.failed,
-        tasks.len() as u64,
-        coaster_service::clock::now().seconds(),
-    );
+    let (before, failed) = (run.heard.len(), run.status.tasks.failed);
+    let (count, began) = (tasks.len() as u64, now());
     let answers = |run: &Driver| {
         run.heard[before..]
             .iter()
@@ -211,11 +191,8 @@ fn file_trip(run: &mut Driver) -> Trial<FileTrip> {
     contents.iter().enumerate().try_for_each(|(number, bytes)| {
         std::fs::write(run.folder.join(format!("in.{number}")), bytes)
     })?;
-    let plain = batch(
-        run,
-        "plain",
-        vec![json!({ "command": "cat /dev/null && echo plain" }); FILE_TASKS as usize],
-    )?;
+    let plain = json!({ "command": "cat /dev/null && echo plain" });
+    let plain = batch(run, "plain", vec![plain; FILE_TASKS as usize])?;
     let tasks = (0..FILE_TASKS).map(|n| json!({ "command": format!("cat in.{n} >out.{n} && echo staged"), "inputs": format!("in.{n}"), "outputs": format!("out.{n}") }));
     let staged = batch(run, "staged", tasks.collect())?;
     let is_intact = |(number, bytes): &(usize, &Vec<u8>)| {

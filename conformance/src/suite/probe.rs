@@ -72,8 +72,10 @@ pub(crate) fn read(heard: &[(f64, String)]) -> Vec<Probe> {
         // A result takes a moment to arrive, which looks like a small lag.
         let lead = Some(of_node[0].lead).filter(|lead| !(-3.0..0.1).contains(lead)).unwrap_or(0.0);
         for probe in of_node {
-            (probe.job_began, probe.start, probe.end, probe.lead) =
-                (probe.job_began - lead, probe.start - lead, probe.end - lead, lead);
+            probe.job_began -= lead;
+            probe.start -= lead;
+            probe.end -= lead;
+            probe.lead = lead;
         }
     }
     probes

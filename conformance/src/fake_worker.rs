@@ -43,10 +43,10 @@ pub async fn serve(
         ended: watch::Sender::new(None),
     });
     let dials = Rc::new(Semaphore::new(DIALS_AT_ONCE));
-    let mut phantoms = tokio::task::JoinSet::new();
+    let mut fake_workers = tokio::task::JoinSet::new();
     for number in 1..=workers {
         let (owner, key, crowd, dials) = (owner.clone(), key.clone(), crowd.clone(), dials.clone());
-        phantoms.spawn_local(async move {
+        fake_workers.spawn_local(async move {
             let turn = dials.acquire().await;
             let (link, _) = dial(&owner, &key).await?;
             drop(turn);
@@ -57,9 +57,9 @@ pub async fn serve(
     tokio::select! {
         biased;
         _ = ended.wait_for(Option::is_some) => {}
-        first = phantoms.join_next() => return Err(io::Error::other(format!("a worker ended: {first:?}"))),
+        first = fake_workers.join_next() => return Err(io::Error::other(format!("a worker ended: {first:?}"))),
     }
-    phantoms.detach_all();
+    fake_workers.detach_all();
     let span = crowd.ended.borrow().zip(*crowd.began.borrow());
     Ok(span.map(|(ended, began)| ended - began).unwrap_or_default())
 }
@@ -69,7 +69,7 @@ async fn obey(number: u32, Link { mut reader, mut writer }: Link, crowd: &Crowd)
         worker: WorkerId(number.into()),
         pilot: None,
         site: None,
-        node: format!("phantom{number}"),
+        node: format!("fake{number}"),
         is_node_named: true,
         grant: Grant {
             cores: Some(CORES),
