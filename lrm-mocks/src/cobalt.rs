@@ -115,7 +115,8 @@ fn qsub(cluster: &mut Cluster, call: &Call) -> Answer {
     }
     let queue = get("queue").unwrap_or(cluster.default_queue()).to_owned();
     let mut request = Request::new(&queue, Shape::nodes(nodes, cluster.profile.nodes.cores));
-    (request.walltime, request.blocked) = (Some(walltime), get("held").map(|_| Obstacle::Held));
+    request.walltime = Some(walltime);
+    request.blocked = get("held").map(|_| Obstacle::Held);
     match cluster.model.obstacle(&request) {
         None | Some(Obstacle::QueueStopped) => {}
         Some(Obstacle::QueueTime) => {

@@ -299,6 +299,12 @@ pub(crate) fn by_shebang(script: &str, path: &std::path::Path) -> Vec<String> {
     shell.into_iter().chain([path.display().to_string()]).collect()
 }
 
+/// What follows `mark` on the lines before a script's first command.
+pub(crate) fn directive_lines<'a>(script: &'a str, mark: &str) -> impl Iterator<Item = &'a str> {
+    let is_no_command = |line: &&str| matches!(line.trim_start().chars().next(), None | Some('#'));
+    script.lines().take_while(is_no_command).filter_map(move |line| line.strip_prefix(mark))
+}
+
 pub(crate) fn set(env: &mut Env, names: &str, value: impl ToString) {
     env.extend(names.split(' ').map(|name| (name.into(), value.to_string())));
 }

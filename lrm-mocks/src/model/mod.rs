@@ -231,7 +231,9 @@ impl Model {
         }
         self.jobs.entry(id).and_modify(|job| {
             job.restarts += u32::from(job.started.take().is_some());
-            (job.state, job.blocked, job.shares) = (State::Pending, blocked, Vec::new());
+            job.state = State::Pending;
+            job.blocked = blocked;
+            job.shares = Vec::new();
         });
     }
 
@@ -352,7 +354,8 @@ impl Model {
             return self.set(Timer::Retry(id), self.policy.cycle.max(Time::from_secs(1)));
         }
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        (job.state, job.started) = (State::Running, Some(self.now));
+        job.state = State::Running;
+        job.started = Some(self.now);
         self.events.push_back(Event::Start { job: id, shares: job.shares.clone() });
         let request = &job.request;
         let walltime = request.walltime.into_iter().chain(self.policy.cut_walltime).min();
@@ -371,7 +374,9 @@ impl Model {
         self.vacate(id);
         let now = self.now;
         self.jobs.entry(id).and_modify(|job| {
-            (job.state, job.ended, job.exit) = (State::Done(why), Some(now), exit);
+            job.state = State::Done(why);
+            job.ended = Some(now);
+            job.exit = exit;
         });
     }
 

@@ -73,26 +73,26 @@ fn environment(cluster: &Cluster, job: &Job, node: &str, path: &str) -> Env {
     set(env, "PBS_JOBNAME", job::name(cluster, job));
     set(env, "PBS_QUEUE", &job.request.queue);
     set(env, "PBS_NODENUM", 0);
-    job.id
-        .index
-        .into_iter()
-        .for_each(|index| set(env, either(cluster, "PBS_ARRAY_INDEX", "PBS_ARRAYID"), index));
+    if let Some(index) = job.id.index {
+        set(env, either(cluster, "PBS_ARRAY_INDEX", "PBS_ARRAYID"), index);
+    }
     env.extend(temporary_dir(cluster, job).map(|dir| ("TMPDIR".into(), dir.display().to_string())));
     let chunk = job.shares.iter().position(|share| cluster.node_name(share.node) == node);
     if let Some((_, threads)) = ranks(cluster, job).get(chunk.unwrap_or(0)) {
         set(env, "PBS_JOBDIR", cluster.host.home.display());
         set(env, "NCPUS OMP_NUM_THREADS", threads);
-        job.id
-            .index
-            .into_iter()
-            .for_each(|_| set(env, "PBS_ARRAY_ID", job::whole_id(job.id.number, true)));
+        if job.id.index.is_some() {
+            set(env, "PBS_ARRAY_ID", job::whole_id(job.id.number, true));
+        }
     } else {
         set(env, "HOSTNAME", node);
         set(env, "PBS_NP", job.request.shape.cores());
         set(env, "PBS_NUM_NODES", job.shares.len());
         set(env, "PBS_NUM_PPN", job.shares[0].cores.len());
         set(env, "PBS_VERSION", "TORQUE-6.1.3");
-        job.request.walltime.into_iter().for_each(|time| set(env, "PBS_WALLTIME", time.as_secs()));
+        if let Some(time) = job.request.walltime {
+            set(env, "PBS_WALLTIME", time.as_secs());
+        }
     }
     all
 }

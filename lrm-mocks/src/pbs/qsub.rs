@@ -5,7 +5,7 @@ use std::path::Path;
 use super::resources::{self, INFEASIBLE, Resources, refuse};
 use super::{either, extra, is_pro, job, queues};
 use crate::cluster::{Cluster, HEAD, Submission};
-use crate::dialect::{Answer, Call, Env, Reply, clock, set, unsupported};
+use crate::dialect::{Answer, Call, Env, Reply, clock, directive_lines, set, unsupported};
 use crate::getopt::{self, Letters, last};
 use crate::model::{Array, Obstacle, Refusal};
 
@@ -38,11 +38,8 @@ fn directives(cluster: &Cluster, script: &str) -> Result<Letters, Reply> {
         );
         return Err(Reply::fail(1, format!("qsub: {words}")));
     }
-    let head = script
-        .lines()
-        .take_while(|line| matches!(line.trim_start().chars().next(), None | Some('#')));
     let mut options = Letters::new();
-    for line in head.filter_map(|line| line.strip_prefix("#PBS")) {
+    for line in directive_lines(script, "#PBS") {
         // A `#` begins no comment here.
         let words = shlex::split(&line.replace(" #", " \\#")).unwrap_or_default();
         let wrong = format!("qsub: directive error: {}", line.trim());

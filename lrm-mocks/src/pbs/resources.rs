@@ -124,7 +124,9 @@ fn pro(
             match (name, is_old) {
                 _ if let Ok(count) = name.parse() => chunk.count = count,
                 ("ppn", true) => {
-                    (chunk.cores, processes, threads) = (number()?, number()?, Some(number()?))
+                    chunk.cores = number()?;
+                    processes = chunk.cores;
+                    threads = Some(chunk.cores);
                 }
                 ("gpus", true) => return Err(bad()),
                 ("ncpus", false) => chunk.cores = number()?,

@@ -265,6 +265,15 @@ fn count(call: &Call, options: &Options, name: &str) -> Result<Option<u32>, Repl
     })
 }
 
+/// By the filters that `squeue` and `scancel` share.
+fn is_selected(cluster: &Cluster, options: &Options, job: &Job) -> bool {
+    let submission = cluster.submission(job.id.number);
+    passes(options, "name", &[&submission.name])
+        && passes(options, "partition", &[&job.request.queue])
+        && passes(options, "account", submission.attr("account").as_slice())
+        && passes(options, "user", &[&cluster.host.user, &cluster.host.uid.to_string()])
+}
+
 /// Whether a comma-separated filter, if it was given, has any of these values.
 fn passes(options: &Options, name: &str, values: &[&str]) -> bool {
     options.get(name).is_none_or(|list| list.split(',').any(|item| values.contains(&item)))

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 
 use super::{CLUSTER, accounting, check_cluster, from_env, job, parse, shape, text, unsupported};
 use crate::cluster::{Cluster, Submission};
-use crate::dialect::{Answer, Call, Env, Reply, Scope};
+use crate::dialect::{Answer, Call, Env, Reply, Scope, directive_lines};
 use crate::getopt::Options;
 use crate::model::{Array, Obstacle, Refusal, Request, State};
 
@@ -122,11 +122,8 @@ fn directives(call: &Call, script: &str) -> Result<Options, Reply> {
             instead of expected UNIX line breaks (\\n).";
         return Err(error(1, lines));
     }
-    let head = script
-        .lines()
-        .take_while(|line| matches!(line.trim_start().chars().next(), None | Some('#')));
     let mut words = Vec::new();
-    for line in head.filter_map(|line| line.strip_prefix("#SBATCH")) {
+    for line in directive_lines(script, "#SBATCH") {
         let unmatched = || Reply::fail(1, format!("sbatch: fatal: Unmatched quote in [{line}]"));
         words.extend(split_directive(line).ok_or_else(unmatched)?);
     }

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 
 use super::job::{self, Selector};
-use super::{passes, query, text};
+use super::{is_selected, passes, query, text};
 use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Reply, Scope};
 use crate::getopt::Options;
@@ -83,10 +83,7 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
 }
 
 fn passes_filters(cluster: &Cluster, options: &Options, job: &Job) -> bool {
-    let submission = cluster.submission(job.id.number);
     options.get("state").is_none_or(|state| job::state(job).contains(&&*state.to_uppercase()))
-        && ["name", "jobname"].iter().all(|name| passes(options, name, &[&submission.name]))
-        && passes(options, "partition", &[&job.request.queue])
-        && passes(options, "account", submission.attr("account").as_slice())
-        && passes(options, "user", &[&cluster.host.user, &cluster.host.uid.to_string()])
+        && passes(options, "jobname", &[&cluster.submission(job.id.number).name])
+        && is_selected(cluster, options, job)
 }

@@ -1,7 +1,7 @@
 //! `squeue`: filters, folds pending elements into one row, and formats.
 
 use super::job::{self, Selector};
-use super::{passes, query, table_top, text, unsupported};
+use super::{is_selected, query, table_top, text, unsupported};
 use crate::cluster::Cluster;
 use crate::dialect::{Answer, Call, Reply};
 use crate::getopt::Options;
@@ -83,12 +83,8 @@ fn select<'a>(
         return Err(error(format!("Invalid job state specified: {state}")));
     }
     jobs.retain(|job| {
-        let submission = cluster.submission(job.id.number);
         states.split(',').any(|state| state == "ALL" || job::state(job).contains(&state))
-            && passes(options, "name", &[&submission.name])
-            && passes(options, "partition", &[&job.request.queue])
-            && passes(options, "account", submission.attr("account").as_slice())
-            && passes(options, "user", &[&cluster.host.user, &cluster.host.uid.to_string()])
+            && is_selected(cluster, options, job)
     });
     Ok(jobs)
 }
