@@ -1,8 +1,6 @@
-//! How pilots are ordered and filled, on the mocks. `tests/sim.rs` covers long runs and faults.
+//! How pilots are ordered and filled, on the mocks. The simulator covers long runs and faults.
 
-use serde_json::Value;
-
-use crate::support::{Sandbox, fill, peaks, sorted};
+use crate::support::{Sandbox, fill, json_lines, peaks, sorted};
 
 #[test]
 fn on_ranger_two_pilots_run_thirty_two_tasks_at_once() {
@@ -107,12 +105,9 @@ fn a_task_that_fits_no_site_is_refused_before_any_pilot() {
 fn status_says_why_a_site_waits_and_orders_no_more() {
     let script = "coaster run --scheduler slurm --set max_pilots=2 --range 1-99 -- true 2>/dev/null &
         await 'coaster status | grep Priority'; coaster status --json; coaster cancel 2>/dev/null; wait";
-    let status: Value = serde_json::from_str(
-        &Sandbox::new().on("slurm --set faults.pend_for_ever=9", script).exits(0).stdout,
-    )
-    .unwrap();
+    let ran = Sandbox::new().on("slurm --set faults.pend_for_ever=9", script).exits(0);
     assert_eq!(
-        status["sites"][0]["waiting"],
+        json_lines(&ran.stdout)[0]["sites"][0]["waiting"],
         "2 pilots in the queue; the scheduler says: Priority; at max_pilots"
     );
 }

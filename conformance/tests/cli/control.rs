@@ -7,7 +7,7 @@ use crate::support::{Sandbox, json_lines};
 /// Starts two tasks that never end, with one more queued.
 const STUCK: &str =
     "set -m; coaster run -j2 -- 'echo $$ >pid{}; [ {} = 3 ] || sleep 300' ::: 1 2 3 & core=$!
-    await '[ -s pid1 -a -s pid2 ]'";
+    await '[ -s pid1 -a -s pid2 ] && coaster status | grep \"2 running\"'";
 
 #[test]
 fn a_live_run_answers_status_and_results() {
@@ -81,7 +81,7 @@ fn with_several_live_runs_cancel_needs_a_name() {
 #[test]
 fn too_many_failures_drain_the_run() {
     let sandbox = Sandbox::new();
-    let failed = || json_lines(&sandbox.ok("coaster status --json"))[0]["tasks"]["failed"].clone();
+    let failed = || sandbox.json("coaster status --json")["tasks"]["failed"].clone();
     sandbox
         .sh("coaster run -j1 --range 1-500 -- false")
         .exits(3)

@@ -1,8 +1,6 @@
 //! The one rule for a task's environment, on every scheduler.
 
-use crate::support::{Sandbox, fill, peaks, sorted};
-
-const SCHEDULERS: [&str; 4] = ["slurm", "pbspro", "torque", "sge"];
+use crate::support::{FAMILIES, Sandbox, at_once, fill, peaks, sorted};
 
 /// The distinct lines that `task` prints, on both nodes of a mock and in pilots of this many nodes.
 fn seen(cluster: &str, before: &str, nodes: u32, task: &str) -> Vec<String> {
@@ -26,7 +24,7 @@ fn a_job_script_sees_its_own_share_and_the_users_directory() {
         "echo ${PBS_O_WORKDIR#$HOME}. $PBS_NP $(wc -l <$PBS_NODEFILE) $PBS_NUM_NODES",
         "echo ${SGE_O_WORKDIR#$HOME}. $NSLOTS $(cut -d' ' -f2 $PE_HOSTFILE) $NHOSTS",
     ];
-    for (scheduler, task) in SCHEDULERS.into_iter().zip(tasks) {
+    for ((scheduler, _), task) in FAMILIES.into_iter().zip(tasks) {
         for nodes in [1, 2] {
             let task = format!("{task} $OMP_NUM_THREADS $(env | grep -E 'ARRAY|SGE_TASK')");
             assert_eq!(
@@ -42,7 +40,7 @@ fn a_job_script_sees_its_own_share_and_the_users_directory() {
 fn tasks_get_the_users_umask_and_nothing_of_the_login_host() {
     let login = "umask 007; HOSTNAME=login1 HOST=login1 SSH_AUTH_SOCK=/tmp/agent DISPLAY=:7 XDG_RUNTIME_DIR=/run/user/1 MINE=kept";
     let task = "echo $(umask) $MINE $(env | grep -E '^(SSH_|DISPLAY|XDG_)|login1')";
-    for scheduler in SCHEDULERS {
+    for (scheduler, _) in FAMILIES {
         assert_eq!(seen(scheduler, login, 2, task), ["0007 kept"], "{scheduler}");
     }
     assert_eq!(Sandbox::new().ok("DISPLAY=:7 coaster run -j1 -- 'echo $DISPLAY'"), ":7\n");
@@ -82,7 +80,7 @@ fn setup_runs_among_the_users_variables_and_what_it_removes_stays_removed() {
         echo "[site.s]
         setup = ['unset PYTHONPATH', 'source ./purge']" >sites.toml
         PYTHONPATH=/old LOADED=MODULE_ROOT MODULE_ROOT=/opt KEPT=yes"#;
-    for scheduler in SCHEDULERS {
+    for (scheduler, _) in FAMILIES {
         let task = "echo ${PYTHONPATH-gone} ${MODULE_ROOT-gone} $COPY";
         assert_eq!(seen(scheduler, setup, 2, task), ["gone gone yes"], "{scheduler}");
     }
@@ -234,16 +232,17 @@ fn memory_that_a_directive_asks_for_is_all_that_tasks_share() {
 
 #[test]
 fn here_starts_no_task_that_the_job_has_no_time_for() {
-    for (cluster, submit) in [
+    let cases = [
         ("slurm", "sbatch --time=10"),
         ("pbspro", "qsub -l walltime=600"),
         ("torque", "qsub -l walltime=600"),
-    ] {
+    ];
+    at_once(cases, |(cluster, submit)| {
         let script = "unset SLURM_JOB_END_TIME; printf '{\"command\": \"echo %s\", \"time\": \"%s\"}\\n' 5m 5m 1h 1h >t.jsonl
             coaster run --scheduler here t.jsonl";
         let sandbox = Sandbox::new();
         let printed = in_a_job(&sandbox, cluster, submit, script);
         assert!(printed.contains("task 2 would not end in the 9m"), "{cluster}: {printed}");
         assert_eq!(sandbox.column("state"), ["done", "queued"]);
-    }
+    });
 }

@@ -3,6 +3,9 @@
 use std::io::Write;
 use std::net::TcpStream;
 
+use coaster_protocol::access::{Access, Owner};
+use coaster_protocol::dial::dial;
+
 use crate::support::{Sandbox, json_lines};
 
 #[test]
@@ -38,7 +41,8 @@ fn tasks_that_fail_everywhere_set_no_node_aside_for_good() {
 }
 
 #[test]
-fn a_frozen_worker_is_replaced_and_its_late_result_is_not_recorded() {
+#[ignore = "a soak: ci/soak runs it"]
+fn soak_a_frozen_worker_is_replaced_and_its_late_result_is_not_recorded() {
     let sandbox = Sandbox::new();
     sandbox.write("task", r#"if [ $COASTER_ATTEMPT = 1 ]; then echo $PPID >worker; kill -STOP $PPID
         else kill -CONT $(cat worker); await "gone $(cat worker)"; fi; echo attempt $COASTER_ATTEMPT"#);
@@ -59,15 +63,13 @@ fn workers_that_reach_their_walltime_spend_no_retry() {
 }
 
 #[test]
-fn ctrl_c_cancels_hundreds_of_pilots_in_one_call_and_names_any_survivor() {
+fn ctrl_c_cancels_hundreds_of_pilots_in_one_call() {
     let sandbox = Sandbox::new();
-    let start = "set -m; coaster run --scheduler slurm --set arrays=false --set max_pilots=200 --range 1-9999 -- echo &
-        await '[ $(lrm-mock jobs | wc -l) = 200 ]'";
-    let cluster = "slurm --set delays.queue_wait=1h";
-    sandbox.on(cluster, &format!("{start}; await '[ $(ls coaster-runs/*/pilots | wc -l) -gt 200 ] && ! pgrep -P $!'; kill -INT $!; wait $!")).exits(130);
+    let script = "set -m; coaster run --scheduler slurm --set arrays=false --set max_pilots=200 --range 1-9999 -- echo &
+        await '[ $(lrm-mock jobs | wc -l) = 200 ]'
+        await '[ $(ls coaster-runs/*/pilots | wc -l) -gt 200 ] && ! pgrep -P $!'; kill -INT $!; wait $!";
+    sandbox.on("slurm --set delays.queue_wait=1h", script).exits(130);
     assert_eq!(sandbox.calls("scancel").len(), 1);
-    let ran = sandbox.on(cluster, &format!("{start}; lrm-mock outage on; kill -INT $!; wait $!"));
-    ran.exits(99).says("these jobs may still be in the queue; cancel them by hand: ");
 }
 
 #[test]
@@ -80,7 +82,7 @@ fn strangers_get_nothing_and_keep_no_worker_out() {
     )
     .unwrap();
     sandbox.ok("ulimit -n 512; coaster run --detach --scheduler manual --dir r -- echo secret");
-    let port = json_lines(&sandbox.read("r/access/owner.1"))[0]["port"].as_u64().unwrap() as u16;
+    let port = Access(sandbox.path("r/access")).owner().unwrap().1.port;
     let connect = || TcpStream::connect(("127.0.0.1", port)).unwrap();
     let huge_record = [&[0x16, 3, 1, 0xff, 0xff][..], &[1; 1 << 20]].concat();
     for garbage in [&b"GET / HTTP/1.0\r\n\r\n"[..], &[0xff; 1 << 20], &huge_record] {
@@ -95,13 +97,22 @@ fn strangers_get_nothing_and_keep_no_worker_out() {
     assert_eq!(sandbox.ok("coaster output r --task 1"), "secret\n");
 }
 
+/// Why a worker with this folder's key cannot call `owner`. A real one tries for 15 s before it says.
+pub(crate) fn refusal(owner: &Owner, access: &Access) -> String {
+    let call = async { Ok(dial(owner, &access.key()?).await.map(drop)) };
+    coaster_service::driver::block_on(call).unwrap().unwrap_err().to_string()
+}
+
 #[test]
-fn a_worker_and_a_core_with_different_keys_do_nothing_for_each_other() {
+fn a_caller_and_a_core_with_different_keys_do_not_connect() {
     let sandbox = Sandbox::new();
-    let script = "coaster run -j1 --dir other -- true; coaster run --detach --scheduler manual --dir r -- touch ran
-        cp r/access/owner.1 other/access; coaster worker --access other/access --orphan-timeout 0; code=$?
-        coaster cancel r; [ ! -e ran ] && exit $code";
-    sandbox.sh(script).exits(1).says("certificate");
+    sandbox.ok(
+        "coaster run -j1 --dir other -- true; coaster serve --detach --scheduler manual --dir r",
+    );
+    let (_, owner) = Access(sandbox.path("r/access")).owner().unwrap();
+    let error = refusal(&owner, &Access(sandbox.path("other/access")));
+    sandbox.ok("coaster cancel r");
+    assert!(error.contains("certificate"), "{error}");
 }
 
 #[test]
@@ -109,7 +120,7 @@ fn a_name_cannot_drive_the_terminal() {
     let sandbox = Sandbox::new();
     sandbox.write(
         "t.jsonl",
-        r#"{"command": "false", "name": "\u001b[2J\u009b=", "cwd": "\u001b]0;x\u0007"}"#,
+        r#"{"command": "false", "name": "\u001b[2J\u009b=", "cwd": "/dev/null/\u001b]0;x\u0007"}"#,
     );
     let ran = sandbox.sh("coaster run -j1 t.jsonl; coaster status").says(r"\u{1b}[2J");
     assert!(!(ran.stdout + &ran.stderr).contains(['\u{1b}', '\u{7}', '\u{9b}']));

@@ -1,9 +1,6 @@
 //! What goes wrong on real sites, end to end. The parsers' own tests cover odd ids, states and rows.
 
-use crate::support::{Sandbox, fill, peaks};
-
-const FAMILIES: [(&str, &str); 4] =
-    [("slurm", "sbatch"), ("pbspro", "qsub"), ("torque", "qsub"), ("sge", "qsub")];
+use crate::support::{FAMILIES, Sandbox, at_once, fill, peaks};
 
 /// A task that lasts until the scheduler has been polled, `count` times in all.
 fn until_polled(command: &str, count: u32) -> String {
@@ -19,28 +16,21 @@ mod submitting {
             --set 'faults.banner_after=77 jobs are ahead of you' --set 'faults.banner_stderr=warning 5'";
         for (profile, submit) in FAMILIES {
             let sandbox = Sandbox::new();
-            sandbox
-                .on(
-                    &format!("{profile} {banners}"),
-                    &format!("coaster run --scheduler {profile} --range 1-99 -- true"),
-                )
-                .exits(0);
+            sandbox.run_on(&format!("{profile} {banners}"), "--range 1-99 -- true").exits(0);
             assert_eq!(sandbox.calls(submit).len(), 1, "{profile}");
         }
     }
 
     #[test]
     fn a_submission_that_fails_yet_exists_is_adopted() {
-        for (profile, submit) in FAMILIES {
+        at_once(FAMILIES, |(profile, submit)| {
             let sandbox = Sandbox::new();
             let cluster = format!(
                 "{profile} --set faults.submit_fails_yet_exists=1 --set delays.queue_wait=3"
             );
-            sandbox
-                .on(&cluster, &format!("coaster run --scheduler {profile} --range 1-99 -- true"))
-                .exits(0);
+            sandbox.run_on(&cluster, "--range 1-99 -- true").exits(0);
             assert_eq!(sandbox.calls(submit).len(), 1, "{profile}");
-        }
+        });
     }
 
     #[test]
@@ -119,26 +109,35 @@ mod polling {
 
     #[test]
     fn a_status_call_that_lies_does_not_lose_a_queued_pilot() {
-        for (profile, submit) in FAMILIES {
+        at_once(FAMILIES, |(profile, submit)| {
             let sandbox = Sandbox::new();
             let cluster = format!("{profile} --set delays.queue_wait=2 --set faults.status_lies=8");
             let options = "--set poll_interval=100ms --set cores_per_node=1";
-            sandbox
-                .on(&cluster, &format!("coaster run --scheduler {profile} {options} -- true"))
-                .exits(0);
+            sandbox.run_on(&cluster, &format!("{options} -- true")).exits(0);
             assert_eq!(sandbox.calls(submit).len(), 1, "{profile}");
-        }
+        });
     }
 
-    #[test]
-    fn dispatch_goes_on_while_a_client_hangs_until_our_timeout() {
+    /// The first `squeue` hangs until `ending` has ended it.
+    fn dispatch_goes_on_while_a_client_hangs(ending: &str) {
         let cluster = r#"slurm --set 'faults.hang=["squeue"]' --set faults.hang_calls=1"#;
         let task = format!("'{} # {{}}'", until_polled("squeue", 1));
         let script = format!(
             "coaster run --scheduler slurm --range 1-99 -- {task} &
-            await 'coaster status | grep \"99 done\"'; grep -c squeue ../calls; wait $!"
+            await 'coaster status | grep \"99 done\"'; grep -c squeue ../calls; {ending}; wait $!"
         );
         assert_eq!(Sandbox::new().on(cluster, &script).exits(0).stdout, "1\n");
+    }
+
+    #[test]
+    fn a_client_that_hangs_holds_no_task_up() {
+        dispatch_goes_on_while_a_client_hangs("kill $(pgrep -P $! squeue) || exit");
+    }
+
+    #[test]
+    #[ignore = "a soak: ci/soak runs it"]
+    fn soak_a_client_that_hangs_is_ended_by_our_timeout() {
+        dispatch_goes_on_while_a_client_hangs(":");
     }
 
     #[test]
@@ -177,23 +176,23 @@ mod polling {
             ),
             ("sge", "--set 'directives=-o /nosuch/out'", "Eqw", "`directives`"),
         ] {
-            let run = format!(
-                "coaster run --scheduler {profile} {options} --set poll_interval=1s --range 1-20 -- true"
-            );
-            Sandbox::new().on(profile, &run).exits(3).says(words).says(setting);
+            let run = format!("{options} --set poll_interval=1s --range 1-20 -- true");
+            Sandbox::new().run_on(profile, &run).exits(3).says(words).says(setting);
         }
     }
 
     #[test]
     fn a_job_that_vanishes_is_reported_and_replaced() {
-        let ran = Sandbox::new()
-            .on("pbspro --set faults.vanish=1", "coaster run --scheduler pbspro -- true");
+        let ran = Sandbox::new().run_on("pbspro --set faults.vanish=1", "-- true");
         ran.exits(0).says("left the queue before a worker connected").says("check that the queue");
     }
 }
 
 mod starting_workers {
+    use coaster_protocol::access::{Access, Owner};
+
     use super::*;
+    use crate::faults::refusal;
 
     /// A manual run, and a copy of its access folder as a worker on another host would see it.
     fn from_afar(addresses: &str, worker: &str) -> String {
@@ -209,25 +208,29 @@ mod starting_workers {
     fn all_addresses_are_tried_and_each_failure_is_named() {
         let worker = "coaster worker --access far; wait $core";
         assert_eq!(Sandbox::new().ok(&from_afar(r#"["::1","127.0.0.1"]"#, worker)), "ran\n");
-        let worker = "sed -i 's/\"port\":[0-9]*/\"port\":0/' far/owner.1; coaster worker --access far --orphan-timeout 0; code=$?; coaster cancel; exit $code";
-        let ran = Sandbox::new().sh(&from_afar(r#"["127.0.0.2","127.0.0.3"]"#, worker));
-        ran.exits(1).says("127.0.0.2 port 0: ").says("127.0.0.3 port 0: ");
+        let sandbox = Sandbox::new();
+        sandbox.ok(&from_afar(r#"["127.0.0.2","127.0.0.3"]"#, "coaster cancel"));
+        let access = Access(sandbox.path("far"));
+        let owner = Owner { port: 0, ..access.owner().unwrap().1 };
+        let error = refusal(&owner, &access);
+        assert!(
+            error.contains("127.0.0.2 port 0: ") && error.contains("127.0.0.3 port 0: "),
+            "{error}"
+        );
     }
 
     #[test]
     fn a_pilot_that_dies_shows_its_stderr_and_fails_no_task() {
-        for (profile, _) in FAMILIES {
+        at_once(FAMILIES, |(profile, _)| {
             let sandbox = Sandbox::new();
-            let run = format!(
-                "coaster run --scheduler {profile} --set 'setup=no-module load gcc' --range 1-20 -- true"
-            );
+            let run = "--set 'setup=no-module load gcc' --range 1-20 -- true";
             sandbox
-                .on(profile, &run)
+                .run_on(profile, run)
                 .exits(3)
                 .says("no-module: command not found")
                 .says("`setup` failed");
             assert_eq!(sandbox.column("state"), ["queued"; 20]);
-        }
+        });
     }
 
     #[test]
@@ -274,8 +277,8 @@ mod starting_workers {
     fn a_line_of_a_path_is_no_directive() {
         for (profile, _) in FAMILIES {
             let dir = r"$'a\n#$ -q x\n#PBS -q x\n#SBATCH -p x\nb'";
-            let run = format!("coaster run --scheduler {profile} --dir {dir} -- true");
-            Sandbox::new().on(profile, &run).exits(0);
+            let run = format!("--dir {dir} -- true");
+            Sandbox::new().run_on(profile, &run).exits(0);
         }
     }
 }

@@ -4,10 +4,10 @@ use serde_json::Value;
 
 use crate::support::{Sandbox, fill, peaks};
 
-/// The most tasks at once on each node, which must come to `at_once` in all.
-fn filled(cluster: &str, options: &str, at_once: u32) -> (Sandbox, Vec<i32>) {
+/// The most tasks at once on each node, which must come to `slots` in all.
+fn filled(cluster: &str, options: &str, slots: u32) -> (Sandbox, Vec<i32>) {
     let (sandbox, scheduler) = (Sandbox::new(), cluster.split(' ').next().unwrap());
-    sandbox.on(cluster, &fill(&format!("--scheduler {scheduler} {options}"), at_once, 32)).exits(0);
+    sandbox.on(cluster, &fill(&format!("--scheduler {scheduler} {options}"), slots, 32)).exits(0);
     let peaks = peaks(&sandbox.read("log"));
     (sandbox, peaks)
 }
@@ -46,15 +46,8 @@ fn pilots_that_run_no_task_stop_their_site() {
 #[test]
 fn slurms_hidden_limits_on_cores_and_nodes() {
     assert_eq!(filled("slurm --set extra.core_spec=2", "", 12).1, [6, 6]);
-    assert_eq!(
-        filled(
-            "slurm --set extra.threads_per_core=2",
-            "--set directives=--hint=nomultithread --set max_pilots=1",
-            4
-        )
-        .1,
-        [4]
-    );
+    let no_threads = "--set directives=--hint=nomultithread --set max_pilots=1";
+    assert_eq!(filled("slurm --set extra.threads_per_core=2", no_threads, 4).1, [4]);
     for deny in [false, true] {
         let qos = |limit| format!("slurm --set extra.deny_on_limit={deny} --set extra.qos_{limit}");
         assert_eq!(filled(&qos("max_cpus_per_user=4"), "", 4).1, [4]);
@@ -97,12 +90,14 @@ fn pbs_routes_and_least_sizes() {
         for change in
             ["extra.route_destinations=closed,short", "min_time=2h", "min_nodes=2", "min_cores=16"]
         {
-            let run = format!("coaster run --scheduler {scheduler} --time 1m -- true");
-            Sandbox::new().on(&format!("{scheduler} --set queue.{queue}.{change}"), &run).exits(0);
+            let run = "--time 1m -- true";
+            Sandbox::new()
+                .run_on(&format!("{scheduler} --set queue.{queue}.{change}"), run)
+                .exits(0);
         }
-        let run = format!("coaster run --scheduler {scheduler} --set pilot_time=30m -- true");
+        let run = "--set pilot_time=30m -- true";
         let cluster = format!("{scheduler} --set queue.{queue}.min_time=2h");
-        Sandbox::new().on(&cluster, &run).exits(2).says("raise pilot_time to 2h");
+        Sandbox::new().run_on(&cluster, run).exits(2).says("raise pilot_time to 2h");
     }
 }
 

@@ -8,6 +8,7 @@ mod environment;
 mod faults;
 mod field_cases;
 mod input;
+mod interface;
 mod limits;
 mod manual;
 mod other_tools;

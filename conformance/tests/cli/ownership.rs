@@ -1,6 +1,6 @@
 //! Who has a run: cores on other hosts, directories that vanish, and runs that were abandoned.
 
-use crate::support::{Sandbox, json_lines};
+use crate::support::{Sandbox, at_once, json_lines};
 
 const RUNNING: &str =
     "coaster run -j1 --dir r -- 'echo {} >>log; await \"[ -e go ]\"' ::: 1 2 & core=$!
@@ -47,12 +47,12 @@ fn a_core_whose_directory_is_deleted_fails_and_leaves_its_namesake_alone() {
 
 #[test]
 fn a_core_notices_the_loss_of_its_record_while_nothing_happens() {
-    for loss in ["mv r moved", "rm -r r/*"] {
+    at_once(["mv r moved", "rm -r r/*"], |loss| {
         let script = format!(
             "{RUNNING}; {loss}; timeout 20 tail -s 0.05 --pid $core -f /dev/null || touch go; wait $core"
         );
         Sandbox::new().sh(&script).exits(3).says("was deleted or moved");
-    }
+    });
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What passes is waited out and shown, and nothing waits or loops in silence.
 
-use crate::support::{Sandbox, sorted};
+use crate::support::{FAMILIES, Sandbox, at_once, sorted};
 
 /// Runs one task in the background until `status` has these words, and then runs `then`.
 fn shows(options: &str, words: &str, then: &str) -> String {
@@ -12,28 +12,29 @@ fn shows(options: &str, words: &str, then: &str) -> String {
 
 #[test]
 fn a_queue_that_is_down_is_waited_out_and_the_terminal_says_so() {
-    for (scheduler, queue, words) in [
+    let cases = [
         ("slurm", "closed", "PartitionDown"),
         ("pbspro", "stopped", "Queue not started"),
         ("torque", "stopped", "Queue not started"),
-    ] {
+    ];
+    at_once(cases, |(scheduler, queue, words)| {
         let then = format!(
             "await 'grep \"no task can start yet.*{words}\" said'; lrm-mock queue {queue} start; wait $core"
         );
         let options = format!("--scheduler {scheduler} --queue {queue}");
         Sandbox::new().on(scheduler, &shows(&options, words, &then)).exits(0);
-    }
+    });
 }
 
 #[test]
 fn a_rejected_start_and_one_unfit_partition_of_two_stop_nothing() {
-    for scheduler in ["pbspro", "torque"] {
+    at_once(["pbspro", "torque"], |scheduler| {
         let script =
             shows(&format!("--scheduler {scheduler}"), "Execution server rejected", "wait $core");
         Sandbox::new()
             .on(&format!("{scheduler} --set faults.execution_rejects=5"), &script)
             .exits(0);
-    }
+    });
     let options = "--scheduler slurm --queue debug,batch --time 30m";
     let busy = "blocker=$(sbatch --parsable -N2 --exclusive --wrap 'sleep 300')";
     let script =
@@ -85,17 +86,13 @@ fn status_counts_cores_and_names_the_task_that_they_are_held_for() {
 
 #[test]
 fn a_usage_text_is_no_empty_queue() {
-    for (scheduler, submit) in
-        [("slurm", "sbatch"), ("pbspro", "qsub"), ("torque", "qsub"), ("sge", "qsub")]
-    {
+    at_once(FAMILIES, |(scheduler, submit)| {
         let sandbox = Sandbox::new();
         let cluster = format!("{scheduler} --set delays.queue_wait=3 --set faults.status_usage=12");
-        let run = format!(
-            "coaster run --scheduler {scheduler} --set cores_per_node=1 --set poll_interval=100ms -- true"
-        );
-        sandbox.on(&cluster, &run).exits(0);
+        let run = "--set cores_per_node=1 --set poll_interval=100ms -- true";
+        sandbox.run_on(&cluster, run).exits(0);
         assert_eq!(sandbox.calls(submit).len(), 1, "{scheduler}");
-    }
+    });
 }
 
 #[test]
@@ -111,40 +108,39 @@ fn a_good_list_is_believed_despite_noise_and_in_old_slurm() {
 
 #[test]
 fn a_job_with_the_users_name_is_not_submitted_twice() {
-    for (scheduler, submit, option) in [
+    let cases = [
         ("slurm", "sbatch", "directives=--job-name=mine"),
         ("slurm", "sbatch", "skip_directives=job-name"),
         ("pbspro", "qsub", "directives=-N mine"),
         ("torque", "qsub", "directives=-N mine"),
         ("sge", "qsub", "directives=-N mine"),
-    ] {
+    ];
+    at_once(cases, |(scheduler, submit, option)| {
         let sandbox = Sandbox::new();
         let cluster =
             format!("{scheduler} --set faults.submit_fails_yet_exists=1 --set delays.queue_wait=4");
-        sandbox
-            .on(&cluster, &format!("coaster run --scheduler {scheduler} --set '{option}' -- true"))
-            .exits(0);
+        sandbox.run_on(&cluster, &format!("--set '{option}' -- true")).exits(0);
         assert_eq!(sandbox.calls(submit).len(), 1, "{scheduler} {option}");
-    }
+    });
 }
 
 #[test]
 fn a_slurm_pilot_outlives_one_of_its_nodes() {
     let sandbox = Sandbox::new();
-    let script = r#"coaster run --scheduler slurm --set max_nodes=2 --set max_pilots=1 --cores 8 --range 1-2 -- \
+    let script = r#"set -m; coaster run --scheduler slurm --set max_nodes=2 --set max_pilots=1 --cores 8 --range 1-2 -- \
             'echo $$ >$LRM_MOCK_NODE; until [ -e go ]; do sleep 0.02; done # {}' &
         await '[ -s node1 ] && [ -s node2 ]'; lrm-mock lose-node node2; await "gone $(cat node2)"
-        squeue -h -o %T; touch go; wait $!"#;
-    let ran = sandbox.on("slurm", script).exits(0).says("lost the worker on node2, with 1 running");
-    assert_eq!(ran.stdout, "RUNNING\n");
-    assert_eq!(sandbox.column("pilot"), [1, 1]);
+        squeue -h -o %T; touch go; await 'coaster status | grep "1 done"'; kill -INT $!; wait $!"#;
+    assert_eq!(sandbox.on("slurm", script).exits(130).stdout, "RUNNING\n");
+    let done = sandbox.results().into_iter().find(|row| row["state"] == "done").unwrap();
+    assert_eq!((&done["pilot"], &done["attempts"]), (&1.into(), &1.into()));
 }
 
 #[test]
 fn a_task_that_cancels_its_own_job_is_named_as_the_cause() {
     for (scheduler, cancel) in [("slurm", "scancel $SLURM_JOB_ID"), ("torque", "qdel $PBS_JOBID")] {
-        let run = format!("coaster run --scheduler {scheduler} -- 'false || {cancel}; sleep 300'");
-        let ran = Sandbox::new().on(scheduler, &run).exits(1).says("its job is the pilot");
+        let run = format!("-- 'false || {cancel}; sleep 300'");
+        let ran = Sandbox::new().run_on(scheduler, &run).exits(1).says("its job is the pilot");
         assert!(!ran.stderr.contains("memory"), "{}", ran.stderr);
     }
 }
@@ -166,7 +162,8 @@ fn a_pilot_that_is_ending_on_one_node_takes_no_task_on_another() {
 #[test]
 fn an_attempts_number_is_not_used_again_after_its_worker_and_core_have_died() {
     let script = r#"coaster run -j1 -- 'echo $COASTER_ATTEMPT >>log; echo $PPID >worker; [ -e go ] || sleep 300' & core=$!
-        await '[ -s worker ]'; coaster results >/dev/null; kill -9 $core; wait $core; kill -9 $(cat worker)
+        await '[ -s worker ] && coaster status | grep "1 running"'; coaster results >/dev/null
+        kill -9 $core; wait $core; kill -9 $(cat worker)
         touch go; coaster resume; cat log"#;
     assert_eq!(Sandbox::new().ok(script), "1\n2\n");
 }
@@ -245,8 +242,7 @@ fn a_limit_of_pbs_is_fitted_or_named_whoever_it_is_set_for() {
 #[test]
 fn pilots_are_fitted_to_the_queue_that_a_directive_names() {
     for (scheduler, directive) in [("pbspro", "-q short"), ("sge", "-q short.q")] {
-        let run =
-            format!("coaster run --scheduler {scheduler} --set 'directives={directive}' -- true");
-        Sandbox::new().on(scheduler, &run).exits(0);
+        let run = format!("--set 'directives={directive}' -- true");
+        Sandbox::new().run_on(scheduler, &run).exits(0);
     }
 }

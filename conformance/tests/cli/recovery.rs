@@ -2,9 +2,8 @@
 
 use coaster_protocol::{Stream, TaskId};
 use coaster_service::store::{Cursor, RunDir, Store};
-use serde_json::Value;
 
-use crate::support::{Sandbox, assert_hellos, json_lines, sorted};
+use crate::support::{FAMILIES, Sandbox, assert_hellos, json_lines, sorted};
 
 /// Logs its start, prints on both sides of a wait for the file `go` or `go` and its number.
 const TASK: &str = r#"'echo {} >>log; printf "hello "; until [ -e go -o -e go{} ]; do sleep 0.02; done; echo {}; : >end{}'"#;
@@ -53,9 +52,8 @@ fn running_tasks_go_on_and_those_that_ended_meanwhile_are_collected() {
 
 #[test]
 fn a_pilot_is_adopted_although_the_core_died_before_it_knew_the_id() {
-    for profile in ["slurm", "pbspro", "torque", "sge"] {
+    for (profile, submit) in FAMILIES {
         let sandbox = Sandbox::new();
-        let submit = if profile == "slurm" { "sbatch" } else { "qsub" };
         sandbox.write(submit, "#!/bin/bash\n$REAL \"$@\"; [[ $* != *.sh ]] || kill -9 $PPID");
         let script = format!(
             "chmod +x {submit}; REAL=$(which {submit}) PATH=$PWD:$PATH coaster run --scheduler {profile} --range 1-16 -- echo hello
@@ -73,7 +71,7 @@ fn a_pilot_is_adopted_although_the_core_died_before_it_knew_the_id() {
 #[test]
 fn a_worker_that_starts_while_no_core_lives_waits_for_one() {
     let script = "coaster run --scheduler manual --dir r -- echo ran 2>/dev/null & await 'coaster status r'; kill -9 $!; wait
-        coaster worker --access r/access 2>said & await 'grep resumed said'; coaster resume r; wait $!";
+        coaster worker --access r/access & await 'grep -q . /proc/$!/task/$!/children'; coaster resume r; wait $!";
     assert_eq!(Sandbox::new().ok(script), "ran\n");
 }
 
@@ -244,11 +242,8 @@ fn kill_often(tasks: u32, kills: u32) {
         sandbox.read("log").lines().map(|line| line.parse().unwrap()).collect();
     started.sort_unstable();
     assert!(started == Vec::from_iter(1..=tasks), "{} starts", started.len());
-    let states: Vec<Value> = json_lines(&sandbox.ok("coaster results r"))
-        .iter()
-        .map(|row| row["state"].clone())
-        .collect();
-    assert!(states == vec!["done"; tasks as usize]);
+    let rows = json_lines(&sandbox.stdout("coaster results r"));
+    assert!(rows.len() == tasks as usize && rows.iter().all(|row| row["state"] == "done"));
     let store = Store::read(&RunDir::at(&sandbox.path("r")).unwrap()).unwrap();
     for (id, (stream, word)) in
         (1..=tasks).flat_map(|id| [(id, (Stream::Stdout, "out")), (id, (Stream::Stderr, "err"))])

@@ -1,6 +1,6 @@
 //! Every kind of site and launcher, on the mocks.
 
-use crate::support::{Sandbox, fill, peaks};
+use crate::support::{FAMILIES, Sandbox, at_once, fill, peaks};
 
 #[track_caller]
 fn fills(cluster: &str, options: &str, expected: &[i32]) -> Sandbox {
@@ -67,16 +67,14 @@ fn slots_follow_an_uneven_grant() {
 
 #[test]
 fn exclusive_nodes_memory_and_gpus_are_granted() {
-    for (profile, scheduler) in
-        [("slurm", "slurm"), ("pbspro", "pbspro"), ("torque", "torque"), ("sge", "sge")]
-    {
+    for (scheduler, _) in FAMILIES {
         fills(
-            profile,
+            scheduler,
             &format!("--scheduler {scheduler} --set exclusive=true --set cores_per_node=3"),
             &[3, 3],
         );
         fills(
-            profile,
+            scheduler,
             &format!("--scheduler {scheduler} --set memory_per_node=4G --memory 2G"),
             &[2, 2],
         );
@@ -134,13 +132,13 @@ fn custom_drives_any_scheduler_by_templates() {
 
 #[test]
 fn a_site_that_refuses_arrays_or_overlapping_calls_is_filled_all_the_same() {
-    for profile in ["slurm", "pbspro", "torque", "sge"] {
+    at_once(["slurm", "pbspro", "torque", "sge"], |profile| {
         fills(
             &format!("{profile} --set faults.refuse_arrays=true"),
             &format!("--scheduler {profile} --set max_pilots=2"),
             &[8, 8],
         );
-    }
+    });
     fills(
         "ranger --nodes 3 --set delays.submit=200ms",
         "--scheduler sge --set arrays=false --set max_pilots=3",
@@ -150,66 +148,24 @@ fn a_site_that_refuses_arrays_or_overlapping_calls_is_filled_all_the_same() {
 
 #[test]
 fn a_request_that_can_never_start_ends_with_the_setting_to_change() {
-    for (cluster, options, code, words, setting) in [
-        ("slurm", "--scheduler slurm --queue nosuch", 2, "unknown queue `nosuch`", "batch"),
-        (
-            "slurm",
-            "--scheduler slurm --queue nosuch --set cores_per_node=1",
-            3,
-            "Invalid partition",
-            "`queue`",
-        ),
-        (
-            "slurm",
-            "--scheduler slurm --set cores_per_node=9",
-            2,
-            "more than 8",
-            "cores_per_node = 8",
-        ),
-        (
-            "slurm",
-            "--scheduler slurm --set memory_per_node=1T",
-            3,
-            "Memory specification",
-            "`memory_per_node`",
-        ),
-        (
-            "pbspro",
-            "--scheduler pbspro --queue nosuch --set cores_per_node=1",
-            3,
-            "Unknown queue",
-            "`queue`",
-        ),
-        (
-            "pbspro",
-            "--scheduler pbspro --set cores_per_node=9",
-            2,
-            "more than 8",
-            "cores_per_node = 8",
-        ),
-        ("torque", "--scheduler torque --queue closed", 3, "not enabled", "`queue`"),
-        ("sge", "--scheduler sge --set pe=mpi", 2, "no queue has it", "mpi8"),
-        (
-            "sge",
-            "--scheduler sge --set pe=nosuch --set cores_per_node=1",
-            3,
-            "does not exist",
-            "`pe`",
-        ),
-        (
-            "sge",
-            "--scheduler sge --set pe=smp --set cores_per_node=8 --set max_nodes=2 --set node_granularity=2",
-            3,
-            "no suitable queues",
-            "`max_nodes`",
-        ),
-    ] {
-        Sandbox::new()
-            .on(cluster, &format!("coaster run {options} --range 1-99 -- true"))
-            .exits(code)
-            .says(words)
-            .says(setting);
+    let ends = |scheduler: &str, options: &str, code| {
+        let run = format!("{options} --range 1-99 -- true");
+        Sandbox::new().run_on(scheduler, &run).exits(code)
+    };
+    let unsurveyed = "--queue nosuch --set cores_per_node=1";
+    ends("slurm", "--queue nosuch", 2).says("unknown queue `nosuch`").says("batch");
+    ends("slurm", unsurveyed, 3).says("Invalid partition").says("`queue`");
+    ends("pbspro", unsurveyed, 3).says("Unknown queue").says("`queue`");
+    for scheduler in ["slurm", "pbspro"] {
+        ends(scheduler, "--set cores_per_node=9", 2).says("more than 8").says("cores_per_node = 8");
     }
+    let too_large = ends("slurm", "--set memory_per_node=1T", 3);
+    too_large.says("Memory specification").says("`memory_per_node`");
+    ends("torque", "--queue closed", 3).says("not enabled").says("`queue`");
+    ends("sge", "--set pe=mpi", 2).says("no queue has it").says("mpi8");
+    ends("sge", "--set pe=nosuch --set cores_per_node=1", 3).says("does not exist").says("`pe`");
+    let too_wide = "--set pe=smp --set cores_per_node=8 --set max_nodes=2 --set node_granularity=2";
+    ends("sge", too_wide, 3).says("no suitable queues").says("`max_nodes`");
 }
 
 #[test]
@@ -217,10 +173,8 @@ fn pilots_are_cut_to_the_limits_of_the_queue() {
     for (profile, queue) in
         [("slurm", "debug"), ("pbspro", "short"), ("torque", "short"), ("sge", "short.q")]
     {
-        let run = format!(
-            "coaster run --scheduler {profile} --queue {queue} --set pilot_time=9h -- true"
-        );
-        Sandbox::new().on(profile, &run).exits(0).says("the queue's limit");
+        let run = format!("--queue {queue} --set pilot_time=9h -- true");
+        Sandbox::new().run_on(profile, &run).exits(0).says("the queue's limit");
     }
 }
 

@@ -40,7 +40,7 @@ fn waiting_prints_only_its_own_tasks_and_exits_as_run_would() {
         sandbox.sh(script).exits(0).says("1 of 2 tasks done, 1 failed").stdout,
         "1\na\nb\n1\n130\n"
     );
-    assert_eq!(json_lines(&sandbox.ok("coaster results s --task 4"))[0]["state"], "cancelled");
+    assert_eq!(sandbox.json("coaster results s --task 4")["state"], "cancelled");
 }
 
 #[test]

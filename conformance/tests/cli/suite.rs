@@ -3,51 +3,76 @@
 
 use serde_json::Value;
 
-use crate::support::{Sandbox, assert_ready};
+use crate::support::{FAMILIES, Sandbox, assert_ready};
 
 const SUITE: &str = "coaster-conformance --yes --json report.json";
 
-/// One test for each profile, with the checks that do not apply to it.
+/// The checks that neither hold a pilot for a set time nor submit plain jobs.
+const QUICK: [&str; 8] =
+    ["submit", "callback", "environment", "emission", "packing", "fill", "ramp-up", "staging"];
+
+/// A sound site passes these checks, or with none named all of them.
+fn passes(profile: &str, only: &[&str]) -> Sandbox {
+    let sandbox = Sandbox::patient();
+    let options: String = only.iter().map(|check| format!(" --only {check}")).collect();
+    sandbox.ok(&format!("{SUITE} --mock {profile} --html report.html --junit report.xml{options}"));
+    let not_applying: &[&str] =
+        if profile == "bgp" { &["multi-site", "emission"] } else { &["multi-site"] };
+    let checks = if only.is_empty() { 14 } else { only.len() };
+    assert_ready(&sandbox.read("report.json"), checks, not_applying);
+    assert_eq!(sandbox.read("report.xml").matches("<testcase ").count(), checks);
+    assert!(sandbox.read("report.html").contains(&format!("Packing on {profile}")));
+    assert_eq!(sandbox.ok("ls -A"), "report.html\nreport.json\nreport.xml\n");
+    sandbox
+}
+
 macro_rules! profiles {
-    ($($profile:ident: $not_applying:expr,)*) => {
+    ($($profile:ident),*) => {
         const PROFILES: &[&str] = &[$(stringify!($profile)),*];
-        $(#[test] fn $profile() { passes(stringify!($profile), &$not_applying) })*
+        $(mod $profile {
+            #[test]
+            #[ignore = "a soak: ci/soak runs it"]
+            fn soak_passes_every_check() {
+                super::keep_reports(&super::passes(stringify!($profile), &[]), stringify!($profile));
+            }
+        })*
     };
 }
 
-mod sound {
-    use super::*;
+profiles!(slurm, pbspro, torque, sge, pads, orthros, ranger, mercury, cray, bgp);
 
-    fn passes(profile: &str, not_applying: &[&str]) {
-        let sandbox = Sandbox::patient();
-        sandbox.ok(&format!("{SUITE} --mock {profile} --html report.html --junit report.xml"));
-        assert_ready(&sandbox.read("report.json"), not_applying);
-        assert_eq!(sandbox.read("report.xml").matches("<testcase ").count(), 14);
-        assert!(sandbox.read("report.html").contains(&format!("Packing on {profile}")));
-        assert_eq!(sandbox.ok("ls -A"), "report.html\nreport.json\nreport.xml\n");
-        sandbox.ok(&format!(
-            "kept={}/conformance; mkdir -p $kept; for file in *; do cp $file $kept/mock-{profile}.${{file#*.}}; done",
-            env!("CARGO_TARGET_TMPDIR")
-        ));
-    }
+fn keep_reports(sandbox: &Sandbox, profile: &str) {
+    let kept = concat!(env!("CARGO_TARGET_TMPDIR"), "/conformance");
+    let copy = format!("for file in *; do cp $file {kept}/mock-{profile}.${{file#*.}}; done");
+    sandbox.ok(&format!("mkdir -p {kept}; {copy}"));
+}
 
-    profiles! {
-        slurm: ["multi-site"],
-        pbspro: ["multi-site"],
-        torque: ["multi-site"],
-        sge: ["multi-site"],
-        pads: ["multi-site"],
-        orthros: ["multi-site"],
-        ranger: ["multi-site"],
-        mercury: ["multi-site"],
-        cray: ["multi-site"],
-        bgp: ["multi-site", "emission"],
-    }
+#[test]
+fn no_profile_is_left_out() {
+    assert_eq!(PROFILES, lrm_mocks::profile::Profile::names().collect::<Vec<_>>());
+}
 
-    #[test]
-    fn no_profile_is_left_out() {
-        assert_eq!(PROFILES, lrm_mocks::profile::Profile::names().collect::<Vec<_>>());
-    }
+#[test]
+fn a_sound_slurm_site_passes_all_but_the_slowest_check() {
+    passes(
+        "slurm",
+        &[&QUICK[..], &["submit-rate", "throughput", "static-pool", "cleanup"]].concat(),
+    );
+}
+
+#[test]
+fn a_sound_pbs_site_passes_the_quick_checks() {
+    passes("pbspro", &QUICK);
+}
+
+#[test]
+fn a_sound_grid_engine_site_passes_the_quick_checks() {
+    passes("sge", &QUICK);
+}
+
+#[test]
+fn a_sound_remote_site_passes_the_quick_checks() {
+    passes("mercury", &QUICK);
 }
 
 /// The row of a check that must fail with these options.
@@ -126,7 +151,8 @@ fn a_pool_grows_where_a_static_one_is_needed() {
 }
 
 #[test]
-fn staging_dominates_on_a_slow_link() {
+#[ignore = "a soak: ci/soak runs it"]
+fn soak_staging_dominates_on_a_slow_link() {
     let options = "--mock mercury --set 'ssh_command=lrm-mock link --rate 80000 -- ssh'";
     has(&failure(&Sandbox::new(), "staging", options), "advice", "staging dominates");
 }
@@ -142,7 +168,8 @@ fn a_refused_submission_fails_submit_and_no_other_check() {
 }
 
 #[test]
-fn nodes_that_cannot_reach_the_core_fail_callback() {
+#[ignore = "a soak: ci/soak runs it"]
+fn soak_nodes_that_cannot_reach_the_core_fail_callback() {
     let sandbox = Sandbox::new();
     // To this worker the core is on another host, which offers no address.
     sandbox.write(
@@ -174,7 +201,8 @@ fn a_node_that_comes_late_is_waited_for() {
 }
 
 #[test]
-fn a_node_that_never_comes_fails_callback() {
+#[ignore = "a soak: ci/soak runs it"]
+fn soak_a_node_that_never_comes_fails_callback() {
     let sandbox = Sandbox::new();
     let row = failure(&sandbox, "callback", two_nodes(&sandbox, "exec sleep 600"));
     has(&row, "evidence", "pilot 1 ran tasks on 1 of its 2 nodes");
@@ -187,13 +215,15 @@ fn a_broken_setup_fails_environment() {
 }
 
 #[test]
-fn a_slow_setup_fails_ramp_up() {
+#[ignore = "a soak: ci/soak runs it"]
+fn soak_a_slow_setup_fails_ramp_up() {
     let row = failure(&Sandbox::new(), "ramp-up", "--mock slurm --set 'setup=sleep 11'");
     has(&row, "advice", "`setup` keeps paid nodes idle");
 }
 
 #[test]
-fn a_slow_start_of_each_task_fails_throughput() {
+#[ignore = "a soak: ci/soak runs it"]
+fn soak_a_slow_start_of_each_task_fails_throughput() {
     let sandbox = Sandbox::new();
     sandbox.write("slow", "sleep 0.5");
     let row = failure(&sandbox, "throughput", "--mock slurm --set 'setup=export BASH_ENV=~/slow'");
@@ -208,7 +238,8 @@ fn pilots_that_are_cut_short_fail_walltime() {
 }
 
 #[test]
-fn files_of_the_scheduler_fail_cleanup() {
+#[ignore = "a soak: ci/soak runs it"]
+fn soak_files_of_the_scheduler_fail_cleanup() {
     let row = failure(&Sandbox::new(), "cleanup", "--mock sge --set skip_directives=-o");
     has(&row, "advice", "`skip_directives`");
 }
@@ -268,7 +299,7 @@ fn nothing_is_submitted_beyond_the_node_hours() {
 
 #[test]
 fn ctrl_c_clears_up_after_a_core_that_died() {
-    for profile in ["slurm", "pbspro", "torque", "sge"] {
+    for (profile, _) in FAMILIES {
         let script = format!(
             "coaster-conformance --scheduler {profile} --yes --only fill &
             await 'lrm-mock jobs | grep -i pending'
@@ -306,7 +337,8 @@ fn ctrl_c_leaves_nothing() {
 #[test]
 fn the_forecast_names_the_limit() {
     let forecast = |options: &str| {
-        Sandbox::new().ok(&format!("coaster-conformance forecast --tasks 640 --time 1m {options}"))
+        Sandbox::new()
+            .stdout(&format!("coaster-conformance forecast --tasks 640 --time 1m {options}"))
     };
     let capped = forecast("--mock ranger --set max_tasks=6 --set pilot_time=2h");
     assert!(capped.contains("duration: 1h47m") && capped.contains("factor: max_tasks"), "{capped}");

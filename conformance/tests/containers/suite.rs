@@ -22,7 +22,7 @@ fn every_cluster_is_ready() {
             fs::write(kept.join(format!("container-{name}.{format}")), report).unwrap();
         }
         assert_eq!(ran.code, 0, "{name}: {}", ran.stderr);
-        assert_ready(&cluster.sh("cat report.json").stdout, &["multi-site"]);
+        assert_ready(&cluster.sh("cat report.json").stdout, 14, &["multi-site"]);
         assert_eq!(cluster.queue(), [""; 0]);
     };
     // Side by side, since most of the time is spent waiting for the schedulers.

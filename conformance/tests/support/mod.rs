@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -21,7 +22,7 @@ export -f await barrier gone
 "#;
 
 /// With the seconds after which a script is taken to hang.
-pub(crate) struct Sandbox(TempDir, u32);
+pub(crate) struct Sandbox(TempDir, u64);
 
 #[derive(Debug)]
 pub(crate) struct Ran {
@@ -62,22 +63,35 @@ impl Sandbox {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
+    fn program(&self, name: &str) -> Command {
+        let mut command = Command::new(name);
+        command.current_dir(self.path("")).env_clear().env("HOME", self.path(""));
+        command.env("PATH", format!("{}/bin:/usr/bin:/bin", self.0.path().display()));
+        command
+    }
+
+    /// One program, with no shell. It must leave no process behind.
+    pub(crate) fn command(&self, line: &str) -> assert_cmd::Command {
+        let words = shlex::split(line).unwrap();
+        let mut command = assert_cmd::Command::from_std(self.program(&words[0]));
+        command.args(&words[1..]).timeout(Duration::from_secs(self.1));
+        command
+    }
+
+    /// What such a program prints. It must succeed.
+    #[track_caller]
+    pub(crate) fn stdout(&self, line: &str) -> String {
+        String::from_utf8(self.command(line).unwrap().stdout).unwrap()
+    }
+
     /// A script that hangs ends with code 124.
     pub(crate) fn sh(&self, script: &str) -> Ran {
         // Files, since a process that outlives the script would keep a pipe open.
         let [stdout, stderr] = ["stdout", "stderr"].map(|name| self.0.path().join(name));
-        let status = Command::new("timeout")
-            .args([
-                "--kill-after=5",
-                &self.1.to_string(),
-                "bash",
-                "-c",
-                &format!("{HELPERS}{script}"),
-            ])
-            .current_dir(self.path(""))
-            .env_clear()
-            .env("HOME", self.path(""))
-            .env("PATH", format!("{}/bin:/usr/bin:/bin", self.0.path().display()))
+        let status = self
+            .program("timeout")
+            .args(["--kill-after=5", &self.1.to_string(), "bash", "-c"])
+            .arg(format!("{HELPERS}{script}"))
             .process_group(0)
             .stdin(Stdio::null())
             .stdout(fs::File::create(&stdout).unwrap())
@@ -99,6 +113,12 @@ impl Sandbox {
         ))
     }
 
+    /// `coaster run` there, on a cluster whose profile is named after its scheduler.
+    pub(crate) fn run_on(&self, cluster: &str, arguments: &str) -> Ran {
+        let scheduler = cluster.split(' ').next().unwrap();
+        self.on(cluster, &format!("coaster run --scheduler {scheduler} {arguments}"))
+    }
+
     /// The calls of one scheduler command during the last [`Sandbox::on`].
     pub(crate) fn calls(&self, command: &str) -> Vec<Value> {
         json_lines(&self.read("../calls"))
@@ -113,10 +133,15 @@ impl Sandbox {
         self.sh(script).exits(0).stdout
     }
 
+    #[track_caller]
+    pub(crate) fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.stdout(line)).unwrap()
+    }
+
     /// The rows of the newest run.
     #[track_caller]
     pub(crate) fn results(&self) -> Vec<Value> {
-        json_lines(&self.ok("coaster results"))
+        json_lines(&self.stdout("coaster results"))
     }
 
     /// One field of every row of the newest run.
@@ -140,6 +165,19 @@ impl Ran {
     }
 }
 
+/// Each mock's family, and its submit command.
+pub(crate) const FAMILIES: [(&str, &str); 4] =
+    [("slurm", "sbatch"), ("pbspro", "qsub"), ("torque", "qsub"), ("sge", "qsub")];
+
+/// Runs cases that mostly wait side by side.
+pub(crate) fn at_once<T: Send>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
+    std::thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(|| test(case));
+        }
+    });
+}
+
 pub(crate) fn json_lines(text: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
@@ -161,11 +199,11 @@ pub(crate) fn peaks(log: &str) -> Vec<i32> {
     nodes.into_values().map(|(_, most)| most).collect()
 }
 
-/// `coaster run` with tasks that log for [`peaks`], and wait until `at_once` of them have started.
-pub(crate) fn fill(options: &str, at_once: u32, tasks: u32) -> String {
+/// `coaster run` with tasks that log for [`peaks`], and wait until `slots` of them have started.
+pub(crate) fn fill(options: &str, slots: u32, tasks: u32) -> String {
     format!(
         "rm -f log; mkfifo gate; exec 9<>gate
-        (await '[ $(wc -l <log) -ge {at_once} ]'; yes '' | head -n {tasks} >&9) &
+        (await '[ $(wc -l <log) -ge {slots} ]'; yes '' | head -n {tasks} >&9) &
         coaster run {options} --range 1-{tasks} -- \
             'echo $LRM_MOCK_NODE 1 >>log; read <gate; echo $LRM_MOCK_NODE -1 >>log # {{}}'
         code=$?; kill $! 2>/dev/null; rm gate; exit $code"
@@ -181,12 +219,12 @@ pub(crate) fn assert_hellos(stdout: &str, count: u32) {
 /// Checks whose warnings are about speed, which on a loaded machine is no fault of the site's.
 const TIMED: [&str; 5] = ["fill", "ramp-up", "submit-rate", "throughput", "staging"];
 
-/// Holds a JSON report to this: the checks named do not apply, and all others pass.
+/// Holds a JSON report of so many checks to this: those named do not apply, and all others pass.
 #[track_caller]
-pub(crate) fn assert_ready(report: &str, not_applying: &[&str]) {
+pub(crate) fn assert_ready(report: &str, checks: usize, not_applying: &[&str]) {
     let report: Value = serde_json::from_str(report).unwrap();
     let rows = report["checks"].as_array().unwrap();
-    assert!(!rows.is_empty() && rows.len().is_multiple_of(14), "{report:#}");
+    assert!(!rows.is_empty() && rows.len().is_multiple_of(checks), "{report:#}");
     for row in rows {
         let (name, verdict) = (row["name"].as_str().unwrap(), row["verdict"].as_str().unwrap());
         let is_right = match not_applying.contains(&name) {
