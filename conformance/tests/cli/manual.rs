@@ -54,8 +54,7 @@ fn every_promise_names_a_test_that_exists() {
     let page = include_str!("../../../docs/guarantees.md");
     let promises = page.split("\n## ").nth(1).unwrap().lines().filter(|line| line.starts_with('|'));
     let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli")).unwrap();
-    let tests: String =
-        files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect();
+    let tests: String = files.flat_map(|file| std::fs::read_to_string(file?.path())).collect();
     let names: Vec<&str> = promises.skip(2).map(|row| row.rsplit('`').nth(1).unwrap()).collect();
     assert!(names.len() >= 10);
     for name in names {

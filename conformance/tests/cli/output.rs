@@ -84,7 +84,7 @@ fn a_run_fails_if_output_is_damaged_before_it_is_printed() {
 #[test]
 fn long_errors_do_not_break_the_results_of_a_live_run() {
     let sandbox = Sandbox::new();
-    let task = format!("{{\"command\": \"true\", \"cwd\": \"{}\"}}\n", "x/".repeat(2500));
+    let task = format!("{{\"command\": \"true\", \"cwd\": \"{}\"}}\n", "x".repeat(5000));
     let script = "coaster serve --dir s -j2 --detach >/dev/null; coaster submit --dir s -q --wait t.jsonl 2>/dev/null
         coaster results s >rows; coaster stop s; wc -l <rows; [ $(wc -c <rows) -gt 9000000 ]";
     assert_eq!(sandbox.write("t.jsonl", task.repeat(2000)).ok(script), "2000\n");

@@ -13,9 +13,10 @@ use tempfile::TempDir;
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_coaster-conformance");
 
 /// Defined for every script. `await CONDITION` waits for an event that only a file or a command
-/// shows, and `barrier N` returns when N tasks have reached it.
+/// shows, and soon asks less often, to leave the cores to other tests. `barrier N` returns when N
+/// tasks have reached it.
 const HELPERS: &str = r#"
-await() { until eval "$1" >/dev/null 2>&1; do sleep 0.02; done; }
+await() { local tries=0; until eval "$1" >/dev/null 2>&1; do sleep $((tries++ < 10 ? 2 : 8))e-2; done; }
 barrier() { mkdir -p arrived; : >"arrived/$COASTER_TASK_ID"; await "[ \$(ls arrived | wc -l) -ge $1 ]"; }
 gone() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
 export -f await barrier gone
