@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coaster_engine::site::{Facts, SchedulerKind, Site};
-use coaster_engine::task::ShapeId;
+use coaster_engine::task::{History, Position, QueueKey, Task};
 use coaster_engine::units::Time;
-use coaster_engine::{Action, Config, Ending, Engine, Event, History, STALLED, SiteId, Task};
+use coaster_engine::{Action, Config, Ending, Engine, Event, STALLED, SiteId};
 use coaster_protocol::{
     AttemptId, Command, Exit, FromWorker, Grant, Hello, Outcome, PilotId, Program, Report, TaskId,
     ToWorker, WorkerId,
@@ -33,7 +33,7 @@ impl Story {
         let now = Time(Duration::from_secs(1000));
         let engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
         let mut story = Story { engine, now, frozen: None, actions: Vec::new() };
-        story.tell(Event::Added { shape: ShapeId(0), count: 1 });
+        story.tell(Event::Added { queue: QueueKey(0), count: 1 });
         story.tell(Event::Surveyed(SITE, capacity.map(Box::new)));
         story
     }
@@ -45,11 +45,12 @@ impl Story {
 
     fn settle(&mut self) {
         self.engine.advance(self.now);
+        assert_eq!(self.engine.check_invariants(), Ok(()));
         while let Some(action) = self.engine.poll_action() {
             match action {
-                Action::Load { shape, after, .. } => {
+                Action::Load { queue, after, .. } => {
                     let tasks = Vec::from_iter((after.0 == 0).then(task));
-                    self.tell(Event::Loaded { shape, tasks });
+                    self.tell(Event::Loaded { queue, tasks });
                 }
                 Action::Commit { mark, .. } => self.tell(Event::Committed(mark)),
                 Action::Submit(_, order) => {
@@ -103,8 +104,9 @@ fn task() -> Task {
     let command = Command::Shell("true".into());
     Task {
         id: TaskId(1),
-        shape: ShapeId(0),
-        wants: Arc::default(),
+        queue: QueueKey(0),
+        position: Position(1),
+        requirements: Arc::default(),
         program: Arc::new(Program { command, cwd: None, env: Vec::new(), files: None }),
         context: Arc::default(),
         history: History::default(),

@@ -54,10 +54,8 @@ fn no_profile_is_left_out() {
 
 #[test]
 fn a_sound_slurm_site_passes_all_but_the_slowest_check() {
-    passes(
-        "slurm",
-        &[&QUICK[..], &["submit-rate", "throughput", "static-pool", "cleanup"]].concat(),
-    );
+    let slower = ["submit-rate", "throughput", "static-pool", "cleanup"];
+    passes("slurm", &[&QUICK[..], &slower].concat());
 }
 
 #[test]
