@@ -4,7 +4,7 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use coaster_engine::task::{QueueKey, Requirements};
+use coaster_engine::task::{Position, QueueKey, Requirements};
 use coaster_engine::{Poll, Record, State, TaskResult};
 use coaster_protocol::link::{self, Reader};
 use coaster_protocol::{AttemptId, Command, Context, FromWorker, Outcome, Report, TaskId};
@@ -71,10 +71,8 @@ fn store(criterion: &mut Criterion) {
     criterion.bench_function("store: add, load, finish and commit 10,000 tasks", |b| {
         b.iter(|| {
             let first = store.add_tasks(&origin, tasks.clone(), &mut Added::new()).unwrap();
-            for task in store
-                .load(QueueKey(0), coaster_engine::task::Position(first.0 - 1), MANY as usize)
-                .unwrap()
-            {
+            let before = Position(u64::from(first.0 - 1));
+            for task in store.load(QueueKey(0), before, MANY as usize).unwrap() {
                 let result = TaskResult {
                     task: task.id,
                     state: State::Done,
