@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::{self, Entry, Transfer};
 
 /// Raised with every change to the messages. Both ends state it before anything else.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// How long a worker with tasks in hand may sit on results, to send them together.
 pub const LINGER: Duration = Duration::from_millis(20);

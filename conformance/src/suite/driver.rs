@@ -11,10 +11,9 @@ use std::time::{Duration, Instant};
 
 use coaster_engine::problem::Result;
 use coaster_engine::{PilotRecord, Status, WorkerRecord};
-use coaster_service::api::Run;
+use coaster_service::api::{Run, RunDir};
 use coaster_service::config::Settings;
 use coaster_service::driver::block_on;
-use coaster_service::store::RunDir;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 

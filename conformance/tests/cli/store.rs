@@ -116,6 +116,45 @@ fn a_run_of_format_2_goes_on_and_its_warning_is_shown_even_when_quiet() {
 }
 
 #[test]
+fn a_run_of_format_3_goes_on_and_keeps_its_earlier_attempts() {
+    let sandbox = read_fixture(3);
+    assert!(sandbox.read("report.html").contains("ran 1 earlier attempt,"));
+    sandbox.sh("coaster resume r --quiet").exits(1);
+    assert_eq!(sandbox.ok("coaster results r | grep -c '\"done\"'"), "3\n");
+}
+
+#[test]
+fn every_attempt_is_stored_and_the_report_accounts_for_it() {
+    let sandbox = Sandbox::new();
+    let task = "sleep 0.3; [ $COASTER_ATTEMPT = 4 ]";
+    sandbox.sh(&format!("coaster run -j1 --dir r --retries 1 -- '{task}'")).exits(1);
+    sandbox.ok("coaster resume r --failed && coaster resume r --task 1; coaster report r");
+    let page = sandbox.read("report.html");
+    assert!(page.contains("ran 5 earlier attempts,"), "{page}");
+    assert_eq!(json_lines(&sandbox.ok("coaster results r"))[0]["attempts"], 6);
+}
+
+/// As on a file system that has no locks.
+#[test]
+fn a_run_whose_database_cannot_be_locked_is_still_read_while_it_lives() {
+    let sandbox = Sandbox::new();
+    sandbox.sh("coaster run --dir r -- '[ -e again ] && coaster results r'; touch again");
+    let held = std::fs::File::open(sandbox.path("r/run.db")).unwrap();
+    rustix::fs::fcntl_lock(&held, rustix::fs::FlockOperation::LockShared).unwrap();
+    assert_eq!(json_lines(&sandbox.ok("coaster resume r --failed"))[0]["id"], 1);
+}
+
+#[test]
+fn the_debug_log_has_each_command_of_the_scheduler_and_no_variable() {
+    let sandbox = Sandbox::new();
+    let ran = sandbox
+        .on("slurm", "SECRET=hunter2 COASTER_LOG=Debug coaster run --scheduler slurm -- true");
+    let log = ran.exits(0).says("sbatch").says("Submitted(").says("Exit(Complete)").stderr;
+    assert!(!log.contains("hunter2"), "{log}");
+    sandbox.sh("COASTER_LOG=debgu coaster run -- true").exits(2).says("did you mean `debug`?");
+}
+
+#[test]
 fn a_run_of_format_1_opens_whole_and_goes_on() {
     let sandbox = read_fixture(1);
     sandbox.on("slurm", "coaster resume r --cores 99").exits(2);
@@ -136,11 +175,11 @@ fn many_cut_outputs_can_wait_for_their_turn() {
 
 #[test]
 fn on_a_disk_with_no_byte_left_errors_name_the_place_and_status_keeps_the_reason() {
-    // `results` waits for the pending commit, so that the output is the first write to fail.
-    let script = "mkdir disk; mount -t tmpfs -o size=1m none disk
+    // A task shows as running once all is on disk, so that its output is the first write to fail.
+    let script = r#"mkdir disk; mount -t tmpfs -o size=1m none disk
         coaster run -j1 --dir disk/big --range 1-999999 -- echo 2>&1 | grep -c 'disk/big.*full'
-        coaster run -j1 --dir disk/r -- 'mkdir once && coaster results disk/r >once/rows && cat /dev/zero >disk/filler; seq 9999' 2>disk/said; echo $?
-        coaster status disk/r; rm disk/filler; coaster resume disk/r | wc -l";
+        coaster run -j1 --dir disk/r -- 'mkdir once && await "coaster results disk/r | grep -q running" && cat /dev/zero >disk/filler; seq 9999' 2>disk/said; echo $?
+        coaster status disk/r; rm disk/filler; coaster resume disk/r | wc -l"#;
     let sandbox = Sandbox::new();
     let shown = sandbox.write("t", script).ok("unshare -rm bash t");
     assert!(shown.starts_with("1\n3\ndisk/r: stopped: ") && shown.ends_with("\n9999\n"), "{shown}");

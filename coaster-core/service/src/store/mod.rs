@@ -310,3 +310,34 @@ fn damaged(flaw: impl std::fmt::Display) -> Problem {
 fn state(name: &str) -> Result<State> {
     Ok(State::deserialize(serde::de::value::StrDeserializer::<serde::de::value::Error>::new(name))?)
 }
+
+#[cfg(test)]
+mod tests {
+    use coaster_protocol::Command;
+
+    use super::*;
+    use crate::intake::{NewTask, Origin};
+
+    #[test]
+    fn a_reader_sees_the_last_commit_while_the_next_is_being_written() {
+        let scratch = tempfile::tempdir().unwrap();
+        let dir = RunDir::create(Some(&scratch.path().join("run"))).unwrap();
+        let mut store = Store::create(&dir, &RunRecord::default()).unwrap();
+        store.start_journal().unwrap();
+        let mut reader = store.reader().unwrap().unwrap();
+        let origin = Origin { context: Default::default(), defaults: Default::default() };
+        for committed in 0..3 {
+            let task = NewTask::new(Command::Shell("true".into()), 1).unwrap();
+            store.add_tasks(&origin, vec![task], &mut Added::new()).unwrap();
+            reader.view(|seen| {
+                let seen = seen.unwrap();
+                store.commit().unwrap();
+                let rows = seen.rows(coaster_protocol::TaskId(0), false, 9).unwrap();
+                assert_eq!(
+                    (seen.tally().unwrap().total(), rows.len() as u64),
+                    (committed, committed)
+                );
+            });
+        }
+    }
+}
