@@ -95,7 +95,7 @@ fn parsers(criterion: &mut Criterion) {
         let (site, mut replies) = (site(name), Replies::default());
         let poll = Poll { wants_names: true, ..Poll::default() };
         let parse = |replies: &Replies| {
-            scheduler::named(site.scheduler).unwrap().poll(&site, &poll, replies)
+            scheduler::named(&site.scheduler).unwrap().poll(&site, &poll, replies)
         };
         while let Err(Pending::Needs(argv)) = parse(&replies) {
             let script = format!(

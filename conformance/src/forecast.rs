@@ -64,7 +64,7 @@ fn real_place(settings: &Settings) -> Result<Place> {
         true => site.offer(&Facts::default())?,
         false => block_on(offer_of(settings))?,
     };
-    site.scheduler = offer.scheduler;
+    site.adopt_scheduler(&offer);
     let mut profile = Profile::load("slurm", &["delays.submit=100ms"]).map_err(Problem::new)?;
     profile.nodes.count = offer
         .facts

@@ -175,7 +175,7 @@ fn scheduler_replies() {
         let mut settings = Settings::named("s");
         settings.set("scheduler", name).unwrap();
         let site = settings.site().unwrap();
-        let parser = scheduler::named(site.scheduler).unwrap();
+        let parser = scheduler::named(&site.scheduler).unwrap();
         let files = std::fs::read_dir(repository("lrm-mocks/recordings").join(folder)).unwrap();
         let mut seeds = Vec::new();
         for text in files.map(|file| {

@@ -25,7 +25,10 @@ struct Story {
 impl Story {
     /// One Slurm site with 2-core nodes, and its first order submitted.
     fn new(tasks: u64) -> Story {
-        let site = Site { scheduler: crate::site::SchedulerKind::Slurm, ..Site::default() };
+        let site = Site {
+            scheduler: crate::site::SchedulerKind::Batch("slurm".into()),
+            ..Site::default()
+        };
         let offer = site.offer(&Facts { cores: Some(2), ..Facts::default() });
         let now = Time(Duration::from_secs(1000));
         let engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);

@@ -47,11 +47,8 @@ struct Keeping {
 
 fn new_record(core: &CoreArgs, keeping: &Keeping) -> Result<RunRecord> {
     let sites = core.sites.runnable(core.jobs)?;
-    // Old PBS allows a job's name 15 characters, and a pilot's number takes up to six.
-    let may_be_pbs = |site: &Settings| {
-        site.leaves_scheduler_open() || site.site().is_ok_and(|site| site.scheduler.is_pbs())
-    };
-    let stem = if sites.iter().any(may_be_pbs) { "co" } else { "coaster-" };
+    // A job's name may be held to 15 characters, and a pilot's number takes up to six.
+    let stem = if sites.iter().any(Settings::needs_short_job_names) { "co" } else { "coaster-" };
     Ok(RunRecord {
         job_prefix: format!("{stem}{:06x}-", fastrand::u32(..1 << 24)),
         created: coaster_service::clock::now().seconds(),

@@ -8,7 +8,7 @@ use coaster_engine::site::SchedulerKind;
 use coaster_engine::text::printable;
 use coaster_service::agent::installed_scheduler;
 use coaster_service::config::Settings;
-use coaster_service::scheduler::current_job;
+use coaster_service::scheduler::{self, current_job};
 
 #[derive(Clone, Default, clap::Args, serde::Serialize, serde::Deserialize)]
 #[command(next_help_heading = "Where to run")]
@@ -19,8 +19,7 @@ pub struct SiteArgs {
     /// Use only this site of the file; may be repeated [default: all]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub site: Vec<String>,
-    /// slurm, pbspro, torque, pbs, sge, local, here, manual or custom. Needs no site file
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", help = scheduler_help())]
     pub scheduler: Option<String>,
     /// The queue, or partition
     #[arg(long, value_name = "Q")]
@@ -34,6 +33,15 @@ pub struct SiteArgs {
     /// No file is looked for, other than `sites`.
     #[arg(skip)]
     pub is_pinned: bool,
+}
+
+fn scheduler_help() -> String {
+    let mut names = scheduler::names();
+    let last = names.pop().unwrap_or_default();
+    // The batch schedulers lead, and `local` joins `here` and `manual`.
+    let batch = names.len() - 2;
+    names[..batch].rotate_left(1);
+    format!("{} or {last}. Needs no site file", names.join(", "))
 }
 
 impl SiteArgs {
@@ -82,7 +90,7 @@ impl SiteArgs {
             site.name = if site.leaves_scheduler_open() {
                 "remote".to_owned()
             } else {
-                site.site()?.scheduler.name()
+                site.site()?.scheduler.into()
             };
             return self.choose(vec![site]);
         };
@@ -157,7 +165,7 @@ fn without_unusable(mut sites: Vec<Settings>) -> Vec<Settings> {
 
 /// Nobody should flood a login node by forgetting an option.
 fn guard_login_node() -> Result<()> {
-    match installed_scheduler().map(SchedulerKind::name) {
+    match installed_scheduler().map(String::from) {
         Some(name) if current_job().is_none() => Err(Problem::new(format!(
             "this may be a login node, since it has the commands of {name}, and no site was given"
         ))

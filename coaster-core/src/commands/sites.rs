@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use coaster_engine::problem::{Problem, Result};
-use coaster_engine::site::{Limits, SchedulerKind, Site};
+use coaster_engine::site::{Limits, Site};
 use coaster_engine::text::{count, printable};
 use coaster_engine::units::Span;
 use coaster_service::agent::{Survey, installed_scheduler, is_on_path, survey};
 use coaster_service::config::Settings;
-use coaster_service::scheduler::{Queue, Surroundings};
+use coaster_service::scheduler::{self, Queue, Surroundings};
 use serde_json::{Value, json};
 
 use super::{Exit, SiteArgs, print};
@@ -60,8 +60,8 @@ pub(super) async fn sites(command: SitesCommand) -> Result<Exit> {
 
 fn describe(settings: &Settings) -> Result<Value> {
     let mut site = settings.site()?;
-    if matches!(site.scheduler, SchedulerKind::PbsPro | SchedulerKind::Torque) {
-        site.request = Some(site.request_style());
+    if let Some(scheduler) = scheduler::named(&site.scheduler) {
+        scheduler.show_defaults(&mut site);
     }
     site.staging = Some(site.staging());
     let mut described = json!(site);
@@ -77,7 +77,9 @@ fn imported(settings: &Settings) -> Result<String> {
     let is_kept = |key: &String| {
         settings.keys.contains_key(key) || ["name", "problems", "notes"].contains(&key.as_str())
     };
-    site.as_object_mut().into_iter().for_each(|keys| keys.retain(|key, _| is_kept(key)));
+    if let Some(keys) = site.as_object_mut() {
+        keys.retain(|key, _| is_kept(key));
+    }
     let text = as_text(&site);
     let (comments, keys): (Vec<&str>, Vec<&str>) =
         text.lines().partition(|line| line.starts_with('#'));
@@ -130,9 +132,11 @@ fn as_text(site: &Value) -> String {
 
 async fn detect(queue: Option<String>) -> Result<String> {
     let Some(scheduler) = installed_scheduler() else {
-        return Ok("# Neither sbatch nor qsub is on PATH, so this site is the machine itself.\n\
-                   [site.local]\nscheduler = \"local\"\n"
-            .to_owned());
+        return Ok(format!(
+            "# Neither {} is on PATH, so this site is the machine itself.\n\
+             [site.local]\nscheduler = \"local\"\n",
+            scheduler::programs().join(" nor ")
+        ));
     };
     let mut wanted = Site { scheduler, queue, ..Site::default() };
     let surroundings = Surroundings::now();
@@ -145,7 +149,7 @@ async fn detect(queue: Option<String>) -> Result<String> {
         found = survey(&wanted, &surroundings).await;
     }
     let Survey { site, queue, queues, .. } = found?;
-    let offer = site.offer(&queue.facts)?;
+    let capacity = site.offer(&queue.facts)?;
     let mut text =
         "# Written by `coaster sites detect`. Save it as sites.toml.\n#\n# Queues:\n".to_owned();
     // More is known of the one that is used.
@@ -162,11 +166,9 @@ async fn detect(queue: Option<String>) -> Result<String> {
         format!("pe = {}  # for pilots of several nodes, choose one that spans hosts\n", json!(pe))
     }));
     text.extend(site.launcher.iter().map(|launcher| format!("launcher = {}\n", json!(launcher))));
-    if site.scheduler == SchedulerKind::Torque && is_on_path("aprun") {
-        text += "request = \"size\"  # aprun suggests a Cray; some want \"mpp\"\n";
-    }
-    if offer.min_nodes > 1 {
-        let _ = writeln!(text, "max_nodes = {}  # the queue takes no fewer", offer.min_nodes);
+    text.extend(scheduler::named(&site.scheduler).map(|it| it.suggest_keys(is_on_path)));
+    if capacity.min_nodes > 1 {
+        let _ = writeln!(text, "max_nodes = {}  # the queue takes no fewer", capacity.min_nodes);
     }
     let _ = write!(
         text,
@@ -175,9 +177,9 @@ async fn detect(queue: Option<String>) -> Result<String> {
          max_pilots = {}  # queued and running\n\
          # account = \"my-project\"\n\
          # setup = [\"module load python\"]\n",
-        offer.cores.unwrap_or(1),
-        Span(offer.pilot_time.unwrap_or_default()),
-        offer.max_pilots,
+        capacity.cores.unwrap_or(1),
+        Span(capacity.pilot_time.unwrap_or_default()),
+        capacity.max_pilots,
     );
     Ok(text)
 }

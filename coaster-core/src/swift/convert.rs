@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use coaster_engine::problem::Problem;
 use coaster_service::config::Settings;
+use coaster_service::scheduler::families;
 use regex_lite::Regex;
 use toml::Value;
 
@@ -126,7 +127,7 @@ impl Converter<'_> {
             _ => ("local", &*provider),
         };
         let is_local = ["", "fork", "local", access].contains(&scheduler);
-        let is_known = ["slurm", "pbs", "sge"].contains(&scheduler);
+        let is_known = families().any(|family| family.kind().name() == scheduler);
         let ours = if is_known {
             scheduler
         } else if is_local {
@@ -200,7 +201,9 @@ impl Converter<'_> {
             // Swift ran so many tasks whatever it had asked for. We ask for a core for each.
             self.carry("ppn coresPerNode depth", "cores_per_node", count);
             let cores = self.number("cores_per_node").max(self.number("tasks_per_node"));
-            cores.into_iter().for_each(|cores| self.fix("cores_per_node", cores));
+            if let Some(cores) = cores {
+                self.fix("cores_per_node", cores);
+            }
         }
         // Swift had no limits on these by default.
         if let (None, Some(step)) = (self.number("max_nodes"), self.number("node_granularity")) {

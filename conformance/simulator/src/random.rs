@@ -52,7 +52,7 @@ impl Dice {
         let is_static = self.rarely(6, &[()]).is_some();
         let site = Site {
             name: format!("s{number}"),
-            scheduler: SchedulerKind::Slurm,
+            scheduler: SchedulerKind::Batch("slurm".into()),
             cores_per_node: self.rarely(4, &[1, profile.nodes.cores / 2]).map(positive),
             tasks_per_node: self.rarely(6, &[1, 3, 16]).map(positive),
             gpus_per_node: Some(profile.nodes.gpus).filter(|&gpus| gpus > 0),

@@ -1,7 +1,5 @@
 use std::time::Duration;
 
-use coaster_engine::site::SchedulerKind::{Custom, PbsPro, Torque};
-
 use super::{Check, Finding, of_pool};
 use crate::suite::driver::{Driver, cost};
 use crate::suite::{Cost, Halt, Shape, Subject, Suite, Trial, pool, probe};
@@ -15,13 +13,13 @@ pub(super) const CHECK: Check = Check {
 
 /// The others that are worth a try, the likeliest first.
 fn dialects(subject: &Subject) -> Vec<&'static str> {
-    let likely: &[&str] = match subject.site.scheduler {
-        PbsPro => &["select", "ppn"],
-        Torque => &["ppn", "size", "mpp", "cores-as-nodes"],
+    let likely: &[&str] = match subject.site.scheduler.name() {
+        "pbspro" => &["select", "ppn"],
+        "torque" => &["ppn", "size", "mpp", "cores-as-nodes"],
         _ => &[],
     };
-    let current = serde_json::json!(subject.site.request_style());
-    likely.iter().copied().filter(|dialect| current != *dialect).collect()
+    let current = subject.site.request.as_deref().or(likely.first().copied());
+    likely.iter().copied().filter(|&dialect| current != Some(dialect)).collect()
 }
 
 fn shape(subject: &Subject) -> Shape {
@@ -49,7 +47,7 @@ fn try_dialect(
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     subject.needs_a_scheduler()?;
-    if subject.site.scheduler == Custom {
+    if subject.site.scheduler.name() == "custom" {
         return Err(Halt::DoesNotApply("a custom scheduler's grant cannot be read"));
     }
     let asked = subject.offer.cores.unwrap_or(1) * shape(subject).nodes;

@@ -168,7 +168,8 @@ impl Suite {
                 return Err(Problem::new("a manual site has no pilots to check")
                     .remedy("choose others with --site"));
             }
-            let site = Site { scheduler: offer.scheduler, ..settings.site()? };
+            let mut site = settings.site()?;
+            site.adopt_scheduler(&offer);
             Ok(Subject {
                 given,
                 settings,

@@ -4,7 +4,6 @@ use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use coaster_engine::site::SchedulerKind;
 use coaster_engine::text::{brief, quote, quote_all};
 
 use super::{Halt, Subject, Trial};
@@ -73,12 +72,10 @@ impl Subject {
     }
 
     pub(crate) fn jobs_of(&self, prefixes: &[String]) -> Trial<Vec<Job>> {
-        let mut jobs = match self.site.scheduler {
-            SchedulerKind::Slurm => {
-                slurm(&self.shell(r#"squeue -h -r -u "$(id -un)" -o '%i|%j|%T|%C|%D|%N'"#)?)
-            }
-            SchedulerKind::Sge => sge(&self.shell("qstat -xml -g d")?),
-            SchedulerKind::Custom => custom(
+        let mut jobs = match self.site.scheduler.name() {
+            "slurm" => slurm(&self.shell(r#"squeue -h -r -u "$(id -un)" -o '%i|%j|%T|%C|%D|%N'"#)?),
+            "sge" => sge(&self.shell("qstat -xml -g d")?),
+            "custom" => custom(
                 &self.shell(&format!("{} || true", self.template(&self.site.status, "")))?,
                 prefixes,
             ),
@@ -111,9 +108,9 @@ impl Subject {
     }
 
     pub(crate) fn cancel(&self, jobs: &[Job]) -> Trial<()> {
-        let calls = jobs.iter().map(|job| match self.site.scheduler {
-            SchedulerKind::Slurm => format!("scancel {}", quote(&job.id)),
-            SchedulerKind::Custom => self.template(&self.site.cancel, &job.id),
+        let calls = jobs.iter().map(|job| match self.site.scheduler.name() {
+            "slurm" => format!("scancel {}", quote(&job.id)),
+            "custom" => self.template(&self.site.cancel, &job.id),
             _ => format!("qdel {}", quote(&job.id)),
         });
         self.shell(&calls.map(|call| call + "; ").chain(["true".to_owned()]).collect::<String>())

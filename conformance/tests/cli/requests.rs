@@ -57,8 +57,8 @@ fn granted(
         memory: None,
     };
     let request = Request { site: &site, order: &order, cores, walltime };
-    let scheduler = scheduler::named(site.scheduler).unwrap();
-    let submit = scheduler.submit(&request, "job.sh");
+    let scheduler = scheduler::named(&site.scheduler).unwrap();
+    let submit = scheduler.submit(&request, "job.sh").argv;
     let submit: Vec<&str> = submit.iter().map(String::as_str).collect();
     let profile = Profile::load(profile, &["nodes.count=6", "nodes.cores=8"]).unwrap();
     match verdict(&profile, &submit, &scheduler::job_script(scheduler, &request, &Paths::default()))

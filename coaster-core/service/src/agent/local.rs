@@ -17,6 +17,7 @@ use tokio::process::Command;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::process::blocking;
 use crate::scheduler::Surroundings;
 
 const CANCEL_LIMIT: Duration = Duration::from_secs(10);
@@ -45,7 +46,7 @@ fn pid_of(job: &str) -> Option<u32> {
 impl LocalPilots {
     /// A script that does not leave the terminal's process group by itself is started `as_group`,
     /// out of the reach of Ctrl-C.
-    pub(super) fn start(
+    pub(super) async fn start(
         &self,
         pilot: PilotId,
         script: &str,
@@ -58,7 +59,8 @@ impl LocalPilots {
         if as_group {
             command.process_group(0);
         }
-        let mut child = command.stdout(log.try_clone()?).stderr(log).spawn()?;
+        let mut child =
+            blocking(move || command.stdout(log.try_clone()?).stderr(log).spawn()).await?;
         let (exited, exit_code) = watch::channel(None);
         let job = child.id().and_then(job_id).unwrap_or_else(|| format!("ended.{pilot}"));
         tokio::task::spawn_local(async move {

@@ -1,27 +1,25 @@
 //! Running a scheduler's commands: in a clean environment, and never for long.
 
-use std::process::Stdio;
+use std::io;
+use std::process::{Output, Stdio};
 use std::time::Duration;
-use std::{env, io};
 
+use coaster_engine::text::quote_all;
 use coaster_protocol::variables::INHERITED;
-use rustix::fs::{Access, access};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
+use tokio::task::spawn_blocking;
 
-use crate::scheduler::{Asking, Pending, Replies, Reply, Surroundings};
+use crate::scheduler::{Asking, Pending, Replies, Reply, Surroundings, without_variables};
 
 const COMMAND_LIMIT: Duration = Duration::from_secs(40);
 
-pub fn is_on_path(program: &str) -> bool {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let folders =
-        if program.contains('/') { vec![".".into()] } else { env::split_paths(&path).collect() };
-    folders.iter().any(|folder| access(folder.join(program), Access::EXEC_OK).is_ok())
+pub(super) async fn run(argv: &[String]) -> Reply {
+    run_with(argv, None, Stdio::null()).await
 }
 
 /// A command that cannot be started replies as a shell would, with code 127.
-pub(super) async fn run(argv: &[String], directory: Option<&str>) -> Reply {
+pub(super) async fn run_with(argv: &[String], directory: Option<&str>, stdin: Stdio) -> Reply {
     let failed =
         |code, what| Reply { code, stdout: String::new(), stderr: format!("{}: {what}", argv[0]) };
     let mut command = Command::new(&argv[0]);
@@ -29,21 +27,10 @@ pub(super) async fn run(argv: &[String], directory: Option<&str>) -> Reply {
     if let Some(directory) = directory {
         command.current_dir(directory);
     }
-    command.args(&argv[1..]).env("LC_ALL", "C");
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    // In its own group, Ctrl-C cannot cut a submission off before we learn its job's id.
-    let child = match command.process_group(0).spawn() {
-        Ok(child) => child,
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            return failed(Some(127), "command not found".to_owned());
-        }
-        Err(error) => return failed(Some(126), error.to_string()),
-    };
-    let group = child.id().and_then(|pid| Pid::from_raw(pid as i32));
-    let mut guard = KillGroup(group);
-    match tokio::time::timeout(COMMAND_LIMIT, child.wait_with_output()).await {
+    command.args(&argv[1..]).env("LC_ALL", "C").stdin(stdin);
+    tracing::debug!(command = quote_all(argv), "asking the scheduler");
+    let reply = match tokio::time::timeout(COMMAND_LIMIT, output_of(command)).await {
         Ok(Ok(output)) => {
-            guard.0 = None;
             let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
             Reply {
                 code: output.status.code(),
@@ -51,9 +38,47 @@ pub(super) async fn run(argv: &[String], directory: Option<&str>) -> Reply {
                 stderr: text(&output.stderr),
             }
         }
-        Ok(Err(error)) => failed(None, error.to_string()),
+        Ok(Err(Failure::Start(error))) if error.kind() == io::ErrorKind::NotFound => {
+            failed(Some(127), "command not found".to_owned())
+        }
+        Ok(Err(Failure::Start(error))) => failed(Some(126), error.to_string()),
+        Ok(Err(Failure::Wait(error))) => failed(None, error.to_string()),
         Err(_) => failed(None, format!("no answer within {} s", COMMAND_LIMIT.as_secs())),
-    }
+    };
+    tracing::debug!(
+        command = quote_all(argv),
+        code = reply.code,
+        stdout = without_variables(&reply.stdout),
+        stderr = reply.stderr,
+        "the scheduler replied"
+    );
+    reply
+}
+
+enum Failure {
+    Start(io::Error),
+    Wait(io::Error),
+}
+
+async fn output_of(mut command: Command) -> Result<Output, Failure> {
+    // In its own group, Ctrl-C cannot cut a submission off before we learn its job's id.
+    command.process_group(0).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let start = blocking(move || {
+        let child = command.spawn()?;
+        let group = child.id().and_then(|pid| Pid::from_raw(pid as i32));
+        Ok((child, KillGroup(group)))
+    });
+    let (child, mut guard) = start.await.map_err(Failure::Start)?;
+    let output = child.wait_with_output().await.map_err(Failure::Wait)?;
+    guard.0 = None;
+    Ok(output)
+}
+
+/// For what waits on a file system, as starting a program does. This thread sends the heartbeats.
+pub(super) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    spawn_blocking(work).await?
 }
 
 /// Ends a command that timed out, or that is still hanging when the run ends.
@@ -73,7 +98,7 @@ pub(super) async fn ask<T>(question: impl Fn(&Replies) -> Asking<T>) -> Result<T
             Ok(answer) => return Ok(answer),
             Err(Pending::Failed(words)) => return Err(words),
             Err(Pending::Needs(argv)) => {
-                let reply = run(&argv, None).await;
+                let reply = run(&argv).await;
                 replies.0.insert(argv, reply);
             }
         }

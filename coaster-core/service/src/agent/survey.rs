@@ -2,11 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::num::NonZeroU32;
+use std::process::Stdio;
 
 use coaster_engine::problem::{Problem, Result, unknown};
 use coaster_engine::site::{Facts, SchedulerKind, Site};
+use tokio::process::Command;
 
-use crate::agent::process::{ask, is_on_path};
+use super::installed::is_on_path;
+use super::process::{ask, blocking};
 use crate::scheduler::{self, Queue, Scheduler, Surroundings, current_job, read_grant};
 
 #[derive(Default)]
@@ -19,25 +22,10 @@ pub struct Survey {
     pub warnings: Vec<String>,
 }
 
-pub fn installed_scheduler() -> Option<SchedulerKind> {
-    // Slurm often comes with a `qsub` of its own, so it is first.
-    let signs = [
-        ("sbatch", SchedulerKind::Slurm),
-        ("qconf", SchedulerKind::Sge),
-        ("qsub", SchedulerKind::Pbs),
-    ];
-    signs.into_iter().find(|(command, _)| is_on_path(command)).map(|(_, kind)| kind)
-}
-
-/// Whether the site's submit command is not to be had here.
-pub fn is_missing(site: &Site) -> bool {
-    scheduler::named(site.scheduler).is_some_and(|scheduler| !is_on_path(&scheduler.program(site)))
-}
-
 /// The user's `surroundings` may hold defaults for the scheduler's commands.
 pub async fn survey(site: &Site, surroundings: &Surroundings) -> Result<Survey> {
     let mut warnings = Vec::new();
-    let facts = match (scheduler::named(site.scheduler), site.scheduler) {
+    let facts = match (scheduler::named(&site.scheduler), &site.scheduler) {
         (Some(scheduler), _) => return ask_scheduler(scheduler, site, surroundings).await,
         (None, SchedulerKind::Local) => this_machine(),
         (None, SchedulerKind::Here) => this_job(&mut warnings).await?,
@@ -57,12 +45,14 @@ async fn ask_scheduler(
     site: &Site,
     surroundings: &Surroundings,
 ) -> Result<Survey> {
-    if is_missing(site) {
+    let program = scheduler.program(site);
+    if !blocking(move || Ok(is_on_path(&program))).await? {
         return Err(Problem::new(format!("`{}` is not on PATH", scheduler.program(site)))
             .remedy("run on the cluster's login node with the scheduler's module loaded, or change `scheduler`"));
     }
-    let site = &mut site.clone();
-    let dropped = scheduler.take_defaults(site, surroundings);
+    let mut site = site.clone();
+    let dropped = scheduler.take_defaults(&mut site, &surroundings.inherited());
+    let site = &scheduler::complete(site)?;
     let warnings = Vec::from_iter((!dropped.is_empty()).then(|| {
         let names = dropped.join(", ");
         format!("pilots are submitted without {names}\n  help: say what you need of that in the site's keys or `directives`")
@@ -71,7 +61,7 @@ async fn ask_scheduler(
     let queues = listed.clone().unwrap_or_default();
     let found = Queue::best(queues.iter().filter(|queue| queue.is_used_by(site)), site);
     // A queue may be hidden, or route to others. Given its nodes' size, the submission will tell.
-    let needs_size = site.cores_per_node.is_none() && site.scheduler != SchedulerKind::Custom;
+    let needs_size = site.cores_per_node.is_none() && scheduler.dialect().lists_nodes;
     if needs_size && found.is_none_or(|queue| queue.facts.cores.is_none()) {
         return Err(match (&site.queue, listed) {
             (Some(name), Ok(_)) if found.is_none() && !queues.is_empty() => {
@@ -100,7 +90,7 @@ async fn ask_scheduler(
         scheduler.settle(&mut site, &mut queue, replies).map(|()| (site, queue))
     });
     let (site, queue) = settled.await.map_err(Problem::new)?;
-    checked(Survey { site, queue, queues, warnings })
+    checked(Survey { site: scheduler::complete(site)?, queue, queues, warnings })
 }
 
 fn this_machine() -> Facts {
@@ -114,12 +104,15 @@ fn this_machine() -> Facts {
 }
 
 async fn this_job(warnings: &mut Vec<String>) -> Result<Facts> {
-    let kind = current_job().ok_or_else(|| {
+    let scheduler = current_job().ok_or_else(|| {
         Problem::new("scheduler = \"here\" uses the nodes of the current job, and this is not inside one")
             .remedy("run coaster from a job script or an interactive job, or name the scheduler to submit pilots")
     })?;
-    let script = read_grant(kind, false) + "\necho \"${cores[@]}\"";
-    let listing = tokio::process::Command::new("bash").args(["-c", &script]).output().await?;
+    let script = read_grant(scheduler, false) + "\necho \"${cores[@]}\"";
+    let mut bash = Command::new("bash");
+    bash.args(["-c", &script]).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let listing = blocking(move || bash.spawn()).await?.wait_with_output().await?;
+    tracing::debug!(?listing, "read the current job's grant");
     warnings.extend(String::from_utf8_lossy(&listing.stderr).lines().map(str::to_owned));
     let listing = String::from_utf8_lossy(&listing.stdout);
     let cores = listing.split_whitespace().filter_map(|cores| cores.parse::<NonZeroU32>().ok());

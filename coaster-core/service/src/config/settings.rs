@@ -8,8 +8,10 @@ use coaster_engine::site::Site;
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
-/// Keys whose values are words of ours, and so have no letter case.
-const WORD_KEYS: [&str; 4] = ["scheduler", "allocation", "request", "staging"];
+use crate::scheduler;
+
+/// Keys whose values are words of the engine's. Like the schedulers' words, they have no letter case.
+const WORD_KEYS: [&str; 2] = ["allocation", "staging"];
 
 /// Keys whose values stand as one word in a directive.
 const NAME_KEYS: [&str; 3] = ["queue", "account", "pe"];
@@ -93,21 +95,34 @@ impl Settings {
         self.keys.contains_key("ssh") && !self.keys.contains_key("scheduler")
     }
 
+    /// Whether its scheduler may allow a job's name only 15 characters.
+    pub fn needs_short_job_names(&self) -> bool {
+        let named = self.site().ok().and_then(|site| scheduler::named(&site.scheduler));
+        self.leaves_scheduler_open() || named.is_some_and(|it| it.dialect().has_short_job_names)
+    }
+
     pub fn check(&self) -> Result<()> {
         self.problems()?.into_iter().reduce(Problem::and).map_or(Ok(()), Err)
     }
 
     pub fn site(&self) -> Result<Site> {
         let given = self.keys.keys().cloned().collect();
-        Ok(Site { name: self.name.clone(), given, ..self.keys.clone().try_into()? })
+        scheduler::complete(Site {
+            name: self.name.clone(),
+            given,
+            ..self.keys.clone().try_into()?
+        })
     }
 }
 
 /// The value in the form that [`Site`] reads.
 fn checked(key: &str, value: Value) -> Result<Value> {
     let is_list = ["directives", "skip_directives", "setup"].contains(&key);
+    let words = scheduler::words_for(key);
     let value = match value {
-        Value::String(word) if WORD_KEYS.contains(&key) => word.trim().to_lowercase().into(),
+        Value::String(word) if WORD_KEYS.contains(&key) || words.is_some() => {
+            word.trim().to_lowercase().into()
+        }
         Value::String(line) if key == "ssh_command" => {
             shlex::split(&line).unwrap_or_default().into()
         }
@@ -122,7 +137,13 @@ fn checked(key: &str, value: Value) -> Result<Value> {
         Value::Table(env) => Value::Table(env.into_iter().map(as_text).collect()),
         other => other,
     };
-    Table::from_iter([(key.to_owned(), value.clone())]).try_into::<Site>().map_err(explain)?;
+    if let (Some(word), Some(words)) = (value.as_str(), words)
+        && !words.contains(&word)
+    {
+        return Err(unknown("value", word, words));
+    }
+    let alone = Table::from_iter([(key.to_owned(), value.clone())]);
+    scheduler::complete(alone.try_into().map_err(explain)?)?;
     match &value {
         Value::Integer(..=0) | Value::Float(..=0.0) if key.starts_with("max_") => {
             Err(Problem::new("must be above zero").remedy("leave the key out for no limit"))

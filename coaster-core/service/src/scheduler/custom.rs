@@ -1,21 +1,35 @@
 //! Any other scheduler, through the site's own command templates. They are split into words
 //! first and filled in afterwards, so no value ever meets a shell.
 
-use coaster_engine::site::Site;
+use coaster_engine::problem::{Problem, unknown};
+use coaster_engine::site::{Customs, Site};
 use coaster_engine::units::Span;
 use coaster_engine::{JobRef, JobState, Listing, Poll};
+use coaster_protocol::variables::Names;
 use regex_lite::Regex;
 
-use super::{Argv, Asking, Dialect, Pending, Queue, Replies, Reply, Request, Scheduler};
+use super::common::{
+    Argv, Asking, Dialect, JobVariables, Key, Pending, Queue, Replies, Reply, Request, Scheduler,
+    Submission, is_set,
+};
 
 pub(super) struct Custom;
 
-const DIALECT: Dialect = Dialect { marker: "", index_variable: "", refusals: &[] };
+const DIALECT: Dialect = Dialect {
+    name: "custom",
+    keys: &[Key::text("submit"), Key::text("status"), Key::text("cancel")],
+    lists_nodes: false,
+    variables: JobVariables { own: Names("COBALT_*"), ..JobVariables::NONE },
+    ..Dialect::PLAIN
+};
+
+const READ_NODE_FILE: &str = r#"while read -r host _; do grant "$host" 0; done \
+    <"${COASTER_NODEFILE:-${COBALT_NODEFILE:-${LSB_DJOB_HOSTFILE:-${OAR_NODEFILE:-$PBS_NODEFILE}}}}""#;
 
 /// A line that is one word beginning with a digit.
 const DEFAULT_JOB_ID: &str = r"(?m)^\s*(\d\S*)\s*$";
 
-pub(crate) const SUBMIT_PLACEHOLDERS: [&str; 10] = [
+const SUBMIT_PLACEHOLDERS: [&str; 10] = [
     "script",
     "name",
     "nodes",
@@ -33,6 +47,48 @@ impl Scheduler for Custom {
         &DIALECT
     }
 
+    fn problems(&self, site: &Site) -> Vec<Problem> {
+        let templates: [(_, _, &[&str]); 3] = [
+            ("submit", &site.submit, &SUBMIT_PLACEHOLDERS),
+            ("status", &site.status, &["ids"]),
+            ("cancel", &site.cancel, &["ids", "id"]),
+        ];
+        let mut problems = Vec::new();
+        for (key, template, known) in templates {
+            let template = template.as_deref().unwrap_or_default();
+            if shlex::split(template).is_none_or(|words| words.is_empty()) {
+                let what = format!("scheduler = \"custom\" needs a command in `{key}`");
+                problems.push(Problem::new(what).remedy("give one, with its quotes closed"));
+            }
+            let names =
+                template.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+            let names =
+                names.filter(|name| name.chars().all(|c| c.is_ascii_alphabetic() || c == '_'));
+            let mistyped = names.filter(|name| !name.is_empty() && !known.contains(name));
+            problems.extend(mistyped.map(|name| {
+                unknown("placeholder", name, known.iter().copied()).at(format_args!("`{key}`"))
+            }));
+        }
+        if let Some(Err(error)) = site.job_id.as_deref().map(Regex::new) {
+            problems.push(
+                Problem::new(error)
+                    .at("`job_id`")
+                    .remedy("write a regular expression, with the id in its first group"),
+            );
+        }
+        if let Some(line) = site.directives.iter().find(|line| !line.starts_with('#')) {
+            problems.push(
+                Problem::new(format!("the directive `{line}` lacks its marker"))
+                    .remedy("write the whole line, such as \"#BSUB -x\""),
+            );
+        }
+        problems
+    }
+
+    fn customs(&self, _: &Site) -> Customs {
+        Customs { takes_memory_requests: false, ..Customs::default() }
+    }
+
     fn program(&self, site: &Site) -> String {
         words(site.submit.as_deref()).into_iter().next().unwrap_or_default()
     }
@@ -41,7 +97,11 @@ impl Scheduler for Custom {
         Vec::new()
     }
 
-    fn submit(&self, &Request { site, order, cores, walltime }: &Request, script: &str) -> Argv {
+    fn submit(
+        &self,
+        &Request { site, order, cores, walltime }: &Request,
+        script: &str,
+    ) -> Submission {
         let values: [String; SUBMIT_PLACEHOLDERS.len()] = [
             script.to_owned(),
             order.name.clone(),
@@ -68,7 +128,9 @@ impl Scheduler for Custom {
                     word.replace(&format!("{{{name}}}"), value)
                 })
         };
-        template.into_iter().map(fill).collect()
+        let argv = template.into_iter().map(fill).collect();
+        // The user's command may be relative.
+        Submission { argv, runs_in_users_directory: true, ..Submission::default() }
     }
 
     fn job_ids(&self, site: &Site, reply: &Reply) -> Vec<String> {
@@ -126,6 +188,18 @@ impl Scheduler for Custom {
 
     fn queues(&self, _: &Site, _: &Replies) -> Asking<Vec<Queue>> {
         Ok(Vec::new())
+    }
+
+    fn is_current_job(&self) -> bool {
+        is_set("COBALT_JOBID") || is_set("LSB_JOBID")
+    }
+
+    fn read_grant(&self, _: bool) -> String {
+        READ_NODE_FILE.to_owned()
+    }
+
+    fn starts_on_first_node(&self, _: bool) -> bool {
+        false
     }
 }
 

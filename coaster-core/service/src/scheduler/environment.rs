@@ -4,55 +4,35 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use coaster_engine::site::SchedulerKind;
 use coaster_protocol::Variables;
 use coaster_protocol::variables::{DEVICES, Names};
 
-const SCHEDULERS_NAMES: Names = Names(
-    "SLURM_* SLURMD_* SBATCH_* SQUEUE_* SCANCEL_* SINFO_* SCONTROL_* SRUN_* SALLOC_* PBS_* SGE_* \
-     COBALT_* PMI_* PMIX_*",
-);
+use super::common::{Inherited, JobVariables};
+use super::list::{all, current_job};
 
-/// Outside a job, a name as plain as QUEUE is the user's own.
-const JOB_NAMES: Names = Names(
-    "JOB_ID JOB_NAME JOB_SCRIPT NSLOTS NHOSTS NQUEUES NCPUS PE PE_HOSTFILE QUEUE REQNAME REQUEST \
-     RESTARTED ENVIRONMENT TMPDIR HOSTNAME",
-);
+/// What the job of any scheduler may have.
+const OF_ANY_JOB: JobVariables = JobVariables {
+    own: Names("PMI_* PMIX_*"),
+    plain: Names("TMPDIR HOSTNAME"),
+    ..JobVariables::NONE
+};
 
-/// These say where the scheduler is.
-const CLUSTER_NAMES: Names = Names(
-    "SLURM_CONF SLURM_CONF_SERVER SLURM_JWT PBS_CONF_FILE PBS_DEFAULT PBS_SERVER PBS_EXEC PBS_HOME \
-     SGE_ROOT SGE_CELL SGE_QMASTER_PORT SGE_EXECD_PORT SGE_ARCH SGE_CLUSTER_NAME",
-);
-
-/// The scheduler of the job that this process runs in.
-pub fn current_job() -> Option<SchedulerKind> {
-    let signs = [
-        ("SLURM_JOB_ID", SchedulerKind::Slurm),
-        ("PBS_NP", SchedulerKind::Torque),
-        ("PBS_JOBID", SchedulerKind::PbsPro),
-        ("SGE_TASK_ID", SchedulerKind::Sge),
-        ("SGE_JOB_SPOOL_DIR", SchedulerKind::Sge),
-        ("COBALT_JOBID", SchedulerKind::Custom),
-        ("LSB_JOBID", SchedulerKind::Custom),
-    ];
-    signs.into_iter().find(|(name, _)| std::env::var_os(name).is_some()).map(|(_, kind)| kind)
+/// A job of one scheduler may submit to another, so all count everywhere.
+fn job_variables() -> impl Iterator<Item = &'static JobVariables> {
+    all().map(|scheduler| &scheduler.dialect().variables).chain([&OF_ANY_JOB])
 }
 
 /// The variables that Coaster was started with, by whose they are.
 #[derive(Clone)]
 pub struct Surroundings {
     variables: Vec<(OsString, OsString)>,
-    pub(super) is_inside_job: bool,
+    is_inside_job: bool,
 }
 
 impl Surroundings {
     pub fn now() -> Surroundings {
         let mut variables: Vec<_> = std::env::vars_os().collect();
-        // PBS Pro sets this to the job's cores, which is no choice of the user's.
-        if let Some(cores) = std::env::var_os("PBS_JOBID").and(std::env::var_os("NCPUS")) {
-            variables.retain(|(name, value)| name != "OMP_NUM_THREADS" || *value != cores);
-        }
+        variables.retain(|(name, value)| !all().any(|scheduler| scheduler.imposes(name, value)));
         Surroundings { variables, is_inside_job: current_job().is_some() }
     }
 
@@ -63,6 +43,10 @@ impl Surroundings {
         Surroundings { variables, is_inside_job: false }
     }
 
+    pub(crate) fn inherited(&self) -> Inherited<'_> {
+        Inherited { variables: &self.variables, is_inside_job: self.is_inside_job }
+    }
+
     pub fn all(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
         self.variables.iter().map(|(name, value)| (name, value))
     }
@@ -70,7 +54,8 @@ impl Surroundings {
     /// All but those of the job that Coaster runs in.
     pub fn users(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
         self.all().filter(|(name, _)| {
-            let is_the_jobs = is_schedulers(name) || JOB_NAMES.has(name.as_bytes());
+            let is_the_jobs = is_schedulers(name)
+                || job_variables().any(|names| names.plain.has(name.as_bytes()));
             !(self.is_inside_job && (is_the_jobs || DEVICES.has(name.as_bytes())))
         })
     }
@@ -83,5 +68,23 @@ impl Surroundings {
 }
 
 fn is_schedulers(name: &OsStr) -> bool {
-    SCHEDULERS_NAMES.has(name.as_bytes()) && !CLUSTER_NAMES.has(name.as_bytes())
+    job_variables()
+        .any(|names| names.own.has(name.as_bytes()) && !names.cluster.has(name.as_bytes()))
+}
+
+/// A reply, less the fields that show jobs' variables, which may be secrets.
+pub(crate) fn without_variables(reply: &str) -> String {
+    let fields: Vec<&str> = job_variables().filter_map(|names| names.field).collect();
+    let indent = |line: &str| line.find(|c| c != ' ').filter(|_| !line.starts_with(['\t', '\n']));
+    // A field lasts until the next line that is indented as it is.
+    let mut hidden = None;
+    let is_shown = |line: &&str| {
+        if fields.iter().any(|field| line.trim_start().starts_with(field)) {
+            hidden = hidden.or(indent(line));
+        } else if hidden == indent(line) {
+            hidden = None;
+        }
+        hidden.is_none()
+    };
+    reply.split_inclusive('\n').filter(is_shown).collect()
 }

@@ -12,10 +12,12 @@ use coaster_engine::{Trace, end_margin};
 use coaster_protocol::PilotId;
 use coaster_protocol::variables::{BEFORE_SETUP, INHERITED, LAUNCHERS, Names, SESSION};
 
-use super::launcher::{launch, read_job};
-use super::{Request, Scheduler};
+use super::common::launchers::Shape;
+use super::common::{Directives, Request, Scheduler};
+use super::launch::{launch, read_end};
+use super::list::{current_job, named};
 
-/// The last line of a pilot's log. PBS would deliver a job's own output too late to help.
+/// The last line of a pilot's log. A scheduler may deliver a job's own output too late to help.
 const EXIT_MARKER: &str = "coaster: pilot exited with code ";
 
 /// Bash and the job have their own of these.
@@ -42,12 +44,12 @@ pub struct Paths {
 }
 
 impl Paths {
-    pub fn worker_command(&self, site: &Site) -> String {
+    pub(crate) fn worker_command(&self, site: &Site) -> String {
         let (worker, access) = (quote_all(&self.worker), quote(&self.access));
         format!("{worker} --access {access} --orphan-timeout {}", site.orphan_timeout.0.as_secs())
     }
 
-    pub fn node_script(&self, site: &Site) -> String {
+    pub(crate) fn node_script(&self, site: &Site) -> String {
         format!("{}/{}.node.sh", self.pilots, site.name)
     }
 }
@@ -56,26 +58,26 @@ pub fn job_script(scheduler: &dyn Scheduler, request: &Request, paths: &Paths) -
     let Request { site, order, walltime, .. } = request;
     let dialect = scheduler.dialect();
     let mut script = "#!/bin/bash\n".to_owned();
-    for directive in directives(scheduler, request) {
+    for directive in scheduler.all_directives(request) {
         let _ = writeln!(script, "{}", format!("{} {directive}", dialect.marker).trim());
     }
-    let pilot = match order.count {
-        1 => order.first.to_string(),
-        _ => format!("$(({} + {}))", order.first.0 - 1, dialect.index_variable),
+    let pilot = match dialect.index_variable.filter(|_| order.count > 1) {
+        Some(index) => format!("$(({} + {index}))", order.first.0 - 1),
+        None => order.first.to_string(),
     };
     let deadline = format!("deadline=$((now + {}))", (*walltime - end_margin(*walltime)).as_secs());
-    let launch = launch(site, site.scheduler, Some((order.nodes, request.cores)));
+    let launch = launch(site, scheduler, Some(Shape { nodes: order.nodes, cores: request.cores }));
     script + &body(site, paths, &pilot, &deadline, &launch)
 }
 
-/// Starts workers in the job, of scheduler `kind`, that Coaster runs in. Takes the pilot's id.
-pub fn here_script(site: &Site, kind: SchedulerKind, paths: &Paths) -> String {
+/// Starts workers in the job of `scheduler` that Coaster runs in. Takes the pilot's id.
+pub(crate) fn here_script(site: &Site, scheduler: &dyn Scheduler, paths: &Paths) -> String {
     let deadline = format!(
         "{}\ndeadline=$((end > 0 ? end - (end - now > 180 ? 30 : (end - now) / 6) : 0))\n\
          ((end == 0 || deadline > now + 1)) || {{ echo \"coaster: this job's time is up\"; exit 1; }}",
-        read_job(kind)
+        read_end(scheduler)
     );
-    "#!/bin/bash\n".to_owned() + &body(site, paths, "$1", &deadline, &launch(site, kind, None))
+    "#!/bin/bash\n".to_owned() + &body(site, paths, "$1", &deadline, &launch(site, scheduler, None))
 }
 
 fn body(site: &Site, paths: &Paths, pilot: &str, deadline: &str, launch: &str) -> String {
@@ -96,7 +98,7 @@ fn body(site: &Site, paths: &Paths, pilot: &str, deadline: &str, launch: &str) -
     )
 }
 
-/// Grid Engine obeys a directive on any line of a script, even within quotes.
+/// A scheduler may obey a directive on any line of a script, even within quotes.
 fn on_one_line(path: &str) -> String {
     if path.contains('\n') {
         BString::from(typable(path.as_bytes())).to_string()
@@ -105,50 +107,29 @@ fn on_one_line(path: &str) -> String {
     }
 }
 
-/// Our directives, less those that the site drops or replaces, and then its own.
-pub(super) fn directives(scheduler: &dyn Scheduler, request: &Request) -> Vec<String> {
-    let (mut ours, marker) = (scheduler.directives(request), scheduler.dialect().marker);
-    let site = request.site;
-    let bare = |line: &String| line.trim().trim_start_matches(marker).trim().to_owned();
-    let added: Vec<String> = site.directives.iter().map(bare).collect();
-    let dropped: Vec<String> = site.skip_directives.iter().map(bare).collect();
-    ours.retain(|line| {
-        !added.iter().chain(&dropped).any(|other| option_name(other) == option_name(line))
-    });
-    ours.into_iter().chain(added).collect()
-}
-
-/// `time` for `--time=5`, and `walltime` for `-l walltime=5`.
-fn option_name(directive: &str) -> &str {
-    let option =
-        ["-l ", "-W "].iter().find_map(|flag| directive.strip_prefix(flag)).unwrap_or(directive);
-    option.trim().trim_start_matches('-').split(['=', ' ']).next().unwrap_or_default()
-}
-
 /// Takes the pilot's id and deadline, the node's name and cores, all nodes' cores, and the node's
 /// memory. Some launchers drop an empty argument, so 0 stands for one that is unknown.
-pub fn node_script(site: &Site, paths: &Paths) -> String {
+pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
     let mut script = "#!/bin/bash\n".to_owned();
     script += "coaster_options=(--pilot \"$1\")\n";
     script += "coaster_pass() { [ \"${2:-0}\" = 0 ] || coaster_options+=(\"$1\" \"$2\"); }\n";
     script += "coaster_pass --deadline \"$2\"\n";
-    let may_be_slurm = matches!(site.scheduler, SchedulerKind::Slurm | SchedulerKind::Here);
-    let (node, cores) = if may_be_slurm {
-        ("${3:-$SLURMD_NODENAME}", "${4:-$SLURM_CPUS_ON_NODE}")
-    } else {
-        ("$3", "$4")
+    let is_here = site.scheduler == SchedulerKind::Here;
+    let scheduler = if is_here { current_job() } else { named(&site.scheduler) };
+    let own = scheduler.and_then(|scheduler| scheduler.dialect().node_variables.as_ref());
+    let (node, cores) = match own {
+        Some(own) => (format!("${{3:-{}}}", own.name), format!("${{4:-{}}}", own.cores)),
+        None => ("$3".to_owned(), "$4".to_owned()),
     };
     let _ = writeln!(script, "coaster_pass --node \"{node}\"");
-    // On a whole node, the scheduler may count only the cores that were named. With this hint it
-    // counts threads that the user does not want used.
-    if !site.exclusive && !site.directives.iter().any(|line| line.contains("nomultithread")) {
+    // On a whole node, the scheduler may count only the cores that were named.
+    if !site.exclusive && !Directives::of(site).shun_threads() {
         let _ =
             writeln!(script, "coaster_pass --cores \"{cores}\"\ncoaster_pass --pilot-cores \"$5\"");
     }
     script += "coaster_memory=$6\n";
-    if may_be_slurm {
-        script += "((coaster_memory)) || \
-                   coaster_memory=${SLURM_MEM_PER_NODE:-$((SLURM_MEM_PER_CPU * SLURM_CPUS_ON_NODE))}\n";
+    if let Some(own) = own {
+        let _ = writeln!(script, "((coaster_memory)) || coaster_memory={}", own.mebibytes);
     }
     script += "((coaster_memory <= 1)) || coaster_pass --memory \"$coaster_memory\"\n";
     let _ = writeln!(script, "set --\ncd {}", quote(&paths.directory));
@@ -233,7 +214,7 @@ fn restore(env: &BTreeMap<String, String>, only_fill: bool) -> String {
 }
 
 /// The line before `setup`. A service's submitter may have a variable that `setup` unsets in vain.
-pub fn note_names(site: &Site) -> String {
+pub(crate) fn note_names(site: &Site) -> String {
     let commands = site.setup.iter().flat_map(|line| line.split([';', '&', '|', '\n']));
     let unset = commands.filter_map(|command| command.trim().strip_prefix("unset "));
     let mut names = String::new();

@@ -1,10 +1,10 @@
 //! Sites: where pilots go, and how they are shaped.
 
-mod directives;
 mod fit;
 mod node;
 mod words;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use std::time::Duration;
 pub use fit::{Bounds, Limits, lower};
 pub use node::{Facts, Memory, SiteCapacity};
 use serde::{Deserialize, Serialize};
-pub use words::{Allocation, Launcher, Ports, RequestStyle, SchedulerKind, Staging};
+pub use words::{Allocation, Ports, SchedulerKind, Staging};
 
 use crate::units::{Bytes, Span};
 
@@ -26,7 +26,7 @@ pub struct Site {
     pub queue: Option<String>,
     pub account: Option<String>,
     pub pe: Option<String>,
-    pub request: Option<RequestStyle>,
+    pub request: Option<String>,
 
     pub cores_per_node: Option<NonZeroU32>,
     pub tasks_per_node: Option<NonZeroU32>,
@@ -52,7 +52,7 @@ pub struct Site {
     pub max_queued_pilots: Option<NonZeroU32>,
     pub max_node_hours: Option<f64>,
 
-    pub launcher: Option<Launcher>,
+    pub launcher: Option<String>,
     pub directives: Vec<String>,
     pub skip_directives: Vec<String>,
     pub setup: Vec<String>,
@@ -77,18 +77,32 @@ pub struct Site {
     pub given: BTreeSet<String>,
     #[serde(skip)]
     pub customs: Customs,
+    /// What the survey learnt of how this site wants to be asked. Only its scheduler reads them.
+    #[serde(skip)]
+    pub findings: BTreeMap<&'static str, String>,
 }
 
-/// How the survey found that this site wants to be asked.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// All that the engine knows of a site's batch scheduler.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Customs {
-    pub throttles_arrays: bool,
-    /// The rest are Grid Engine's.
-    pub account_is_project: bool,
-    pub memory_resource: Option<String>,
-    pub counts_memory_per_job: bool,
-    pub counts_gpus_per_slot: bool,
-    pub skips_verification: bool,
+    pub has_arrays: bool,
+    /// A pilot can name its memory, and the site's directives leave that to us.
+    pub takes_memory_requests: bool,
+    /// A node's memory follows its slots, and a job's slots may be spread unevenly.
+    pub counts_memory_per_slot: bool,
+    pub short_grant_cure: Cow<'static, str>,
+}
+
+impl Default for Customs {
+    fn default() -> Customs {
+        Customs {
+            has_arrays: true,
+            takes_memory_requests: true,
+            counts_memory_per_slot: false,
+            short_grant_cure: "check `directives` and `skip_directives`, or set exclusive = true"
+                .into(),
+        }
+    }
 }
 
 impl Default for Site {
@@ -140,6 +154,7 @@ impl Default for Site {
             job_id: None,
             given: BTreeSet::new(),
             customs: Customs::default(),
+            findings: BTreeMap::new(),
         }
     }
 }
@@ -147,45 +162,25 @@ impl Default for Site {
 impl Site {
     /// Whether its pilots are batch jobs, with a queue and a time limit.
     pub fn is_batch(&self) -> bool {
-        !matches!(
-            self.scheduler,
-            SchedulerKind::Local | SchedulerKind::Here | SchedulerKind::Manual
-        )
+        matches!(self.scheduler, SchedulerKind::Batch(_))
     }
 
     pub fn takes_arrays(&self) -> bool {
-        self.arrays && self.is_batch() && self.scheduler != SchedulerKind::Custom
+        self.arrays && self.is_batch() && self.customs.has_arrays
     }
 
     /// Takes on the scheduler that the survey found. Returns whether that is news.
     pub fn adopt_scheduler(&mut self, found: &SiteCapacity) -> bool {
-        std::mem::replace(&mut self.scheduler, found.scheduler) != found.scheduler
+        self.customs = found.customs.clone();
+        std::mem::replace(&mut self.scheduler, found.scheduler.clone()) != found.scheduler
     }
 
     pub fn staging(&self) -> Staging {
         self.staging.unwrap_or(if self.ssh.is_some() { Staging::Copy } else { Staging::Shared })
     }
 
-    pub fn request_style(&self) -> RequestStyle {
-        let usual = if self.scheduler == SchedulerKind::PbsPro {
-            RequestStyle::Select
-        } else {
-            RequestStyle::Ppn
-        };
-        self.request.unwrap_or(usual)
-    }
-
     /// The setting to try when workers are granted fewer cores than were asked for.
-    pub fn short_grant_cure(&self) -> &'static str {
-        match (self.scheduler, self.request_style()) {
-            (SchedulerKind::PbsPro, style) if style != RequestStyle::Select => {
-                "set request = \"select\""
-            }
-            (SchedulerKind::Torque | SchedulerKind::Pbs, style) if style != RequestStyle::Ppn => {
-                "set request = \"ppn\" (\"select\" on PBS Pro); if the site always gives whole nodes, set exclusive = true"
-            }
-            (SchedulerKind::Sge, _) => "set `pe` to a parallel environment of the queue",
-            _ => "check `directives` and `skip_directives`, or set exclusive = true",
-        }
+    pub fn short_grant_cure(&self) -> &str {
+        &self.customs.short_grant_cure
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use coaster_protocol::{Grant, Size};
 use serde::{Deserialize, Serialize};
 
-use super::{Limits, SchedulerKind, Site, lower};
+use super::{Customs, Limits, SchedulerKind, Site, lower};
 use crate::problem::Result;
 
 /// What a scheduler says of the queue that a site uses. Anything may be unknown.
@@ -35,6 +35,7 @@ pub enum Memory {
 pub struct SiteCapacity {
     /// As it was found to be.
     pub scheduler: SchedulerKind,
+    pub customs: Customs,
     pub facts: Facts,
     /// To ask for on each node.
     pub cores: Option<u32>,
@@ -63,10 +64,8 @@ impl Site {
         let fit = self.fit(facts)?;
         let cores = fit.cores;
         let for_cores = |bytes: u64| bytes.saturating_mul(cores.unwrap_or(1).into());
-        let may_ask_memory = self.is_batch()
-            && self.scheduler != SchedulerKind::Custom
-            && self.memory_per_node.is_none()
-            && !self.directives_name_memory();
+        let may_ask_memory =
+            self.is_batch() && self.customs.takes_memory_requests && self.memory_per_node.is_none();
         let default_memory =
             facts.default_memory.filter(|_| may_ask_memory).map(|memory| match memory {
                 Memory::PerCore(bytes) => for_cores(bytes),
@@ -86,7 +85,8 @@ impl Site {
         let memory = memory.or(lower(facts.memory.map(share), limit)).unwrap_or(u64::MAX);
         let node = |cores| self.with_slots(cores, memory, self.gpus_per_node.unwrap_or(0));
         Ok(SiteCapacity {
-            scheduler: self.scheduler,
+            scheduler: self.scheduler.clone(),
+            customs: self.customs.clone(),
             facts: facts.clone(),
             cores,
             node: node(cores.unwrap_or(1)),
@@ -100,7 +100,7 @@ impl Site {
             max_pilots: match self.scheduler {
                 SchedulerKind::Manual => 0,
                 SchedulerKind::Local | SchedulerKind::Here => 1,
-                _ => self.max_pilots.get(),
+                SchedulerKind::Batch(_) => self.max_pilots.get(),
             },
             remarks: fit.remarks,
             warnings: Vec::new(),
@@ -109,18 +109,17 @@ impl Site {
 
     /// What a worker may run at once: granted, not assumed. `ordered` is the memory that its pilot
     /// asked for, where the site's keys do not say.
-    pub fn capacity(&self, offer: &SiteCapacity, grant: &Grant, ordered: Option<u64>) -> Size {
-        let cores = grant.cores.or(offer.cores).unwrap_or(grant.affinity);
+    pub fn capacity(&self, capacity: &SiteCapacity, grant: &Grant, ordered: Option<u64>) -> Size {
+        let cores = grant.cores.or(capacity.cores).unwrap_or(grant.affinity);
         let key = self.memory_per_node.map(|bytes| bytes.0);
-        // Grid Engine counts it for each slot, and may spread a job's slots unevenly.
-        let for_slots = |memory: u64| match offer.cores.filter(|&asked| asked > cores) {
-            Some(asked) if offer.scheduler == SchedulerKind::Sge => {
+        let for_slots = |memory: u64| match capacity.cores.filter(|&asked| asked > cores) {
+            Some(asked) if capacity.customs.counts_memory_per_slot => {
                 memory / u64::from(asked) * u64::from(cores)
             }
             _ => memory,
         };
-        let expected = Some(offer.node.memory).filter(|&memory| memory < u64::MAX);
-        let expected = key.or(ordered).or(offer.default_memory).map(for_slots).or(expected);
+        let expected = Some(capacity.node.memory).filter(|&memory| memory < u64::MAX);
+        let expected = key.or(ordered).or(capacity.default_memory).map(for_slots).or(expected);
         let gpus = self
             .gpus_per_node
             .map(|asked| grant.visible_gpus.map_or(asked, |seen| seen.min(asked)));

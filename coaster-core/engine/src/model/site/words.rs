@@ -4,30 +4,38 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::problem::unknown;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+/// What starts a site's workers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
 pub enum SchedulerKind {
     Local,
-    Slurm,
-    PbsPro,
-    Torque,
-    /// One of the two before it.
-    Pbs,
-    Sge,
     Here,
     Manual,
-    Custom,
+    /// Only the service knows what the name stands for. The engine goes by the site's `customs`.
+    Batch(String),
 }
 
 impl SchedulerKind {
-    pub fn is_pbs(self) -> bool {
-        matches!(self, SchedulerKind::PbsPro | SchedulerKind::Torque | SchedulerKind::Pbs)
+    pub fn name(&self) -> &str {
+        match self {
+            SchedulerKind::Local => "local",
+            SchedulerKind::Here => "here",
+            SchedulerKind::Manual => "manual",
+            SchedulerKind::Batch(name) => name,
+        }
     }
+}
 
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
+impl From<String> for SchedulerKind {
+    fn from(name: String) -> SchedulerKind {
+        let plain = [SchedulerKind::Local, SchedulerKind::Here, SchedulerKind::Manual];
+        plain.into_iter().find(|kind| kind.name() == name).unwrap_or(SchedulerKind::Batch(name))
+    }
+}
+
+impl From<SchedulerKind> for String {
+    fn from(kind: SchedulerKind) -> String {
+        kind.name().to_owned()
     }
 }
 
@@ -43,66 +51,6 @@ pub enum Allocation {
 pub enum Staging {
     Shared,
     Copy,
-}
-
-/// The ways in which a PBS job asks for its nodes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum RequestStyle {
-    Ppn,
-    Select,
-    Size,
-    Mpp,
-    CoresAsNodes,
-    Nodes,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub enum Launcher {
-    Srun,
-    Pbsdsh,
-    PbsTmrsh,
-    Qrsh,
-    Aprun,
-    Ssh,
-    /// Shell text that starts the words after it once on each node.
-    Command(String),
-}
-
-const LAUNCHERS: [(&str, Launcher); 6] = [
-    ("srun", Launcher::Srun),
-    ("pbsdsh", Launcher::Pbsdsh),
-    ("pbs_tmrsh", Launcher::PbsTmrsh),
-    ("qrsh", Launcher::Qrsh),
-    ("aprun", Launcher::Aprun),
-    ("ssh", Launcher::Ssh),
-];
-
-impl TryFrom<String> for Launcher {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Launcher, String> {
-        let word = text.trim().trim_end_matches(" -inherit");
-        match LAUNCHERS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(word)) {
-            Some((_, launcher)) => Ok(launcher),
-            None if word.contains([' ', '/']) => Ok(Launcher::Command(text)),
-            None => Err(unknown("value", word, LAUNCHERS.map(|(name, _)| name)).to_string()),
-        }
-    }
-}
-
-impl From<Launcher> for String {
-    fn from(launcher: Launcher) -> String {
-        match launcher {
-            Launcher::Command(text) => text,
-            named => LAUNCHERS
-                .into_iter()
-                .filter(|(_, other)| *other == named)
-                .map(|(name, _)| name)
-                .collect(),
-        }
-    }
 }
 
 /// `50000`, or `50000-50100`.

@@ -7,7 +7,7 @@ use coaster_engine::problem::Problem;
 use coaster_engine::{JobRef, JobState, Listing, Poll};
 
 use super::{TOO_WIDE, TRY_REQUEST};
-use crate::scheduler::{Asking, Pending, Replies};
+use crate::scheduler::common::{Asking, Pending, Replies};
 
 /// Parts of the comments on a job that waits for ever, and the setting to change.
 const DEAD_ENDS: [(&str, &str); 5] = [

@@ -1,24 +1,38 @@
 //! PBS Pro and Torque. They share their commands and most formats, and differ in how a job asks
 //! for nodes. A request in the wrong dialect is often accepted, and granted one core.
 
+mod job;
 mod listing;
 mod queues;
+mod request;
+
+use std::ffi::OsStr;
 
 use coaster_engine::RefusalKind::{self, Closed, Limit, Outage, Permanent};
-use coaster_engine::site::{RequestStyle, SchedulerKind, Site};
-use coaster_engine::units::{Bytes, Span};
+use coaster_engine::problem::Problem;
+use coaster_engine::site::{Customs, Site};
+use coaster_engine::units::Span;
 use coaster_engine::{JobRef, Listing, Poll};
+use coaster_protocol::variables::Names;
+pub(super) use job::APRUN;
 use listing::parse_id;
 
-use super::{
-    Argv, Asking, Dialect, Pending, Queue, Replies, Reply, Request, Scheduler, Surroundings, argv,
+use super::common::launchers::{Launcher, SSH, Shape};
+use super::common::{
+    Argv, Asking, Dialect, Directives, Inherited, JobVariables, Key, Pending, Queue, Replies,
+    Reply, Request, Scheduler, argv, is_set,
 };
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pbs {
     Pro,
     Torque,
+    /// Until the survey has found out which.
+    Either,
 }
+
+/// A finding: an array may name a limit, and some sites take, or run whole, only one that does.
+const THROTTLES_ARRAYS: &str = "throttles arrays";
 
 const TRY_REQUEST: &str = "try another `request`, or check `gpus_per_node` and `directives`";
 const NOT_FOR_YOU: &str = "set `account`, or choose another `queue`";
@@ -64,13 +78,69 @@ const REFUSALS: &[(&str, RefusalKind, &str)] = &[
     ("invalid option", Permanent, "check that `scheduler` is right, and `directives`"),
 ];
 
-const PRO: Dialect =
-    Dialect { marker: "#PBS", index_variable: "PBS_ARRAY_INDEX", refusals: REFUSALS };
-const TORQUE: Dialect = Dialect { index_variable: "PBS_ARRAYID", ..PRO };
+const PRO: Dialect = Dialect {
+    name: "pbspro",
+    program: "qsub",
+    keys: &[Key { name: "request", words: Some(&request::STYLES) }],
+    marker: "#PBS",
+    index_variable: Some("PBS_ARRAY_INDEX"),
+    has_short_job_names: true,
+    variables: JobVariables {
+        own: Names("PBS_*"),
+        cluster: Names("PBS_CONF_FILE PBS_DEFAULT PBS_SERVER PBS_EXEC PBS_HOME"),
+        plain: Names("NCPUS"),
+        field: Some("Variable_List ="),
+    },
+    launchers: &[job::PBSDSH, job::TMRSH],
+    refusals: REFUSALS,
+    ..Dialect::PLAIN
+};
+const TORQUE: Dialect = Dialect {
+    name: "torque",
+    index_variable: Some("PBS_ARRAYID"),
+    launchers: &[job::PBSDSH_BY_NAME, job::TMRSH],
+    ..PRO
+};
+const EITHER: Dialect =
+    Dialect { name: "pbs", sign: Some("qsub"), launchers: PRO.launchers, ..TORQUE };
 
 impl Scheduler for Pbs {
     fn dialect(&self) -> &'static Dialect {
-        if *self == Pbs::Pro { &PRO } else { &TORQUE }
+        match self {
+            Pbs::Pro => &PRO,
+            Pbs::Torque => &TORQUE,
+            Pbs::Either => &EITHER,
+        }
+    }
+
+    fn problems(&self, site: &Site) -> Vec<Problem> {
+        self.request_problems(site)
+    }
+
+    fn show_defaults(&self, site: &mut Site) {
+        if *self != Pbs::Either {
+            site.request = Some(self.style(site).to_owned());
+        }
+    }
+
+    fn suggest_keys(&self, is_on_path: fn(&str) -> bool) -> &'static str {
+        let is_cray = *self == Pbs::Torque && is_on_path("aprun");
+        if is_cray {
+            "request = \"size\"  # aprun suggests a Cray; some want \"mpp\"\n"
+        } else {
+            ""
+        }
+    }
+
+    fn customs(&self, site: &Site) -> Customs {
+        let cure = match self {
+            _ if self.style(site) == self.usual_style() => return Customs::default(),
+            Pbs::Pro => "set request = \"select\"",
+            Pbs::Torque | Pbs::Either => {
+                "set request = \"ppn\" (\"select\" on PBS Pro); if the site always gives whole nodes, set exclusive = true"
+            }
+        };
+        Customs { short_grant_cure: cure.into(), ..Customs::default() }
     }
 
     fn directives(&self, request: &Request) -> Vec<String> {
@@ -90,8 +160,7 @@ impl Scheduler for Pbs {
                 (false, false) => "-o /dev/null".to_owned(),
             },
         ];
-        // Some sites take, or run whole, only an array that names a limit.
-        let throttle = site.customs.throttles_arrays.then(|| format!("%{}", order.count));
+        let throttle = site.findings.get(THROTTLES_ARRAYS).map(|_| format!("%{}", order.count));
         let elements = format!("1-{}{}", order.count, throttle.unwrap_or_default());
         let sometimes = [
             is_array.then(|| format!("{} {elements}", if is_pro { "-J" } else { "-t" })),
@@ -104,10 +173,6 @@ impl Scheduler for Pbs {
         let resources =
             self.resources(request).into_iter().map(|resource| format!("-l {resource}"));
         always.into_iter().chain(resources).chain(sometimes.into_iter().flatten()).collect()
-    }
-
-    fn submit(&self, _: &Request, script: &str) -> Argv {
-        argv(&["qsub", script])
     }
 
     fn job_ids(&self, _: &Site, reply: &Reply) -> Vec<String> {
@@ -148,9 +213,9 @@ impl Scheduler for Pbs {
         if lacks_cores { queues::free_cores(site, replies) } else { Ok(None) }
     }
 
-    fn take_defaults(&self, site: &mut Site, surroundings: &Surroundings) -> Vec<String> {
-        site.take_queue_from_directives();
-        let names = surroundings.all().map(|(name, _)| name.to_string_lossy().into_owned());
+    fn take_defaults(&self, site: &mut Site, inherited: &Inherited) -> Vec<String> {
+        site.queue = Directives::of(site).queue().or(site.queue.take());
+        let names = inherited.variables.iter().map(|(name, _)| name.to_string_lossy().into_owned());
         names.filter(|name| name == "PBS_DPREFIX").collect()
     }
 
@@ -159,11 +224,11 @@ impl Scheduler for Pbs {
     }
 
     fn settle(&self, site: &mut Site, _: &mut Queue, replies: &Replies) -> Asking<()> {
-        if site.scheduler == SchedulerKind::Pbs {
+        if *self == Pbs::Either {
             let reply = replies.to(&["qstat", "--version"])?;
             site.scheduler = match reply.words() {
-                said if said.contains("pbs_version") => SchedulerKind::PbsPro,
-                said if said.to_lowercase().contains("version:") => SchedulerKind::Torque,
+                said if said.contains("pbs_version") => Pbs::Pro.kind(),
+                said if said.to_lowercase().contains("version:") => Pbs::Torque.kind(),
                 said => {
                     return Err(Pending::Failed(format!(
                         "`qstat --version` names neither PBS Pro nor Torque ({said}), so set `scheduler` to the right one"
@@ -171,45 +236,54 @@ impl Scheduler for Pbs {
                 }
             };
         }
-        if site.scheduler == SchedulerKind::PbsPro {
+        if site.scheduler == Pbs::Pro.kind() {
             // The limit came with PBS Professional 2021 and OpenPBS 22.
             let version = replies.optional(&["qstat", "--version"])?.split_once("pbs_version = ");
             let major = version.and_then(|(_, version)| version.split('.').next()?.parse().ok());
-            site.customs.throttles_arrays = matches!(major, Some(22..100 | 2021..));
+            if matches!(major, Some(22..100 | 2021..)) {
+                site.findings.insert(THROTTLES_ARRAYS, String::new());
+            }
         }
         Ok(())
     }
-}
 
-impl Pbs {
-    fn resources(self, request: &Request) -> Vec<String> {
-        let &Request { site, order, cores, .. } = request;
-        let (nodes, total) = (order.nodes, u64::from(order.nodes) * u64::from(cores));
-        let memory = request.memory().map(Bytes::mebibytes);
-        let gpus = site.gpus_per_node.filter(|&gpus| gpus > 0);
-        let suffix = |name: &str, value: Option<String>| {
-            value.map(|value| format!(":{name}={value}")).unwrap_or_default()
-        };
-        let with_gpus = suffix("gpus", gpus.map(|gpus| gpus.to_string()));
-        let mut resources = match site.request_style() {
-            RequestStyle::Select => {
-                let memory = suffix("mem", memory.map(|memory| format!("{memory}mb")));
-                let gpus = suffix("ngpus", gpus.map(|gpus| gpus.to_string()));
-                // With a rank for each core, the node file shows how many were granted.
-                let select = format!("select={nodes}:ncpus={cores}:mpiprocs={cores}{memory}{gpus}");
-                let place = match (site.exclusive && self == Pbs::Pro, nodes > 1) {
-                    (true, _) => Some("place=scatter:exclhost".to_owned()),
-                    (false, is_several) => is_several.then(|| "place=scatter".to_owned()),
-                };
-                return [select].into_iter().chain(place).collect();
-            }
-            RequestStyle::Ppn => vec![format!("nodes={nodes}:ppn={cores}{with_gpus}")],
-            RequestStyle::Nodes => vec![format!("nodes={nodes}{with_gpus}")],
-            RequestStyle::CoresAsNodes => vec![format!("nodes={total}")],
-            RequestStyle::Size => vec![format!("size={total}")],
-            RequestStyle::Mpp => vec![format!("mppwidth={total}"), format!("mppnppn={cores}")],
-        };
-        resources.extend(memory.map(|memory| format!("mem={}mb", memory * u64::from(nodes))));
-        resources
+    fn is_current_job(&self) -> bool {
+        match self {
+            Pbs::Pro => is_set("PBS_JOBID") && !is_set("PBS_NP"),
+            Pbs::Torque => is_set("PBS_NP"),
+            Pbs::Either => false,
+        }
+    }
+
+    /// PBS Pro sets this to the job's cores.
+    fn imposes(&self, name: &OsStr, value: &OsStr) -> bool {
+        name == "OMP_NUM_THREADS"
+            && is_set("PBS_JOBID")
+            && std::env::var_os("NCPUS").is_some_and(|cores| cores == value)
+    }
+
+    fn read_end(&self) -> String {
+        job::read_end()
+    }
+
+    fn read_grant(&self, is_as_we_ask: bool) -> String {
+        match self {
+            _ if is_as_we_ask => job::READ_RANKS.to_owned(),
+            Pbs::Pro => job::read_pro_grant(),
+            Pbs::Torque | Pbs::Either => job::read_torque_grant(),
+        }
+    }
+
+    fn launch(&self, shape: Option<Shape>, by: &dyn Fn(&Launcher) -> String) -> String {
+        let usual = by(match self {
+            Pbs::Pro => &job::TMRSH,
+            Pbs::Torque => &job::PBSDSH_BY_NAME,
+            Pbs::Either => &SSH,
+        });
+        if shape.is_none() {
+            return usual;
+        }
+        // On a Cray the script runs on a service node, whatever the node file says.
+        format!("if command -v aprun >/dev/null; then\n{}\nelse\n{usual}\nfi", by(&APRUN))
     }
 }

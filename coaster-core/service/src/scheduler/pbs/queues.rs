@@ -4,7 +4,7 @@ use coaster_engine::site::{Bounds, Facts, Limits, Memory, Site, lower};
 use coaster_engine::units::{Bytes, clock_time};
 
 use super::listing::{Attributes, blocks};
-use crate::scheduler::{Asking, Queue, Replies, node_facts};
+use crate::scheduler::common::{Asking, Directives, Queue, Replies, node_facts};
 
 /// Routes may run in a circle.
 const LONGEST_ROUTE: usize = 4;
@@ -12,7 +12,8 @@ const LONGEST_ROUTE: usize = 4;
 pub(super) fn list(site: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
     let server = blocks(replies.stdout(&["qstat", "-Bf"])?).pop().unwrap_or_default().1;
     let described = blocks(replies.stdout(&["qstat", "-Qf"])?);
-    let (nodes, project) = (nodes(replies)?, site.directive("project", "P").unwrap_or_default());
+    let (nodes, project) =
+        (nodes(replies)?, Directives::of(site).value("project", "P").unwrap_or_default());
     let user = [replies.user()?, replies.optional(&["id", "-gn"])?.trim(), &project];
     let (mut queues, mut routes) = (Vec::new(), Vec::new());
     for (heading, queue) in &described {

@@ -1,25 +1,51 @@
 //! Grid Engine. A job gets several cores only through a parallel environment, whose names and
 //! rules are each site's own.
 
+mod job;
 mod queues;
 
 use coaster_engine::RefusalKind::{Limit, Outage, Permanent};
 use coaster_engine::problem::Problem;
-use coaster_engine::site::Site;
+use coaster_engine::site::{Customs, Site};
 use coaster_engine::units::Span;
 use coaster_engine::{JobRef, JobState, Listing, Poll};
+use coaster_protocol::variables::Names;
+use queues::{GPUS_PER_SLOT, MEMORY_PER_JOB, MEMORY_RESOURCE};
 
-use super::probe::Probe;
-use super::{
-    Argv, Asking, Dialect, Pending, Queue, Replies, Reply, Request, Scheduler, Surroundings, argv,
-    elements,
+use super::common::launchers::{Launcher, Shape};
+use super::common::{
+    Argv, Asking, Dialect, Directives, Inherited, JobVariables, Key, Pending, Probe, Queue,
+    Replies, Reply, Request, Scheduler, argv, elements, is_set,
 };
 
 pub(super) struct Sge;
 
+/// A finding: the project that has the account's name.
+const PROJECT: &str = "project";
+
+/// A finding: verification refuses jobs that would run.
+const CANNOT_VERIFY: &str = "cannot verify";
+
 const DIALECT: Dialect = Dialect {
+    name: "sge",
+    // Without `-terse`, since a site's banner may well hold a bare number.
+    program: "qsub",
+    sign: Some("qconf"),
+    keys: &[Key::text("pe")],
     marker: "#$",
-    index_variable: "SGE_TASK_ID",
+    index_variable: Some("SGE_TASK_ID"),
+    variables: JobVariables {
+        own: Names("SGE_*"),
+        cluster: Names(
+            "SGE_ROOT SGE_CELL SGE_QMASTER_PORT SGE_EXECD_PORT SGE_ARCH SGE_CLUSTER_NAME",
+        ),
+        plain: Names(
+            "JOB_ID JOB_NAME JOB_SCRIPT NSLOTS NHOSTS NQUEUES PE PE_HOSTFILE QUEUE REQNAME REQUEST \
+             RESTARTED ENVIRONMENT",
+        ),
+        field: Some("env_list:"),
+    },
+    launchers: &[job::QRSH],
     refusals: &[
         ("jobs are allowed per user", Limit, "ask the site why you may have no jobs"),
         ("jobs are allowed per", Limit, ""),
@@ -42,6 +68,7 @@ const DIALECT: Dialect = Dialect {
         ),
         ("invalid option", Permanent, "correct `directives`, or drop ours with `skip_directives`"),
     ],
+    ..Dialect::PLAIN
 };
 
 impl Scheduler for Sge {
@@ -49,22 +76,29 @@ impl Scheduler for Sge {
         &DIALECT
     }
 
+    fn customs(&self, _: &Site) -> Customs {
+        Customs {
+            counts_memory_per_slot: true,
+            short_grant_cure: "set `pe` to a parallel environment of the queue".into(),
+            ..Customs::default()
+        }
+    }
+
     fn directives(&self, request: &Request) -> Vec<String> {
         let &Request { site, order, cores, walltime } = request;
-        let customs = &site.customs;
+        let found = |finding| site.findings.contains_key(finding);
         // `-w e` refuses a job that could never start, which would otherwise wait in silence.
-        let verification = if customs.skips_verification { "-w n" } else { "-w e" };
+        let verification = if found(CANNOT_VERIFY) { "-w n" } else { "-w e" };
         let fixed =
             ["-S /bin/bash", "-j y", "-o /dev/null", "-r n", verification].map(str::to_owned);
-        let project = site.account.as_ref().filter(|_| customs.account_is_project);
         // Grid Engine counts most resources for each slot.
         let memory = request.memory().map(|memory| {
-            let slots = if customs.counts_memory_per_job { 1 } else { cores };
-            let name = customs.memory_resource.as_deref().unwrap_or("h_vmem");
+            let slots = if found(MEMORY_PER_JOB) { 1 } else { cores };
+            let name = site.findings.get(MEMORY_RESOURCE).map_or("h_vmem", String::as_str);
             format!("-l {name}={}M", memory.mebibytes().div_ceil(slots.into()))
         });
         let gpus = site.gpus_per_node.filter(|&gpus| gpus > 0).map(|gpus| {
-            let slots = if customs.counts_gpus_per_slot { cores } else { 1 };
+            let slots = if found(GPUS_PER_SLOT) { cores } else { 1 };
             format!("-l gpu={}", (f64::from(gpus) / f64::from(slots) * 1e6).floor() / 1e6)
         });
         let always = [format!("-N {}", order.name), format!("-l h_rt={}", Span(walltime).clock())];
@@ -75,17 +109,12 @@ impl Scheduler for Sge {
             (order.count > 1).then(|| format!("-t 1-{}", order.count)),
             site.queue.as_ref().map(|queue| format!("-q {queue}")),
             site.account.as_ref().map(|account| format!("-A {account}")),
-            project.map(|project| format!("-P {project}")),
+            site.findings.get(PROJECT).map(|project| format!("-P {project}")),
             memory,
             gpus,
             site.exclusive.then(|| "-l exclusive=true".to_owned()),
         ];
         always.into_iter().chain(sometimes.into_iter().flatten()).chain(fixed).collect()
-    }
-
-    /// Without `-terse`, since a site's banner may well hold a bare number.
-    fn submit(&self, _: &Request, script: &str) -> Argv {
-        argv(&["qsub", script])
     }
 
     fn job_ids(&self, _: &Site, reply: &Reply) -> Vec<String> {
@@ -148,8 +177,8 @@ impl Scheduler for Sge {
         if reason.is_empty() { queues::free_cores(site, replies) } else { Ok(None) }
     }
 
-    fn take_defaults(&self, site: &mut Site, _: &Surroundings) -> Vec<String> {
-        site.take_queue_from_directives();
+    fn take_defaults(&self, site: &mut Site, _: &Inherited) -> Vec<String> {
+        site.queue = Directives::of(site).queue().or(site.queue.take());
         Vec::new()
     }
 
@@ -158,6 +187,7 @@ impl Scheduler for Sge {
     }
 
     fn settle(&self, site: &mut Site, queue: &mut Queue, replies: &Replies) -> Asking<()> {
+        site.findings.clear();
         queues::choose_pe(site, queue, replies)?;
         if queue.name.is_empty() {
             return Ok(());
@@ -165,17 +195,42 @@ impl Scheduler for Sge {
         queues::read_consumables(site, queue, replies)?;
         if let Some(account) = &site.account {
             let mut projects = replies.optional(&["qconf", "-sprjl"])?.lines();
-            site.customs.account_is_project = projects.any(|project| project.trim() == account);
+            if projects.any(|project| project.trim() == account) {
+                site.findings.insert(PROJECT, account.clone());
+            }
         }
         // The later `-w` counts.
         let command: [&[&str]; 2] = [&["qsub"], &["-w", "v", "-b", "y", "true"]];
         let probe = Probe { scheduler: self, command, replies };
-        if let Ok(offer) = site.offer(&queue.facts) {
+        if let Ok(capacity) = site.offer(&queue.facts) {
             // Verification sees no load values, such as `mem_free`, and says so only without a PE.
-            let said = probe.ask(&Site { pe: None, ..site.clone() }, &offer, None)?.words();
-            site.customs.skips_verification = said.contains("job requests unknown resource");
+            let said = probe.ask(&Site { pe: None, ..site.clone() }, &capacity, None)?.words();
+            if said.contains("job requests unknown resource") {
+                site.findings.insert(CANNOT_VERIFY, String::new());
+                return Ok(());
+            }
         }
-        if site.customs.skips_verification { Ok(()) } else { probe.narrow(site, queue) }
+        probe.narrow(site, queue)
+    }
+
+    fn is_current_job(&self) -> bool {
+        is_set("SGE_TASK_ID") || is_set("SGE_JOB_SPOOL_DIR")
+    }
+
+    fn read_end(&self) -> String {
+        job::READ_END.to_owned()
+    }
+
+    fn read_grant(&self, is_as_we_ask: bool) -> String {
+        if is_as_we_ask {
+            job::READ_SLOTS.to_owned()
+        } else {
+            [job::READ_SLOTS, job::READ_MEMORY].join("\n")
+        }
+    }
+
+    fn launch(&self, _: Option<Shape>, by: &dyn Fn(&Launcher) -> String) -> String {
+        by(&job::QRSH)
     }
 }
 

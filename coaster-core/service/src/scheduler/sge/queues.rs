@@ -4,11 +4,19 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use coaster_engine::site::{Launcher, Memory, Site};
+use coaster_engine::site::{Memory, Site};
 use coaster_engine::units::{Bytes, clock_time};
 
 use super::{tag, whole_document};
-use crate::scheduler::{Asking, Pending, Queue, Replies, node_facts};
+use crate::scheduler::common::launchers::SSH;
+use crate::scheduler::common::{Asking, Pending, Queue, Replies, node_facts};
+
+/// A finding: which of [`MEMORY`] the site uses.
+pub(super) const MEMORY_RESOURCE: &str = "memory resource";
+
+// Findings, where a site counts these otherwise than most.
+pub(super) const MEMORY_PER_JOB: &str = "memory per job";
+pub(super) const GPUS_PER_SLOT: &str = "GPUs per slot";
 
 /// The names under which sites share memory out.
 const MEMORY: [&str; 5] = ["h_vmem", "m_mem_free", "mem_free", "virtual_free", "h_rss"];
@@ -54,7 +62,9 @@ pub(super) fn list(site: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
             u64::from(queue.facts.cores.unwrap_or(0)) * u64::from(queue.facts.nodes.unwrap_or(0));
         (!queue.pes.is_empty(), slots, queue.facts.limits.time.most.unwrap_or(Duration::MAX))
     };
-    suited.max_by_key(room).into_iter().for_each(|queue| queue.is_default = true);
+    if let Some(roomiest) = suited.max_by_key(room) {
+        roomiest.is_default = true;
+    }
     Ok(queues)
 }
 
@@ -90,7 +100,7 @@ pub(super) fn choose_pe(site: &mut Site, queue: &mut Queue, replies: &Replies) -
         Some((_, name, per_host, has_qrsh)) => {
             site.pe = Some(name);
             queue.facts.cores = per_host.map(NonZeroU32::get).or(queue.facts.cores);
-            site.launcher = site.launcher.take().or((!has_qrsh).then_some(Launcher::Ssh));
+            site.launcher = site.launcher.take().or((!has_qrsh).then(|| SSH.name.to_owned()));
         }
         None if is_one_node && asked.is_none() => {
             queue.facts.cores = queue.facts.cores.and(Some(1))
@@ -115,17 +125,21 @@ pub(super) fn read_consumables(
     let rows = table.map(|row| row.split_whitespace().collect::<Vec<_>>());
     let rows: Vec<_> = rows.filter(|row| row.len() >= 7 && row[5] != "NO").collect();
     let consumable = |name: &str| rows.iter().find(|row| row[0] == name);
-    if let (Some(row), Some(gpus @ 1..)) = (consumable("gpu"), site.gpus_per_node) {
-        site.customs.counts_gpus_per_slot = row[5] == "YES";
+    if let (Some(row), Some(gpus @ 1..)) = (consumable("gpu"), site.gpus_per_node)
+        && row[5] == "YES"
+    {
+        site.findings.insert(GPUS_PER_SLOT, String::new());
         // A slot cannot have part of a named device.
-        if row[5] == "YES" && row[2] == "RSMAP" && site.cores_per_node.is_none() {
+        if row[2] == "RSMAP" && site.cores_per_node.is_none() {
             queue.facts.limits.cores_per_node = Some(gpus);
         }
     }
     let Some(row) = MEMORY.into_iter().find_map(consumable) else { return Ok(()) };
     let bytes = |size: &str| size.parse().ok().map(|Bytes(bytes)| bytes).filter(|&bytes| bytes > 0);
-    site.customs.memory_resource = Some(row[0].to_owned());
-    site.customs.counts_memory_per_job = row[5] != "YES";
+    site.findings.insert(MEMORY_RESOURCE, row[0].to_owned());
+    if row[5] != "YES" {
+        site.findings.insert(MEMORY_PER_JOB, String::new());
+    }
     let each = if row[5] == "YES" { Memory::PerCore } else { Memory::PerNode };
     queue.facts.default_memory = bytes(row[6]).map(each);
     let instances = instances(replies)?;

@@ -2,7 +2,7 @@
 
 use coaster_engine::site::Site;
 
-use crate::scheduler::Surroundings;
+use crate::scheduler::common::{Directives, Inherited};
 
 /// The variables that are honoured, each with its option and that option's letter.
 const VARIABLES: [(&str, &str, &str); 13] = [
@@ -22,14 +22,15 @@ const VARIABLES: [(&str, &str, &str); 13] = [
 ];
 
 pub(super) fn clusters(site: &Site) -> Vec<String> {
-    let list = site.directive("clusters", "M");
+    let list = Directives::of(site).value("clusters", "M");
     list.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect()
 }
 
-pub(super) fn take(site: &mut Site, surroundings: &Surroundings) -> Vec<String> {
-    site.queue = site.directive("partition", "p").or(site.queue.take());
-    site.account = site.directive("account", "A").or(site.account.take());
-    let mut variables: Vec<_> = surroundings.all().filter(|(_, value)| !value.is_empty()).collect();
+pub(super) fn take(site: &mut Site, inherited: &Inherited) -> Vec<String> {
+    site.queue = Directives::of(site).value("partition", "p").or(site.queue.take());
+    site.account = Directives::of(site).value("account", "A").or(site.account.take());
+    let mut variables: Vec<_> =
+        inherited.variables.iter().filter(|(_, value)| !value.is_empty()).collect();
     variables.sort();
     let mut dropped = Vec::new();
     for (name, value) in variables {
@@ -39,7 +40,7 @@ pub(super) fn take(site: &mut Site, surroundings: &Surroundings) -> Vec<String> 
             None if !name.starts_with("SBATCH_") => {}
             Some(&(_, long, letter)) if is_given(site, long, letter) => {}
             // Inside a job, they may have been meant for that job alone.
-            Some(&(_, long, _)) if is_one_word && !surroundings.is_inside_job => match long {
+            Some(&(_, long, _)) if is_one_word && !inherited.is_inside_job => match long {
                 "account" => site.account = Some(value),
                 "partition" => site.queue = Some(value),
                 _ => site.directives.push(format!("--{long}={value}")),
@@ -51,12 +52,12 @@ pub(super) fn take(site: &mut Site, surroundings: &Surroundings) -> Vec<String> 
 }
 
 fn is_given(site: &Site, long: &str, letter: &str) -> bool {
+    let directives = Directives::of(site);
     let is_a_key = match long {
         "account" => site.account.is_some(),
         "partition" => site.queue.is_some(),
-        "mem-per-cpu" => site.memory_per_node.is_some() || site.directive("mem", "").is_some(),
+        "mem-per-cpu" => site.memory_per_node.is_some() || directives.value("mem", "").is_some(),
         _ => false,
     };
-    let is_skipped = site.skip_directives.iter().any(|name| name.trim_start_matches('-') == long);
-    is_a_key || is_skipped || site.directive(long, letter).is_some()
+    is_a_key || directives.skip(long) || directives.value(long, letter).is_some()
 }

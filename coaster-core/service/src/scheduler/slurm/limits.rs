@@ -7,7 +7,7 @@ use coaster_engine::site::{Bounds, Limits, Memory, Site, lower};
 use coaster_engine::units::{Bytes, clock_time};
 
 use super::{defaults, on};
-use crate::scheduler::{Asking, Queue, Replies, node_facts};
+use crate::scheduler::common::{Asking, Directives, Queue, Replies, node_facts};
 
 type Fields<'a> = HashMap<&'a str, &'a str>;
 
@@ -116,7 +116,7 @@ fn layers<'a>(
     });
     let association = associations.into_iter().min_by_key(|record| has(record, "Partition", ""));
     let field = |name| association.as_ref()?.get(name).copied().filter(|value| !value.is_empty());
-    let given = site.directive("qos", "q");
+    let given = Directives::of(site).value("qos", "q");
     let only = field("QOS").filter(|list| !list.contains(','));
     let jobs_qos = given.as_deref().or(field("DefaultQOS")).or(only).unwrap_or("normal");
     let all = records(

@@ -7,7 +7,7 @@ use coaster_engine::site::Site;
 use coaster_engine::{JobState, Listing, Poll};
 
 use super::{defaults, on, split_cluster};
-use crate::scheduler::{Asking, Pending, Replies, elements};
+use crate::scheduler::common::{Asking, Pending, Replies, elements};
 
 /// It shows that a reply with no rows is an empty queue.
 const HEADER: &str = "JOBID|STATE|REASON|NAME";

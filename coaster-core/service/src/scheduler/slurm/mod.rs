@@ -1,6 +1,7 @@
 //! Slurm.
 
 mod defaults;
+mod job;
 mod limits;
 mod listing;
 
@@ -10,15 +11,32 @@ use coaster_engine::RefusalKind::{Closed, Limit, Outage, Permanent};
 use coaster_engine::site::Site;
 use coaster_engine::units::Span;
 use coaster_engine::{JobRef, Listing, Poll};
+use coaster_protocol::variables::Names;
 
-use super::probe::Probe;
-use super::{Argv, Asking, Dialect, Queue, Replies, Reply, Request, Scheduler, Surroundings, argv};
+use super::common::launchers::{Launcher, Shape, on_one_node_or};
+use super::common::{
+    Argv, Asking, Dialect, Inherited, JobVariables, Probe, Queue, Replies, Reply, Request,
+    Scheduler, argv, is_set,
+};
 
 pub(super) struct Slurm;
 
 const DIALECT: Dialect = Dialect {
+    name: "slurm",
+    // Without `--parsable`, since a site's banner may well hold a bare number.
+    program: "sbatch",
+    sign: Some("sbatch"),
     marker: "#SBATCH",
-    index_variable: "SLURM_ARRAY_TASK_ID",
+    index_variable: Some("SLURM_ARRAY_TASK_ID"),
+    variables: JobVariables {
+        own: Names(
+            "SLURM_* SLURMD_* SBATCH_* SQUEUE_* SCANCEL_* SINFO_* SCONTROL_* SRUN_* SALLOC_*",
+        ),
+        cluster: Names("SLURM_CONF SLURM_CONF_SERVER SLURM_JWT"),
+        ..JobVariables::NONE
+    },
+    launchers: &[job::SRUN],
+    node_variables: Some(job::ON_A_NODE),
     refusals: &[
         ("maxsubmitjob", Limit, "set `account` to one that may run jobs here, or check --qos"),
         ("grpsubmitjob", Limit, ""),
@@ -54,15 +72,12 @@ const DIALECT: Dialect = Dialect {
             "correct `directives`, or drop ours with `skip_directives`",
         ),
     ],
+    ..Dialect::PLAIN
 };
 
 impl Scheduler for Slurm {
     fn dialect(&self) -> &'static Dialect {
         &DIALECT
-    }
-
-    fn program(&self, _: &Site) -> String {
-        "sbatch".to_owned()
     }
 
     fn directives(&self, request: &Request) -> Vec<String> {
@@ -87,11 +102,6 @@ impl Scheduler for Slurm {
             site.exclusive.then(|| "--exclusive".to_owned()),
         ];
         always.into_iter().chain(sometimes.into_iter().flatten()).collect()
-    }
-
-    /// Without `--parsable`, since a site's banner may well hold a bare number.
-    fn submit(&self, _: &Request, script: &str) -> Argv {
-        argv(&["sbatch", script])
     }
 
     /// A job on another cluster is `ID;CLUSTER`.
@@ -144,8 +154,8 @@ impl Scheduler for Slurm {
         Ok(idle.max())
     }
 
-    fn take_defaults(&self, site: &mut Site, surroundings: &Surroundings) -> Vec<String> {
-        defaults::take(site, surroundings)
+    fn take_defaults(&self, site: &mut Site, inherited: &Inherited) -> Vec<String> {
+        defaults::take(site, inherited)
     }
 
     fn queues(&self, site: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
@@ -159,6 +169,27 @@ impl Scheduler for Slurm {
         limits::complete(site, queue, replies)?;
         let command: [&[&str]; 2] = [&["sbatch", "--test-only"], &["--wrap", "true"]];
         Probe { scheduler: self, command, replies }.narrow(site, queue)
+    }
+
+    fn is_current_job(&self) -> bool {
+        is_set("SLURM_JOB_ID")
+    }
+
+    fn read_end(&self) -> String {
+        job::READ_END.to_owned()
+    }
+
+    fn read_grant(&self, _: bool) -> String {
+        job::READ_GRANT.to_owned()
+    }
+
+    fn launch(&self, shape: Option<Shape>, by: &dyn Fn(&Launcher) -> String) -> String {
+        on_one_node_or(shape, || by(&job::SRUN))
+    }
+
+    /// The shell of `salloc` stays on the login node.
+    fn starts_on_first_node(&self, is_pilot: bool) -> bool {
+        is_pilot
     }
 }
 

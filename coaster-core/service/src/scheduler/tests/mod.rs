@@ -1,23 +1,24 @@
 //! Scripts as snapshots, and parsers against what real schedulers printed.
 
 use std::fmt::Write;
+use std::time::Duration;
 
-use coaster_engine::JobState;
-use coaster_engine::text::quote_all;
+use coaster_engine::site::Site;
+use coaster_engine::text::{brief, quote_all};
+use coaster_engine::{JobRef, JobState, Listing, Order, Poll, Refusal, RefusalKind};
 use coaster_protocol::PilotId;
 
+use super::common::argv;
 use super::*;
-use crate::config::Settings;
 
 mod recorded;
 
+/// From `KEY=VALUE; ...`, where text needs no quotes.
 fn site(settings: &str) -> Site {
-    let mut site = Settings::named("s");
-    settings
-        .split(';')
-        .filter(|one| !one.is_empty())
-        .for_each(|one| site.assign(one.trim()).unwrap());
-    site.site().unwrap()
+    let pairs = settings.split(';').filter_map(|one| one.trim().split_once('='));
+    let value = |text: &str| text.parse().unwrap_or(toml::Value::from(text));
+    let keys: toml::Table = pairs.map(|(key, text)| (key.to_owned(), value(text))).collect();
+    complete(Site { name: "s".to_owned(), ..keys.try_into().unwrap() }).unwrap()
 }
 
 fn paths() -> Paths {
@@ -49,10 +50,10 @@ fn job(site: &Site, count: u32, nodes: u32) -> String {
         memory: None,
     };
     let request = Request { site, order: &order, cores: 8, walltime };
-    let scheduler = named(site.scheduler).unwrap();
+    let scheduler = named(&site.scheduler).unwrap();
     format!(
         "$ {}\n{}",
-        quote_all(&scheduler.submit(&request, "/run/7.sh")),
+        quote_all(&scheduler.submit(&request, "/run/7.sh").argv),
         job_script(scheduler, &request, &paths())
     )
 }
@@ -83,7 +84,7 @@ fn the_job_for_every_scheduler_dialect_and_shape() {
             for (shape, settings, count, nodes) in shapes {
                 let site = site(&format!("scheduler={scheduler};{dialect};{settings}"));
                 let _ = writeln!(text, "=== {dialect} {shape}");
-                if let Some(problem) = crate::config::problems(&site).first() {
+                if let Some(problem) = problems(&site).first() {
                     let _ = writeln!(text, "refused: {problem}");
                     continue;
                 }
@@ -104,14 +105,17 @@ fn the_job_for_every_scheduler_dialect_and_shape() {
 
 #[test]
 fn the_node_script() {
-    insta::assert_snapshot!(node_script(&site("scheduler=slurm; setup=module load gcc"), &paths()));
+    insta::assert_snapshot!(node_script(
+        &site("scheduler=slurm; setup=['module load gcc']"),
+        &paths()
+    ));
 }
 
 #[test]
 fn any_directive_can_be_added_replaced_or_dropped() {
     let slurm = job(
         &site(
-            r##"scheduler=slurm; directives=["--mem=4G", "#SBATCH --output x"]; skip_directives=no-requeue"##,
+            r##"scheduler=slurm; directives=["--mem=4G", "#SBATCH --output x"]; skip_directives=["no-requeue"]"##,
         ),
         1,
         1,
@@ -120,7 +124,7 @@ fn any_directive_can_be_added_replaced_or_dropped() {
     assert!(!slurm.contains("--output=/dev/null") && !slurm.contains("requeue"), "{slurm}");
     let pbs = job(
         &site(
-            r#"scheduler=pbspro; directives=-l select=1:model=rom; skip_directives=["-l walltime", "-m"]"#,
+            r#"scheduler=pbspro; directives=["-l select=1:model=rom"]; skip_directives=["-l walltime", "-m"]"#,
         ),
         1,
         1,
@@ -133,13 +137,48 @@ fn any_directive_can_be_added_replaced_or_dropped() {
     );
 }
 
+#[test]
+fn the_engine_is_told_what_differs_between_schedulers() {
+    let told = |settings| {
+        let site = site(settings);
+        let customs = &site.customs;
+        (site.takes_arrays(), customs.takes_memory_requests, customs.counts_memory_per_slot)
+    };
+    assert_eq!(told("scheduler=slurm"), (true, true, false));
+    assert_eq!(told("scheduler=slurm; directives=['--mem=4G']"), (true, false, false));
+    assert_eq!(told("scheduler=sge"), (true, true, true));
+    assert_eq!(told("scheduler=custom"), (false, false, false));
+    assert_eq!(
+        site("scheduler=pbspro; request=ppn").short_grant_cure(),
+        "set request = \"select\""
+    );
+    assert_eq!(site("scheduler=torque").short_grant_cure(), Site::default().short_grant_cure());
+}
+
+#[test]
+fn a_qsub_counts_only_where_nothing_else_says_whose_it_is() {
+    let found = |is_on_path| installed(is_on_path).map(|scheduler| scheduler.dialect().name);
+    assert_eq!(found(|_| true), Some("slurm"));
+    assert_eq!(found(|command| ["qsub", "qconf"].contains(&command)), Some("sge"));
+    assert_eq!(found(|command| command == "qsub"), Some("pbs"));
+    assert_eq!(found(|_| false), None);
+}
+
+#[test]
+fn a_logged_reply_shows_no_variables() {
+    let pbs = "Job Id: 1.h\n    Variable_List = A=1,\n\tTOKEN=x,KEY=two\n\nlines\n    queue = q\n";
+    assert_eq!(without_variables(pbs), "Job Id: 1.h\n    queue = q\n");
+    let sge = "job_number: 1\nenv_list:   TOKEN=x\nscript_file: 1.sh\n";
+    assert_eq!(without_variables(sge), "job_number: 1\nscript_file: 1.sh\n");
+}
+
 fn reply(code: i32, stdout: &str, stderr: &str) -> Reply {
     Reply { code: Some(code), stdout: stdout.to_owned(), stderr: stderr.to_owned() }
 }
 
 fn submission(scheduler: &str, reply: &Reply) -> Result<String, RefusalKind> {
     let site = site(&format!("scheduler={scheduler}"));
-    submitted(named(site.scheduler).unwrap(), &site, reply).map_err(|refusal| refusal.kind)
+    submitted(named(&site.scheduler).unwrap(), &site, reply).map_err(|refusal| refusal.kind)
 }
 
 /// Calls `question` with `answer`'s reply to each command that it needs.
@@ -166,7 +205,7 @@ fn poll(
     let site = site(&format!("scheduler={scheduler}"));
     let poll = Poll { jobs: argv(jobs), ..Poll::default() };
     let listings =
-        answered(|replies| named(site.scheduler).unwrap().poll(&site, &poll, replies), answer)?;
+        answered(|replies| named(&site.scheduler).unwrap().poll(&site, &poll, replies), answer)?;
     let row = |Listing { id, name, state }: Listing| {
         let state = match state {
             JobState::Waiting(_) => "waiting".to_owned(),
@@ -215,7 +254,7 @@ fn decorated_ids_reach_status_and_cancel_as_arguments() {
     let cancel = |scheduler, job: &str| {
         let site = site(&format!("scheduler={scheduler}"));
         let jobs = [None, Some(3)].map(|element| JobRef { job: job.to_owned(), element });
-        named(site.scheduler).unwrap().cancel(&site, &jobs)
+        named(&site.scheduler).unwrap().cancel(&site, &jobs)
     };
     assert_eq!(cancel("slurm", "7;far"), [["scancel", "-M", "far", "7", "7_3"]]);
     assert_eq!(cancel("pbspro", "9[].pbs01"), [["qdel", "9[].pbs01", "9[3].pbs01"]]);

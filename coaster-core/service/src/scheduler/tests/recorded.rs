@@ -10,7 +10,7 @@ const SGE: (&str, &str) = ("sge", "sge-8.1.9");
 /// Each command of an excerpt, without its trailing comment, and what it replied.
 fn recording(folder: &str, file: &str) -> Vec<(String, Reply)> {
     let path =
-        format!("{}/../lrm-mocks/recordings/{folder}/{file}.txt", env!("CARGO_MANIFEST_DIR"));
+        format!("{}/../../lrm-mocks/recordings/{folder}/{file}.txt", env!("CARGO_MANIFEST_DIR"));
     let text = format!("\n{}", String::from_utf8_lossy(&std::fs::read(path).unwrap()));
     let calls = text.split("\n$ ").skip(1).filter_map(|call| {
         let (command, rest) = call.split_once("\n--- stdout\n")?;
@@ -72,7 +72,7 @@ fn every_refusal_has_its_kind_and_remedy() {
                 && !reply.succeeded()
             {
                 let Refusal { kind, problem } =
-                    submitted(named(site.scheduler).unwrap(), &site, &reply).unwrap_err();
+                    submitted(named(&site.scheduler).unwrap(), &site, &reply).unwrap_err();
                 let remedy =
                     problem.remedy.filter(|_| kind == RefusalKind::Permanent).unwrap_or_default();
                 lines.push(format!("{kind:?}: {} => {remedy}\n", brief(&reply.words(), 110)));
@@ -210,7 +210,7 @@ fn queues_and_their_limits() {
             }
             replied(folder, "discovery", if command.starts_with("sinfo") { sinfo } else { command })
         };
-        let scheduler = named(site.scheduler).unwrap();
+        let scheduler = named(&site.scheduler).unwrap();
         let queues = answered(|replies| scheduler.queues(&site, replies), answer).unwrap();
         let settle = |replies: &Replies| {
             let (mut site, mut queue) =
@@ -220,8 +220,10 @@ fn queues_and_their_limits() {
         let (site, default) = answered(settle, answer).unwrap();
         let _ = writeln!(
             text,
-            "=== {folder} {settings}: {:?}, {default}, {:?}, {:?}",
-            site.scheduler, site.pe, site.launcher
+            "=== {folder} {settings}: {}, {default}, {:?}, {:?}",
+            site.scheduler.name(),
+            site.pe,
+            site.launcher
         );
         for Queue { name, is_open, facts, .. } in queues.iter().filter(|_| settings.is_empty()) {
             let _ = writeln!(text, "{name} open={is_open} {facts:?}");

@@ -7,7 +7,7 @@ const LONGEST: u32 = 1000;
 
 fn parse(text: &str) -> Option<Vec<u32>> {
     let list = match text.strip_prefix('[') {
-        // Slurm may have cut it short.
+        // The scheduler may have cut it short.
         Some(inside) => inside.strip_suffix(']')?,
         None => text,
     };
@@ -26,7 +26,7 @@ fn parse(text: &str) -> Option<Vec<u32>> {
 }
 
 /// A listing for each element of a row. Elements that cannot be made out all count as there.
-pub(super) fn listings(
+pub(crate) fn listings(
     job: &str,
     elements: Option<&str>,
     name: &str,

@@ -4,31 +4,32 @@ use coaster_engine::Order;
 use coaster_engine::site::{Site, SiteCapacity};
 use coaster_protocol::PilotId;
 
-use super::script::directives;
 use super::{Asking, Queue, Replies, Reply, Request, Scheduler};
 
 /// Memory is found to within so many parts of a node's.
 const MEMORY_STEPS: u64 = 64;
 
-pub(super) struct Probe<'a> {
-    pub(super) scheduler: &'a dyn Scheduler,
+pub(crate) struct Probe<'a> {
+    pub(crate) scheduler: &'a dyn Scheduler,
     /// The words before a job's options, and after them.
-    pub(super) command: [&'a [&'a str]; 2],
-    pub(super) replies: &'a Replies,
+    pub(crate) command: [&'a [&'a str]; 2],
+    pub(crate) replies: &'a Replies,
 }
 
 impl Probe<'_> {
-    /// Tries the smallest pilot of the offer.
-    pub(super) fn ask(
+    /// Tries the smallest pilot that the site allows.
+    pub(crate) fn ask(
         &self,
         site: &Site,
-        offer: &SiteCapacity,
+        capacity: &SiteCapacity,
         memory: Option<u64>,
     ) -> Asking<&Reply> {
-        let (name, nodes, walltime) = ("coaster".to_owned(), offer.min_nodes, offer.pilot_time);
+        let (name, nodes, walltime) =
+            ("coaster".to_owned(), capacity.min_nodes, capacity.pilot_time);
         let order = Order { name, first: PilotId(0), count: 1, nodes, walltime, memory };
-        let (cores, walltime) = (offer.cores.unwrap_or(1), walltime.unwrap_or_default());
-        let lines = directives(self.scheduler, &Request { site, order: &order, cores, walltime });
+        let (cores, walltime) = (capacity.cores.unwrap_or(1), walltime.unwrap_or_default());
+        let lines =
+            self.scheduler.all_directives(&Request { site, order: &order, cores, walltime });
         let options: Vec<String> =
             lines.iter().filter_map(|line| shlex::split(line)).flatten().collect();
         let options: Vec<&str> = options.iter().map(String::as_str).collect();
@@ -37,24 +38,25 @@ impl Probe<'_> {
 
     /// Lowers the queue's limits to the cores and the memory that a node can really be asked for.
     /// If no size is taken, nothing changes, and the first submission tells why.
-    pub(super) fn narrow(&self, site: &Site, queue: &mut Queue) -> Asking<()> {
-        let Ok(mut offer) = site.offer(&queue.facts) else { return Ok(()) };
-        let Some(cores) = offer.cores else { return Ok(()) };
+    pub(crate) fn narrow(&self, site: &Site, queue: &mut Queue) -> Asking<()> {
+        let Ok(mut capacity) = site.offer(&queue.facts) else { return Ok(()) };
+        let Some(cores) = capacity.cores else { return Ok(()) };
         let takes_cores = |cores| {
-            let offer = SiteCapacity { cores: Some(cores as u32), ..offer.clone() };
-            self.ask(site, &offer, None)
+            let capacity = SiteCapacity { cores: Some(cores as u32), ..capacity.clone() };
+            self.ask(site, &capacity, None)
         };
         if site.cores_per_node.is_none() {
             let Some(most) = largest(cores.into(), takes_cores)? else { return Ok(()) };
-            offer.cores = Some(most as u32);
+            capacity.cores = Some(most as u32);
             if most < cores.into() {
-                queue.facts.limits.cores_per_node = offer.cores;
+                queue.facts.limits.cores_per_node = capacity.cores;
             }
         }
-        let whole = offer.largest.memory;
-        if offer.default_memory.is_some() && whole < u64::MAX {
+        let whole = capacity.largest.memory;
+        if capacity.default_memory.is_some() && whole < u64::MAX {
             let amount = |steps| ((whole >> 20) * steps / MEMORY_STEPS) << 20;
-            let most = largest(MEMORY_STEPS, |steps| self.ask(site, &offer, Some(amount(steps))))?;
+            let most =
+                largest(MEMORY_STEPS, |steps| self.ask(site, &capacity, Some(amount(steps))))?;
             queue.facts.limits.memory_per_node = most.map(amount).or(Some(whole));
         }
         Ok(())

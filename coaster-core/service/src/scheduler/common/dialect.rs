@@ -1,0 +1,86 @@
+//! The fixed words of a scheduler.
+
+use coaster_engine::RefusalKind;
+use coaster_protocol::variables::Names;
+
+use super::launchers::Launcher;
+
+pub struct Dialect {
+    /// The value of a site's `scheduler`.
+    pub(crate) name: &'static str,
+    /// The command that submits.
+    pub(crate) program: &'static str,
+    /// The command whose presence on PATH suggests this scheduler.
+    pub(crate) sign: Option<&'static str>,
+    /// The site keys that mean nothing to most others.
+    pub(crate) keys: &'static [Key],
+    /// Begins a directive line.
+    pub(crate) marker: &'static str,
+    /// Holds an array element's index. Absent where there are no arrays.
+    pub(crate) index_variable: Option<&'static str>,
+    /// It may allow a job's name only 15 characters.
+    pub(crate) has_short_job_names: bool,
+    /// It can say how many cores its nodes have.
+    pub(crate) lists_nodes: bool,
+    pub(crate) variables: JobVariables,
+    /// Those that come with it.
+    pub(crate) launchers: &'static [Launcher],
+    /// For a launcher that starts all nodes at once, and so cannot tell each its grant.
+    pub(crate) node_variables: Option<NodeVariables>,
+    /// Phrases of refusals in lower case, each with its kind and the remedy. The first match counts.
+    /// A limit has a remedy only if it counts this user's jobs alone.
+    pub(crate) refusals: &'static [(&'static str, RefusalKind, &'static str)],
+}
+
+impl Dialect {
+    /// What a scheduler has unless it says otherwise.
+    pub(crate) const PLAIN: Dialect = Dialect {
+        name: "",
+        program: "",
+        sign: None,
+        keys: &[],
+        marker: "",
+        index_variable: None,
+        has_short_job_names: false,
+        lists_nodes: true,
+        variables: JobVariables::NONE,
+        launchers: &[],
+        node_variables: None,
+        refusals: &[],
+    };
+}
+
+pub(crate) struct Key {
+    pub(crate) name: &'static str,
+    /// The values that it takes, unless it takes any.
+    pub(crate) words: Option<&'static [&'static str]>,
+}
+
+impl Key {
+    pub(crate) const fn text(name: &'static str) -> Key {
+        Key { name, words: None }
+    }
+}
+
+pub(crate) struct JobVariables {
+    /// These describe a job, or silently change what the scheduler's commands do.
+    pub(crate) own: Names,
+    /// Among those, the ones that say where the scheduler is.
+    pub(crate) cluster: Names,
+    /// A job has these too, but outside one a name as plain as QUEUE is the user's own.
+    pub(crate) plain: Names,
+    /// Begins the field in which a reply shows the variables that a job was submitted with.
+    pub(crate) field: Option<&'static str>,
+}
+
+impl JobVariables {
+    pub(crate) const NONE: JobVariables =
+        JobVariables { own: Names(""), cluster: Names(""), plain: Names(""), field: None };
+}
+
+/// Shell text for what a process on a node can read of its grant.
+pub(crate) struct NodeVariables {
+    pub(crate) name: &'static str,
+    pub(crate) cores: &'static str,
+    pub(crate) mebibytes: &'static str,
+}

@@ -1,0 +1,20 @@
+//! What every scheduler's module is written with. Nothing here knows which schedulers there are.
+
+mod dialect;
+mod directives;
+pub(super) mod elements;
+mod interface;
+pub(super) mod launchers;
+mod probe;
+mod queue;
+mod replies;
+
+pub(super) use dialect::{Dialect, JobVariables, Key, NodeVariables};
+pub(crate) use directives::Directives;
+pub(super) use interface::{Inherited, is_set};
+pub use interface::{Request, Scheduler, Submission};
+pub(super) use probe::Probe;
+pub use queue::Queue;
+pub(super) use queue::node_facts;
+pub(super) use replies::argv;
+pub use replies::{Argv, Asking, Pending, Replies, Reply};
