@@ -1,7 +1,7 @@
 //! Running a scheduler's commands: in a clean environment, and never for long.
 
 use std::io;
-use std::process::{Output, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 
 use coaster_engine::text::quote_all;
@@ -18,8 +18,17 @@ pub(super) async fn run(argv: &[String]) -> Reply {
     run_with(argv, None, Stdio::null()).await
 }
 
-/// A command that cannot be started replies as a shell would, with code 127.
 pub(super) async fn run_with(argv: &[String], directory: Option<&str>, stdin: Stdio) -> Reply {
+    let command = quote_all(argv);
+    tracing::debug!(command, "asking the scheduler");
+    let reply = execute(argv, directory, stdin).await;
+    let Reply { code, stdout, stderr } = &reply;
+    tracing::debug!(command, code, stdout = without_variables(stdout), stderr, "it replied");
+    reply
+}
+
+/// A command that cannot be started replies as a shell would, with code 127.
+async fn execute(argv: &[String], directory: Option<&str>, stdin: Stdio) -> Reply {
     let failed =
         |code, what| Reply { code, stdout: String::new(), stderr: format!("{}: {what}", argv[0]) };
     let mut command = Command::new(&argv[0]);
@@ -27,10 +36,23 @@ pub(super) async fn run_with(argv: &[String], directory: Option<&str>, stdin: St
     if let Some(directory) = directory {
         command.current_dir(directory);
     }
-    command.args(&argv[1..]).env("LC_ALL", "C").stdin(stdin);
-    tracing::debug!(command = quote_all(argv), "asking the scheduler");
-    let reply = match tokio::time::timeout(COMMAND_LIMIT, output_of(command)).await {
+    command.args(&argv[1..]).env("LC_ALL", "C");
+    command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let start = blocking(move || {
+        // In its own group, Ctrl-C cannot cut a submission off before we learn its job's id.
+        let child = command.process_group(0).spawn()?;
+        Ok((KillGroup(child.id().and_then(|pid| Pid::from_raw(pid as i32))), child))
+    });
+    let (mut guard, child) = match start.await {
+        Ok(started) => started,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            return failed(Some(127), "command not found".to_owned());
+        }
+        Err(error) => return failed(Some(126), error.to_string()),
+    };
+    match tokio::time::timeout(COMMAND_LIMIT, child.wait_with_output()).await {
         Ok(Ok(output)) => {
+            guard.0 = None;
             let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
             Reply {
                 code: output.status.code(),
@@ -38,40 +60,9 @@ pub(super) async fn run_with(argv: &[String], directory: Option<&str>, stdin: St
                 stderr: text(&output.stderr),
             }
         }
-        Ok(Err(Failure::Start(error))) if error.kind() == io::ErrorKind::NotFound => {
-            failed(Some(127), "command not found".to_owned())
-        }
-        Ok(Err(Failure::Start(error))) => failed(Some(126), error.to_string()),
-        Ok(Err(Failure::Wait(error))) => failed(None, error.to_string()),
+        Ok(Err(error)) => failed(None, error.to_string()),
         Err(_) => failed(None, format!("no answer within {} s", COMMAND_LIMIT.as_secs())),
-    };
-    tracing::debug!(
-        command = quote_all(argv),
-        code = reply.code,
-        stdout = without_variables(&reply.stdout),
-        stderr = reply.stderr,
-        "the scheduler replied"
-    );
-    reply
-}
-
-enum Failure {
-    Start(io::Error),
-    Wait(io::Error),
-}
-
-async fn output_of(mut command: Command) -> Result<Output, Failure> {
-    // In its own group, Ctrl-C cannot cut a submission off before we learn its job's id.
-    command.process_group(0).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let start = blocking(move || {
-        let child = command.spawn()?;
-        let group = child.id().and_then(|pid| Pid::from_raw(pid as i32));
-        Ok((child, KillGroup(group)))
-    });
-    let (child, mut guard) = start.await.map_err(Failure::Start)?;
-    let output = child.wait_with_output().await.map_err(Failure::Wait)?;
-    guard.0 = None;
-    Ok(output)
+    }
 }
 
 /// For what waits on a file system, as starting a program does. This thread sends the heartbeats.
@@ -86,7 +77,9 @@ struct KillGroup(Option<Pid>);
 
 impl Drop for KillGroup {
     fn drop(&mut self) {
-        self.0.map(|group| kill_process_group(group, Signal::KILL));
+        if let Some(group) = self.0 {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
     }
 }
 

@@ -9,17 +9,21 @@ use coaster_protocol::variables::Names;
 use regex_lite::Regex;
 
 use super::common::{
-    Argv, Asking, Dialect, JobVariables, Key, Pending, Queue, Replies, Reply, Request, Scheduler,
-    Submission, is_set,
+    Argv, Asking, Dialect, JobVariables, Pending, Queue, Replies, Reply, Request, Scheduler,
+    Submission,
 };
 
 pub(super) struct Custom;
 
 const DIALECT: Dialect = Dialect {
     name: "custom",
-    keys: &[Key::text("submit"), Key::text("status"), Key::text("cancel")],
+    keys: &[("submit", &[]), ("status", &[]), ("cancel", &[])],
     lists_nodes: false,
-    variables: JobVariables { own: Names("COBALT_*"), ..JobVariables::NONE },
+    variables: JobVariables {
+        signs: &["COBALT_JOBID", "LSB_JOBID"],
+        own: Names("COBALT_*"),
+        ..JobVariables::NONE
+    },
     ..Dialect::PLAIN
 };
 
@@ -188,10 +192,6 @@ impl Scheduler for Custom {
 
     fn queues(&self, _: &Site, _: &Replies) -> Asking<Vec<Queue>> {
         Ok(Vec::new())
-    }
-
-    fn is_current_job(&self) -> bool {
-        is_set("COBALT_JOBID") || is_set("LSB_JOBID")
     }
 
     fn read_grant(&self, _: bool) -> String {

@@ -12,12 +12,12 @@ pub(crate) fn words_for(key: &str) -> Option<Vec<&'static str>> {
         return Some(names());
     }
     let mut keys = all().flat_map(|scheduler| scheduler.dialect().keys);
-    Some(keys.find(|known| known.name == key)?.words?.to_vec())
+    keys.find(|(name, words)| *name == key && !words.is_empty()).map(|(_, words)| words.to_vec())
 }
 
 /// Whether the site's scheduler has this among its own keys.
 pub(crate) fn takes_key(site: &Site, key: &str) -> bool {
-    named(&site.scheduler).is_some_and(|it| it.dialect().keys.iter().any(|own| own.name == key))
+    named(&site.scheduler).is_some_and(|it| it.dialect().keys.iter().any(|own| own.0 == key))
 }
 
 /// Spells the site's launcher our way, and derives its customs. They go stale when its scheduler or

@@ -1,5 +1,5 @@
 //! Batch schedulers, one module each, written with what is in [`common`]. To add one, implement
-//! [`Scheduler`] and put it in [`list`]. No other file names a scheduler, and none here runs a command.
+//! [`Scheduler`] and put it in [`list`]. Nothing here runs a command.
 
 mod common;
 mod custom;

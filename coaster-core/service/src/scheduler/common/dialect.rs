@@ -12,8 +12,8 @@ pub struct Dialect {
     pub(crate) program: &'static str,
     /// The command whose presence on PATH suggests this scheduler.
     pub(crate) sign: Option<&'static str>,
-    /// The site keys that mean nothing to most others.
-    pub(crate) keys: &'static [Key],
+    /// The site keys that mean nothing to most others, each with the words that it takes, if any.
+    pub(crate) keys: &'static [(&'static str, &'static [&'static str])],
     /// Begins a directive line.
     pub(crate) marker: &'static str,
     /// Holds an array element's index. Absent where there are no arrays.
@@ -50,19 +50,9 @@ impl Dialect {
     };
 }
 
-pub(crate) struct Key {
-    pub(crate) name: &'static str,
-    /// The values that it takes, unless it takes any.
-    pub(crate) words: Option<&'static [&'static str]>,
-}
-
-impl Key {
-    pub(crate) const fn text(name: &'static str) -> Key {
-        Key { name, words: None }
-    }
-}
-
 pub(crate) struct JobVariables {
+    /// Any of these shows that a process runs in a job.
+    pub(crate) signs: &'static [&'static str],
     /// These describe a job, or silently change what the scheduler's commands do.
     pub(crate) own: Names,
     /// Among those, the ones that say where the scheduler is.
@@ -74,8 +64,13 @@ pub(crate) struct JobVariables {
 }
 
 impl JobVariables {
-    pub(crate) const NONE: JobVariables =
-        JobVariables { own: Names(""), cluster: Names(""), plain: Names(""), field: None };
+    pub(crate) const NONE: JobVariables = JobVariables {
+        signs: &[],
+        own: Names(""),
+        cluster: Names(""),
+        plain: Names(""),
+        field: None,
+    };
 }
 
 /// Shell text for what a process on a node can read of its grant.

@@ -100,7 +100,9 @@ pub trait Scheduler: Sync {
     // Inside a job. Shell text may use the variables that `script::body` unsets.
 
     /// Whether this process runs in one of its jobs.
-    fn is_current_job(&self) -> bool;
+    fn is_current_job(&self) -> bool {
+        self.dialect().variables.signs.iter().any(|name| is_set(name))
+    }
 
     /// Whether the current job set this variable, though its name is one that users set too.
     fn imposes(&self, _name: &OsStr, _value: &OsStr) -> bool {

@@ -9,7 +9,7 @@ mod probe;
 mod queue;
 mod replies;
 
-pub(super) use dialect::{Dialect, JobVariables, Key, NodeVariables};
+pub(super) use dialect::{Dialect, JobVariables, NodeVariables};
 pub(crate) use directives::Directives;
 pub(super) use interface::{Inherited, is_set};
 pub use interface::{Request, Scheduler, Submission};

@@ -19,8 +19,8 @@ use listing::parse_id;
 
 use super::common::launchers::{Launcher, SSH, Shape};
 use super::common::{
-    Argv, Asking, Dialect, Directives, Inherited, JobVariables, Key, Pending, Queue, Replies,
-    Reply, Request, Scheduler, argv, is_set,
+    Argv, Asking, Dialect, Directives, Inherited, JobVariables, Pending, Queue, Replies, Reply,
+    Request, Scheduler, argv, is_set,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -81,7 +81,7 @@ const REFUSALS: &[(&str, RefusalKind, &str)] = &[
 const PRO: Dialect = Dialect {
     name: "pbspro",
     program: "qsub",
-    keys: &[Key { name: "request", words: Some(&request::STYLES) }],
+    keys: &[("request", &request::STYLES)],
     marker: "#PBS",
     index_variable: Some("PBS_ARRAY_INDEX"),
     has_short_job_names: true,
@@ -90,6 +90,7 @@ const PRO: Dialect = Dialect {
         cluster: Names("PBS_CONF_FILE PBS_DEFAULT PBS_SERVER PBS_EXEC PBS_HOME"),
         plain: Names("NCPUS"),
         field: Some("Variable_List ="),
+        ..JobVariables::NONE
     },
     launchers: &[job::PBSDSH, job::TMRSH],
     refusals: REFUSALS,
@@ -247,12 +248,9 @@ impl Scheduler for Pbs {
         Ok(())
     }
 
+    /// Both set PBS_JOBID, and only Torque PBS_NP.
     fn is_current_job(&self) -> bool {
-        match self {
-            Pbs::Pro => is_set("PBS_JOBID") && !is_set("PBS_NP"),
-            Pbs::Torque => is_set("PBS_NP"),
-            Pbs::Either => false,
-        }
+        if is_set("PBS_NP") { *self == Pbs::Torque } else { is_set("PBS_JOBID") }
     }
 
     /// PBS Pro sets this to the job's cores.

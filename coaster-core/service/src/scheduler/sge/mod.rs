@@ -14,8 +14,8 @@ use queues::{GPUS_PER_SLOT, MEMORY_PER_JOB, MEMORY_RESOURCE};
 
 use super::common::launchers::{Launcher, Shape};
 use super::common::{
-    Argv, Asking, Dialect, Directives, Inherited, JobVariables, Key, Pending, Probe, Queue,
-    Replies, Reply, Request, Scheduler, argv, elements, is_set,
+    Argv, Asking, Dialect, Directives, Inherited, JobVariables, Pending, Probe, Queue, Replies,
+    Reply, Request, Scheduler, argv, elements,
 };
 
 pub(super) struct Sge;
@@ -31,10 +31,11 @@ const DIALECT: Dialect = Dialect {
     // Without `-terse`, since a site's banner may well hold a bare number.
     program: "qsub",
     sign: Some("qconf"),
-    keys: &[Key::text("pe")],
+    keys: &[("pe", &[])],
     marker: "#$",
     index_variable: Some("SGE_TASK_ID"),
     variables: JobVariables {
+        signs: &["SGE_TASK_ID", "SGE_JOB_SPOOL_DIR"],
         own: Names("SGE_*"),
         cluster: Names(
             "SGE_ROOT SGE_CELL SGE_QMASTER_PORT SGE_EXECD_PORT SGE_ARCH SGE_CLUSTER_NAME",
@@ -211,10 +212,6 @@ impl Scheduler for Sge {
             }
         }
         probe.narrow(site, queue)
-    }
-
-    fn is_current_job(&self) -> bool {
-        is_set("SGE_TASK_ID") || is_set("SGE_JOB_SPOOL_DIR")
     }
 
     fn read_end(&self) -> String {

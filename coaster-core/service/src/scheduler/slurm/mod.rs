@@ -16,7 +16,7 @@ use coaster_protocol::variables::Names;
 use super::common::launchers::{Launcher, Shape, on_one_node_or};
 use super::common::{
     Argv, Asking, Dialect, Inherited, JobVariables, Probe, Queue, Replies, Reply, Request,
-    Scheduler, argv, is_set,
+    Scheduler, argv,
 };
 
 pub(super) struct Slurm;
@@ -29,6 +29,7 @@ const DIALECT: Dialect = Dialect {
     marker: "#SBATCH",
     index_variable: Some("SLURM_ARRAY_TASK_ID"),
     variables: JobVariables {
+        signs: &["SLURM_JOB_ID"],
         own: Names(
             "SLURM_* SLURMD_* SBATCH_* SQUEUE_* SCANCEL_* SINFO_* SCONTROL_* SRUN_* SALLOC_*",
         ),
@@ -169,10 +170,6 @@ impl Scheduler for Slurm {
         limits::complete(site, queue, replies)?;
         let command: [&[&str]; 2] = [&["sbatch", "--test-only"], &["--wrap", "true"]];
         Probe { scheduler: self, command, replies }.narrow(site, queue)
-    }
-
-    fn is_current_job(&self) -> bool {
-        is_set("SLURM_JOB_ID")
     }
 
     fn read_end(&self) -> String {
