@@ -217,14 +217,17 @@ fn a_task_whose_outputs_never_come_back_fails_in_the_end() {
 
 #[test]
 fn a_site_that_was_out_of_reach_orders_again_whatever_its_last_error() {
-    let mut story = Story::new(1);
-    story.tell(Event::LinkDown(SiteId(0), Problem::new("unreachable")));
-    let is_stopped = |story: &Story| story.engine.0.sites[SiteId(0)].stopped.is_some();
-    story.now = story.now + Duration::from_hours(1);
-    story.tell(Event::LinkDown(SiteId(0), Problem::new("permission denied")));
-    assert!(is_stopped(&story));
-    story.tell(Event::LinkUp(SiteId(0)));
-    assert!(!is_stopped(&story));
+    let (site, start) = (SiteId(0), Time(Duration::from_secs(1000)));
+    let mut engine =
+        Engine::new(Config { sites: vec![Site::default()], ..Config::default() }, start);
+    let mut is_stopped_after = |hours, event| {
+        engine.handle(start + Duration::from_hours(hours), event);
+        engine.advance(start + Duration::from_hours(hours));
+        engine.0.sites[site].stopped.is_some()
+    };
+    assert!(!is_stopped_after(0, Event::LinkDown(site, Problem::new("unreachable"))));
+    assert!(is_stopped_after(1, Event::LinkDown(site, Problem::new("permission denied"))));
+    assert!(!is_stopped_after(1, Event::LinkUp(site)));
 }
 
 #[test]

@@ -28,7 +28,7 @@ struct Story {
 
 impl Story {
     fn new() -> Story {
-        let site = Site { scheduler: SchedulerKind::Slurm, ..Site::default() };
+        let site = Site { scheduler: SchedulerKind::Batch("slurm".into()), ..Site::default() };
         let capacity = site.offer(&Facts { cores: Some(1), ..Facts::default() });
         let now = Time(Duration::from_secs(1000));
         let engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
