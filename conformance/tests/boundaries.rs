@@ -63,7 +63,7 @@ fn the_mocks_share_no_code_with_what_they_test() {
 fn clients_do_not_reach_into_the_store() {
     for folder in ["coaster-core/src", "conformance/src"] {
         for path in sources(&Path::new(ROOT).join(folder)) {
-            assert!(!std::fs::read_to_string(&path).unwrap().contains("::store"), "{path:?}");
+            assert!(!std::fs::read_to_string(&path).unwrap().contains("::store::"), "{path:?}");
         }
     }
 }

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::dialect::{self, Call, Dialect, Env, Outage, Reply, Role, Scope};
+use crate::dialect::{Call, Dialect, Env, Outage, Reply, Role, Scope};
 use crate::model::{Exit, Job, JobId, Model, Obstacle, Refusal, Request, Time};
 use crate::profile::Profile;
 
@@ -61,25 +60,6 @@ impl Submission {
     }
 }
 
-/// What an idle cluster makes of one submission.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
-    Granted(Grant),
-    Refused { code: i32, message: String },
-    Pends(Obstacle),
-}
-
-/// What the job, or the first element of an array, gets.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Grant {
-    pub nodes: Vec<NodeGrant>,
-    pub exclusive: bool,
-    pub queue: String,
-    pub walltime: Option<Duration>,
-    /// 1 for a plain job.
-    pub elements: usize,
-}
-
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct NodeGrant {
     pub name: String,
@@ -88,31 +68,6 @@ pub struct NodeGrant {
     pub gpus: u32,
     /// Zero if none was asked for.
     pub memory_mb: u64,
-}
-
-/// What `profile` grants for a submit command, such as `["qsub", "job.sh"]`, and its script.
-pub fn verdict(profile: &Profile, argv: &[&str], script: &str) -> Verdict {
-    let mut cluster = Cluster::new(profile.clone(), Host::default());
-    let reply = cluster.run(argv, script);
-    let model = &mut cluster.model;
-    while model.jobs().next().is_some_and(|job| job.shares.is_empty())
-        && let Some(deadline) = model.next_deadline()
-    {
-        model.advance(deadline);
-    }
-    match cluster.model.jobs().next() {
-        None => Verdict::Refused { code: reply.code, message: reply.stderr + &reply.stdout },
-        Some(job) if job.shares.is_empty() => {
-            Verdict::Pends(job.blocked.clone().unwrap_or(Obstacle::Starved))
-        }
-        Some(job) => Verdict::Granted(Grant {
-            nodes: cluster.grant(job),
-            exclusive: job.request.exclusive,
-            queue: job.request.queue.clone(),
-            walltime: job.request.walltime,
-            elements: cluster.model.jobs().count(),
-        }),
-    }
 }
 
 pub struct Cluster {
@@ -127,6 +82,7 @@ pub struct Cluster {
     pub(crate) signals: Vec<(JobId, Signal, Scope)>,
     /// The call being answered began during another submission.
     pub(crate) overlapping: bool,
+    dialect: &'static dyn Dialect,
     submissions: BTreeMap<u64, Arc<Submission>>,
 }
 
@@ -136,9 +92,15 @@ pub(crate) fn strikes(left: &mut u32) -> bool {
 }
 
 impl Cluster {
-    pub fn new(profile: Profile, host: Host) -> Self {
+    pub(crate) fn speaking(
+        dialect: &'static dyn Dialect,
+        model: Model,
+        profile: Profile,
+        host: Host,
+    ) -> Self {
         Self {
-            model: profile.model(),
+            dialect,
+            model,
             profile,
             host,
             outage: false,
@@ -214,7 +176,7 @@ impl Cluster {
     }
 
     pub(crate) fn dialect(&self) -> &'static dyn Dialect {
-        dialect::of(self.profile.dialect)
+        self.dialect
     }
 
     pub(crate) fn role(&self, command: &str) -> Option<Role> {

@@ -9,23 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::Cluster;
 use crate::model::{Exit, Job, JobId, NodeSpec, Policy, Queue};
-use crate::profile::{DialectName, Profile};
+use crate::profile::Profile;
 
 pub type Env = BTreeMap<String, String>;
-
-pub(crate) const ALL: [DialectName; 5] = {
-    use DialectName::*;
-    [Slurm, Pbspro, Torque, Sge, Cobalt]
-};
-
-pub(crate) fn of(name: DialectName) -> &'static dyn Dialect {
-    match name {
-        DialectName::Slurm => &crate::slurm::Slurm,
-        DialectName::Pbspro | DialectName::Torque => &crate::pbs::Pbs,
-        DialectName::Sge => &crate::sge::Sge,
-        DialectName::Cobalt => &crate::cobalt::Cobalt,
-    }
-}
 
 /// Either way the reply is printed; `Err` is there for `?`.
 pub(crate) type Answer = Result<Reply, Reply>;

@@ -6,6 +6,7 @@
 mod cluster;
 mod cobalt;
 mod dialect;
+mod dialects;
 mod getopt;
 mod live;
 pub mod model;
@@ -14,17 +15,19 @@ pub mod profile;
 mod sge;
 mod slurm;
 mod ssh;
+mod verdict;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-pub use cluster::{Cluster, Grant, Host, NodeGrant, Verdict, verdict};
+pub use cluster::{Cluster, Host, NodeGrant};
 pub use dialect::{Call, Env, Reply};
 pub use profile::Profile;
+pub use verdict::{Grant, Verdict, verdict};
 
 /// Whether `main` acts as the program of this name.
 pub fn answers_to(name: &str) -> bool {
-    let mut commands = dialect::ALL.into_iter().flat_map(|name| dialect::of(name).commands());
+    let mut commands = dialects::ALL.into_iter().flat_map(|name| dialects::of(name).commands());
     matches!(name, "lrm-mock" | "ssh") || commands.any(|(command, _)| *command == name)
 }
 

@@ -6,7 +6,7 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use toml::{Table, Value};
 
-use crate::model::{self, Model, NodeSpec, Policy};
+use crate::model::{self, NodeSpec, Policy};
 
 macro_rules! embed {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../profiles/", $name, ".toml")))),*] };
@@ -183,8 +183,11 @@ impl Profile {
         BUILT_IN.iter().map(|(name, _)| *name)
     }
 
-    /// A built-in profile or a `.toml` file, with `KEY=VALUE` overrides.
-    pub fn load(name: &str, overrides: &[&str]) -> Result<Self, String> {
+    pub(crate) fn read(
+        name: &str,
+        overrides: &[&str],
+        check: impl FnOnce(&Self) -> Result<(), String>,
+    ) -> Result<Self, String> {
         let text = match BUILT_IN.iter().find(|(known, _)| *known == name) {
             Some((_, text)) => (*text).to_owned(),
             None if name.ends_with(".toml") => {
@@ -195,7 +198,9 @@ impl Profile {
                 return Err(format!("no profile `{name}`; use a .toml file or one of {known}"));
             }
         };
-        Self::parse(&text, overrides).map_err(|error| format!("profile {name}: {}", error.trim()))
+        let checked =
+            Self::parse(&text, overrides).and_then(|profile| check(&profile).map(|()| profile));
+        checked.map_err(|error| format!("profile {name}: {}", error.trim()))
     }
 
     fn parse(text: &str, overrides: &[&str]) -> Result<Self, String> {
@@ -207,12 +212,6 @@ impl Profile {
         if profile.nodes.count == 0 || profile.nodes.cores == 0 || profile.queues.is_empty() {
             return Err("a cluster needs a node, a core and a queue".into());
         }
-        if let Some(name) = &profile.faults.lose_node
-            && profile.model().node_named(name).is_none()
-        {
-            return Err(format!("faults.lose_node: there is no node `{name}`"));
-        }
-        crate::dialect::of(profile.dialect).validate(&profile)?;
         Ok(profile)
     }
 
@@ -221,8 +220,8 @@ impl Profile {
         self.extra.clone().try_into().map_err(|error| format!("[extra]: {error}"))
     }
 
-    /// An idle cluster of this shape.
-    pub fn model(&self) -> Model {
+    /// What a model is made of, as far as every dialect agrees.
+    pub(crate) fn parts(&self) -> (Vec<NodeSpec>, Vec<model::Queue>, Policy) {
         let Nodes { count, cores, memory_mb, gpus, ref prefix } = self.nodes;
         let node = |number| NodeSpec { name: format!("{prefix}{number}"), cores, memory_mb, gpus };
         let queue = |queue: &QueueSettings| model::Queue {
@@ -237,7 +236,7 @@ impl Profile {
             stopped: queue.stopped,
             ..model::Queue::default()
         };
-        let mut policy = Policy {
+        let policy = Policy {
             cycle: self.delays.cycle.0,
             queue_wait: self.delays.queue_wait.0,
             boot: self.delays.boot.0,
@@ -254,10 +253,7 @@ impl Profile {
             node_multiple: self.limits.node_multiple,
             cut_walltime: self.limits.cut_walltime.map(|span| span.0),
         };
-        let mut nodes: Vec<_> = (1..=count).map(node).collect();
-        let mut queues: Vec<_> = self.queues.iter().map(queue).collect();
-        crate::dialect::of(self.dialect).configure(self, &mut nodes, &mut queues, &mut policy);
-        Model::new(nodes, queues, policy)
+        ((1..=count).map(node).collect(), self.queues.iter().map(queue).collect(), policy)
     }
 }
 
