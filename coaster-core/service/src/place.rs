@@ -29,7 +29,7 @@ pub fn directory() -> io::Result<PathBuf> {
 }
 
 /// Gives a name to try for the current directory before the shell's.
-pub fn prefer_name(name: &Path) {
+pub(crate) fn prefer_name(name: &Path) {
     let _ = DIRECTORY_NAME.set(name.to_owned());
 }
 
@@ -66,7 +66,7 @@ pub fn program() -> io::Result<PathBuf> {
 }
 
 /// Whether a file that we hold open has lost its name. A passing fault of the disk does not count.
-pub fn is_replaced(held: &File, now_there: io::Result<Metadata>) -> bool {
+pub(crate) fn is_replaced(held: &File, now_there: io::Result<Metadata>) -> bool {
     match now_there.and_then(|there| Ok(identity(there) != identity(held.metadata()?))) {
         Ok(differs) => differs,
         Err(error) => matches!(

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Agent;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Call {
+pub(crate) enum Call {
     Prepare,
     Describe(Vec<Order>),
     Submit(Order),
@@ -19,7 +19,7 @@ pub enum Call {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Response {
+pub(crate) enum Response {
     Prepared(Result<Box<SiteCapacity>>),
     Described(String),
     Submitted(PilotId, Result<String, Refusal>),
@@ -29,7 +29,7 @@ pub enum Response {
 }
 
 impl Call {
-    pub async fn on(self, agent: &Agent) -> Response {
+    pub(crate) async fn on(self, agent: &Agent) -> Response {
         match self {
             Call::Prepare => Response::Prepared(agent.prepare().await.map(Box::new)),
             Call::Describe(orders) => Response::Described(agent.describe(&orders)),
@@ -41,7 +41,7 @@ impl Call {
     }
 
     /// For a call that may or may not have been carried out.
-    pub fn failed(&self, problem: Problem) -> Response {
+    pub(crate) fn failed(&self, problem: Problem) -> Response {
         match self {
             Call::Prepare => Response::Prepared(Err(problem)),
             Call::Describe(_) => Response::Described(problem.to_string()),
@@ -57,7 +57,7 @@ impl Call {
 }
 
 impl Response {
-    pub fn into_event(self, site: SiteId) -> Option<Event> {
+    pub(crate) fn into_event(self, site: SiteId) -> Option<Event> {
         Some(match self {
             Response::Prepared(capacity) => Event::Surveyed(site, capacity),
             Response::Described(_) => return None,

@@ -53,11 +53,11 @@ impl Agent {
         self.site.borrow().clone()
     }
 
-    pub fn replace_site(&self, site: Site) {
+    pub(crate) fn replace_site(&self, site: Site) {
         self.site.replace(Rc::new(site));
     }
 
-    pub fn is_prepared(&self) -> bool {
+    pub(crate) fn is_prepared(&self) -> bool {
         self.cores.get().is_some()
     }
 
@@ -85,7 +85,10 @@ impl Agent {
         write.await.at(path)
     }
 
-    pub fn adopt(&self, Survey { site, queue, warnings, .. }: Survey) -> Result<SiteCapacity> {
+    pub(crate) fn adopt(
+        &self,
+        Survey { site, queue, warnings, .. }: Survey,
+    ) -> Result<SiteCapacity> {
         let capacity = SiteCapacity { warnings, ..site.offer(&queue.facts)? };
         self.site.replace(Rc::new(site));
         self.cores.set(capacity.cores.or(Some(1)));
@@ -97,7 +100,7 @@ impl Agent {
     }
 
     /// What the user runs on each node of a manual site.
-    pub fn manual_hint(&self) -> Option<String> {
+    pub(crate) fn manual_hint(&self) -> Option<String> {
         let site = Some(self.site()).filter(|site| site.scheduler == SchedulerKind::Manual)?;
         let worker = format!("{} --site {}", self.paths.worker_command(&site), quote(&site.name));
         let before = Vec::from_iter((!site.setup.is_empty()).then(|| scheduler::note_names(&site)));

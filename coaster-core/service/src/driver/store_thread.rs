@@ -27,7 +27,7 @@ const BACKLOG: usize = 1024;
 
 type Edit = Box<dyn FnOnce(&mut Store) -> Result<()> + Send>;
 
-pub enum Job {
+pub(super) enum Job {
     Record(Record),
     Commit {
         mark: u64,

@@ -20,7 +20,7 @@ pub(super) struct Draft {
     bulk: Bulk,
 }
 
-pub struct Submission {
+pub(super) struct Submission {
     origin: Arc<Origin>,
     earlier: Draft,
     last: Vec<NewTask>,

@@ -13,7 +13,7 @@ pub use samples::{Demands, Samples};
 use serde::{Deserialize, Serialize};
 
 /// Linux refuses a longer argument, and a shell line is one argument to bash.
-pub const MAX_WORD: usize = 128 * 1024 - 1;
+pub(crate) const MAX_WORD: usize = 128 * 1024 - 1;
 pub const MAX_LINE: usize = 1 << 20;
 pub const MAX_TASKS: u32 = 100_000_000;
 pub(crate) const MAX_SHAPES: usize = 4096;

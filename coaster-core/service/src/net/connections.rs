@@ -28,7 +28,7 @@ pub(crate) struct Connections {
 
 impl Connections {
     /// Turns traffic into events. The permit, if any, is to be dropped once its output is written.
-    pub fn take(
+    pub(crate) fn take(
         &mut self,
         traffic: Traffic,
         mut handle: impl FnMut(Event),
@@ -53,7 +53,7 @@ impl Connections {
         None
     }
 
-    pub fn send(&mut self, worker: WorkerId, message: &ToWorker) {
+    pub(crate) fn send(&mut self, worker: WorkerId, message: &ToWorker) {
         if let Some(connection) = self.by_worker.get_mut(&worker) {
             if connection.unsent.is_empty() {
                 self.with_unsent.push(worker);
@@ -62,13 +62,13 @@ impl Connections {
         }
     }
 
-    pub fn hang_up(&mut self, worker: WorkerId) {
+    pub(crate) fn hang_up(&mut self, worker: WorkerId) {
         if let Some(Connection { writer, unsent, .. }) = self.by_worker.remove(&worker) {
             writer.send(unsent);
         }
     }
 
-    pub fn flush(&mut self) {
+    pub(crate) fn flush(&mut self) {
         for worker in self.with_unsent.drain(..) {
             if let Some(connection) = self.by_worker.get_mut(&worker) {
                 connection.writer.send(std::mem::take(&mut connection.unsent));
@@ -77,7 +77,7 @@ impl Connections {
     }
 }
 
-pub async fn serve_worker(hello: Hello, link: Link, inbox: Inbox) {
+pub(crate) async fn serve_worker(hello: Hello, link: Link, inbox: Inbox) {
     let Link { mut reader, mut writer } = link;
     let worker = hello.worker;
     let (id, mut outgoing) = inbox.opened(Box::new(hello)).await;

@@ -15,7 +15,7 @@ use crate::place::is_replaced;
 const TRUSTED_FOR: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Loss {
+pub(crate) enum Loss {
     /// Another core has the run.
     Superseded,
     /// The directory was deleted or moved, and its name may be another run's.
@@ -23,7 +23,7 @@ pub enum Loss {
 }
 
 #[derive(Clone)]
-pub struct Fence {
+pub(crate) struct Fence {
     folder: PathBuf,
     /// While this is open, no new folder can pass for it.
     held: Arc<File>,
@@ -32,7 +32,7 @@ pub struct Fence {
 }
 
 impl Fence {
-    pub fn new(access: &Access, number: u32) -> Result<Fence> {
+    pub(crate) fn new(access: &Access, number: u32) -> Result<Fence> {
         Ok(Fence {
             folder: access.0.clone(),
             held: Arc::new(File::open(&access.0).at(access.0.display())?),
@@ -41,7 +41,7 @@ impl Fence {
         })
     }
 
-    pub fn loss(&self) -> Option<Loss> {
+    pub(crate) fn loss(&self) -> Option<Loss> {
         // Opened, since NFS may answer a bare `stat` from its cache.
         if is_replaced(&self.held, File::open(&self.folder).and_then(|folder| folder.metadata())) {
             return Some(Loss::Gone);
@@ -50,7 +50,7 @@ impl Fence {
     }
 
     /// Ends the process if the run has a new owner, and fails if its directory has gone.
-    pub fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         match self.loss() {
             None => Ok(()),
             Some(Loss::Superseded) => abdicate(),
@@ -58,7 +58,7 @@ impl Fence {
         }
     }
 
-    pub fn gone(&self) -> Problem {
+    pub(crate) fn gone(&self) -> Problem {
         let dir = self.folder.parent().unwrap_or(&self.folder).display();
         Problem::new(format!("its record in {dir} was deleted or moved while it ran")).remedy(
             "nothing more could be kept, so its tasks were stopped and its pilots cancelled",
@@ -66,14 +66,14 @@ impl Fence {
     }
 
     /// Stops a thread that was frozen for so long that the run may have a new owner.
-    pub fn pass(&mut self) {
+    pub(crate) fn pass(&mut self) {
         if self.was_frozen() && self.loss() == Some(Loss::Superseded) {
             abdicate();
         }
     }
 
     /// The same for the loop's thread, which touches no file.
-    pub async fn pass_without_blocking(&mut self) {
+    pub(crate) async fn pass_without_blocking(&mut self) {
         if self.was_frozen() {
             let fence = self.clone();
             if let Ok(Some(Loss::Superseded)) =
@@ -91,7 +91,7 @@ impl Fence {
 }
 
 /// At once, since even closing the store would write to it.
-pub fn abdicate() -> ! {
+pub(crate) fn abdicate() -> ! {
     say_in_parting("error: another core has taken the run over");
     std::process::exit(3)
 }

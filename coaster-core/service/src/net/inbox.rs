@@ -19,10 +19,10 @@ const WORKER_BACKLOG: usize = 4096;
 
 /// A worker may be on its second connection before the first is seen to have broken.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct ConnectionId(u64);
+pub(crate) struct ConnectionId(u64);
 
 impl ConnectionId {
-    pub fn next() -> ConnectionId {
+    pub(crate) fn next() -> ConnectionId {
         static LAST: AtomicU64 = AtomicU64::new(0);
         ConnectionId(LAST.fetch_add(1, Ordering::Relaxed))
     }

@@ -36,7 +36,7 @@ pub(crate) struct Reception {
 
 type Strangers = VecDeque<(Instant, JoinHandle<io::Result<()>>)>;
 
-pub async fn accept(listener: TcpListener, key: Key, reception: Reception) {
+pub(crate) async fn accept(listener: TcpListener, key: Key, reception: Reception) {
     let reception = Rc::new(reception);
     let mut strangers = Strangers::new();
     loop {

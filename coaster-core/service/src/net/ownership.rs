@@ -19,7 +19,7 @@ use crate::store::{RunDir, Store};
 
 const BEAT: Duration = Duration::from_secs(1);
 
-pub struct Ownership {
+pub(crate) struct Ownership {
     access: Access,
     number: u32,
     owner: Owner,
@@ -32,12 +32,12 @@ pub struct Ownership {
 }
 
 impl Ownership {
-    pub fn fence(&self) -> Fence {
+    pub(crate) fn fence(&self) -> Fence {
         self.fence.clone()
     }
 
     /// Takes the next number. Of two that try at once, one fails.
-    pub fn claim(dir: &RunDir, vacancy: Vacancy, sites: &[Site]) -> Result<Ownership> {
+    pub(crate) fn claim(dir: &RunDir, vacancy: Vacancy, sites: &[Site]) -> Result<Ownership> {
         let (access, number) = (dir.access(), vacancy.number + 1);
         let taken = || Problem::new(format!("another process has just taken {dir}"));
         if !access.0.join("key").exists() {
@@ -82,7 +82,7 @@ impl Ownership {
         })
     }
 
-    pub fn open_store(&self, dir: &RunDir) -> Result<Store> {
+    pub(crate) fn open_store(&self, dir: &RunDir) -> Result<Store> {
         if self.may_have_rival {
             Store::disown_files(dir)?;
         }
@@ -90,7 +90,7 @@ impl Ownership {
     }
 
     /// `on_loss` is called if the run stops being ours.
-    pub fn listen(&mut self, reception: Reception, on_loss: impl FnOnce(Loss) + 'static) {
+    pub(crate) fn listen(&mut self, reception: Reception, on_loss: impl FnOnce(Loss) + 'static) {
         self.owner.reason = None;
         if let Some(listener) = self.listener.take() {
             tokio::task::spawn_local(super::listener::accept(
@@ -104,12 +104,12 @@ impl Ownership {
         }
     }
 
-    pub fn give_reason(&mut self, problem: &Problem) {
+    pub(crate) fn give_reason(&mut self, problem: &Problem) {
         self.owner.reason = Some(brief(&problem.one_line(), 500));
     }
 
     /// Tells workers that no core will come for them.
-    pub fn end(mut self) {
+    pub(crate) fn end(mut self) {
         self.owner.state = OwnerState::Ended;
     }
 }

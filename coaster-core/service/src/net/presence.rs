@@ -22,7 +22,7 @@ const LOOKS_PER_BEAT: u32 = 4;
 
 /// That a run's last owner has gone.
 #[derive(Default)]
-pub struct Vacancy {
+pub(crate) struct Vacancy {
     /// Of its file, or 0.
     pub(crate) number: u32,
     /// The beat at which it stood still, if that is all we know. It may be only frozen.
@@ -35,7 +35,7 @@ enum Sighting {
     Gone(Vacancy),
 }
 
-pub async fn living_owner(dir: &RunDir) -> Result<Option<Owner>> {
+pub(crate) async fn living_owner(dir: &RunDir) -> Result<Option<Owner>> {
     Ok(match look(&dir.access(), BEATS_TO_READ).await? {
         Sighting::Alive(owner) => Some(owner),
         Sighting::Gone(_) => None,
@@ -44,7 +44,7 @@ pub async fn living_owner(dir: &RunDir) -> Result<Option<Owner>> {
 
 impl Vacancy {
     /// Fails if the owner lives.
-    pub async fn confirm(dir: &RunDir) -> Result<Vacancy> {
+    pub(crate) async fn confirm(dir: &RunDir) -> Result<Vacancy> {
         let access = dir.access();
         let explain = async {
             tokio::time::sleep(Duration::from_secs(2)).await;
@@ -69,7 +69,7 @@ impl Vacancy {
 
 /// Dials an owner. One that listens on loopback only may be here all the same, if this host has
 /// had its name changed.
-pub async fn reach(owner: &Owner, access: &Access) -> io::Result<Link> {
+pub(crate) async fn reach(owner: &Owner, access: &Access) -> io::Result<Link> {
     let key = access.key()?;
     match dial(owner, &key).await {
         Err(error)

@@ -9,7 +9,7 @@ use coaster_engine::site::{SchedulerKind, Site};
 use tokio::net::{TcpListener, TcpSocket};
 
 /// Takes the first free port that every site allows.
-pub fn listen(is_public: bool, sites: &[Site]) -> Result<TcpListener> {
+pub(crate) fn listen(is_public: bool, sites: &[Site]) -> Result<TcpListener> {
     let [first, second]: [IpAddr; 2] = match is_public {
         true => [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
         false => [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()],
@@ -45,7 +45,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Where workers on other hosts should look for us. Empty if there will be none.
-pub fn addresses(sites: &[Site]) -> Result<Vec<String>> {
+pub(crate) fn addresses(sites: &[Site]) -> Result<Vec<String>> {
     let mut addresses = BTreeSet::new();
     for site in
         sites.iter().filter(|site| site.scheduler != SchedulerKind::Local && site.ssh.is_none())

@@ -7,7 +7,7 @@ use super::Store;
 use crate::intake::{Bulk, MAX_SHAPES, check_limits};
 
 impl Store {
-    pub fn admit(&mut self, bulk: &Bulk) -> Result<()> {
+    pub(crate) fn admit(&mut self, bulk: &Bulk) -> Result<()> {
         // Finding the shapes that have no task left takes a scan, so it waits until it matters.
         if self.shapes_with(bulk) > MAX_SHAPES {
             let select = "SELECT DISTINCT shape FROM tasks

@@ -10,7 +10,7 @@ use super::Store;
 
 impl Store {
     /// `attempts` has the starts of those that run. An id that is no task's cancels nothing.
-    pub fn note_cancelled_tasks(
+    pub(crate) fn note_cancelled_tasks(
         &mut self,
         ids: &[TaskId],
         attempts: &FxHashMap<TaskId, u32>,
@@ -29,7 +29,7 @@ impl Store {
         Ok(())
     }
 
-    pub fn note_cancelled_run(&mut self) -> Result<()> {
+    pub(crate) fn note_cancelled_run(&mut self) -> Result<()> {
         self.set_meta("is_cancelled", &true)
     }
 

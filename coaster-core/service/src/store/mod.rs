@@ -95,7 +95,7 @@ impl Store {
     }
 
     /// One whose files have no names, so that nobody else can read them and nothing is ever left.
-    pub fn nameless(run: &RunRecord) -> Result<Store> {
+    pub(crate) fn nameless(run: &RunRecord) -> Result<Store> {
         let dir = RunDir::at(&std::env::temp_dir())?;
         let made = || Store::fresh(Connection::open("")?, &dir, tempfile::tempfile()?, run);
         made().at(&dir)
@@ -212,7 +212,7 @@ impl Store {
     }
 
     /// Whether the database has lost its name, which may be another run's by now.
-    pub fn is_displaced(&self) -> bool {
+    pub(crate) fn is_displaced(&self) -> bool {
         self.owned.as_ref().is_some_and(|db| is_replaced(&db.file, self.dir.database().metadata()))
     }
 
@@ -225,7 +225,7 @@ impl Store {
         Ok(Tally { queued: queued - more, cancelled: cancelled + more, ..self.tally })
     }
 
-    pub fn has_uncommitted(&self) -> bool {
+    pub(crate) fn has_uncommitted(&self) -> bool {
         !self.db.is_autocommit()
     }
 
@@ -241,7 +241,7 @@ impl Store {
     }
 
     /// Whether the log has been found emptied or removed since this was last asked.
-    pub fn take_loss_of_output(&mut self) -> bool {
+    pub(crate) fn take_loss_of_output(&mut self) -> bool {
         std::mem::take(&mut self.log.was_cut)
     }
 
@@ -266,7 +266,7 @@ impl Store {
         Ok(json.map(|json| serde_json::from_str(&json)).transpose()?)
     }
 
-    pub fn set_meta(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
+    pub(crate) fn set_meta(&mut self, key: &str, value: &impl Serialize) -> Result<()> {
         self.begin()?;
         let mut replace = self.db.prepare_cached("REPLACE INTO meta (key, value) VALUES (?, ?)")?;
         replace.execute([key, &serde_json::to_string(value)?])?;

@@ -105,7 +105,7 @@ impl Store {
     }
 
     /// Whether someone will print what the log does not keep. What waits for that now is dropped.
-    pub fn keep_overflow(&self, is_wanted: bool) {
+    pub(crate) fn keep_overflow(&self, is_wanted: bool) {
         if !self.is_displaced() {
             let _ = fs::remove_dir_all(self.dir.overflow());
         }

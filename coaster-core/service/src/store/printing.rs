@@ -40,7 +40,7 @@ impl Selection {
 
 impl Store {
     /// For [`Selection::since`].
-    pub fn printouts(&self) -> i64 {
+    pub(crate) fn printouts(&self) -> i64 {
         self.last_printout
     }
 

@@ -71,7 +71,7 @@ impl Store {
         self.pilots_after(PilotId(0), u32::MAX)
     }
 
-    pub fn pilots_after(&self, after: PilotId, most: u32) -> Result<Vec<PilotRecord>> {
+    pub(crate) fn pilots_after(&self, after: PilotId, most: u32) -> Result<Vec<PilotRecord>> {
         let select = format!(
             "SELECT id, site, first, element, job, nodes, walltime, ordered, submitted, started, ended
              FROM pilots WHERE id > {after} ORDER BY id LIMIT {most}"
@@ -99,7 +99,11 @@ impl Store {
         Ok(workers)
     }
 
-    pub fn workers_after(&self, after: Option<WorkerId>, most: u32) -> Result<Vec<WorkerRecord>> {
+    pub(crate) fn workers_after(
+        &self,
+        after: Option<WorkerId>,
+        most: u32,
+    ) -> Result<Vec<WorkerRecord>> {
         let filter = after.map_or(String::new(), |after| format!("WHERE id > {after}"));
         let select = format!(
             "SELECT id, site, pilot, node, slots, cores, memory, gpus, joined, departed

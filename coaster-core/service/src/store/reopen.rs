@@ -59,7 +59,7 @@ impl Store {
 
     /// Puts copies in the place of the database's files. An earlier owner that was only frozen
     /// then holds files that nobody reads, even if it wakes in the middle of a write.
-    pub fn disown_files(dir: &RunDir) -> Result<()> {
+    pub(crate) fn disown_files(dir: &RunDir) -> Result<()> {
         let copy = dir.path().join("run.db.new");
         for path in [dir.database(), dir.journal()].iter().filter(|path| path.exists()) {
             let replace = || {
@@ -89,18 +89,18 @@ impl Store {
     }
 
     /// The sites where pilots or workers may still be alive.
-    pub fn sites_in_use(&self) -> Result<Vec<String>> {
+    pub(crate) fn sites_in_use(&self) -> Result<Vec<String>> {
         let select = "SELECT site FROM pilots WHERE ended ISNULL UNION SELECT site FROM workers WHERE departed ISNULL";
         self.all(select, |row| Ok(row.get(0)?))
     }
 
     /// Queues the failed tasks again, with all their retries.
-    pub fn forget_failures(&mut self) -> Result<()> {
+    pub(crate) fn forget_failures(&mut self) -> Result<()> {
         self.forget_results_where("state = 'failed'")
     }
 
     /// Queues these tasks again, however they ended, with all their retries.
-    pub fn forget_results(&mut self, ids: &[TaskId]) -> Result<()> {
+    pub(crate) fn forget_results(&mut self, ids: &[TaskId]) -> Result<()> {
         ids.iter().try_for_each(|&id| self.check_id(id))?;
         let ids = serde_json::to_string(ids)?;
         self.forget_results_where(&format!("task IN (SELECT value FROM json_each('{ids}'))"))
@@ -149,7 +149,7 @@ impl Store {
         Ok(())
     }
 
-    pub fn cancel_unfinished(&mut self) -> Result<()> {
+    pub(crate) fn cancel_unfinished(&mut self) -> Result<()> {
         self.begin()?;
         self.db.execute_batch(
             "INSERT OR IGNORE INTO results (task, state, attempts)
@@ -161,7 +161,7 @@ impl Store {
     }
 
     /// Applies `changes` to every unfinished task, shows each to `visit`, and counts them.
-    pub fn reopen(
+    pub(crate) fn reopen(
         &mut self,
         changes: &Requirements,
         mut visit: impl FnMut(&Requirements, TaskId),

@@ -75,7 +75,7 @@ impl RunDir {
         Ok(dir)
     }
 
-    pub fn in_use(&self) -> Problem {
+    pub(crate) fn in_use(&self) -> Problem {
         Problem::new(format!("{self} is already in use"))
             .remedy("give --dir a new or empty directory, or leave it out")
     }
@@ -159,14 +159,14 @@ impl RunDir {
     }
 
     /// A run may have been copied without its private folders, or their modes.
-    pub fn make_folders(&self) -> Result<()> {
+    pub(crate) fn make_folders(&self) -> Result<()> {
         let make =
             |path: &PathBuf| private_folder().recursive(true).create(path).at(path.display());
         [self.access().0, self.pilots()].iter().try_for_each(make)?;
         self.shut_others_out().at(self)
     }
 
-    pub fn remove_record(&self) {
+    pub(crate) fn remove_record(&self) {
         let _ = [self.database(), self.output_log()].map(fs::remove_file);
     }
 
@@ -184,7 +184,7 @@ impl RunDir {
         &self.path
     }
 
-    pub fn database(&self) -> PathBuf {
+    pub(crate) fn database(&self) -> PathBuf {
         self.path.join("run.db")
     }
 
@@ -192,7 +192,7 @@ impl RunDir {
         self.path.join("run.db-wal")
     }
 
-    pub fn output_log(&self) -> PathBuf {
+    pub(crate) fn output_log(&self) -> PathBuf {
         self.path.join("output.log")
     }
 
