@@ -88,7 +88,9 @@ impl Progress {
     }
 
     pub(super) fn finish(&self) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        if let Some(bar) = &self.bar {
+bar.finish_and_clear();
+}
     }
 }
 

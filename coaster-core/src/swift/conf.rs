@@ -28,7 +28,8 @@ fn size_of_path(path: &[String]) -> usize {
 impl<'a> Parser<'a> {
     fn take(&mut self, length: usize) -> &'a str {
         let (taken, rest) = self.rest.split_at(length);
-        (self.rest, self.line) = (rest, self.line + taken.matches('\n').count());
+        self.rest = rest;
+self.line += taken.matches('\n').count();
         taken
     }
 

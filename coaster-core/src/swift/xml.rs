@@ -35,7 +35,8 @@ fn expand(text: &str, known: &HashMap<String, String>, size: &mut Expansion) -> 
 pub(super) fn pools(text: &str, file: &str) -> Result<Vec<Pool>> {
     let mut reader = Reader::from_str(text);
     let config = reader.config_mut();
-    (config.expand_empty_elements, config.allow_dangling_amp) = (true, true);
+    config.expand_empty_elements = true;
+config.allow_dangling_amp = true;
     let mut size = Expansion::default();
     let (mut pools, mut variables) = (Vec::<Pool>::new(), HashMap::<String, String>::new());
     let mut open: Vec<(String, HashMap<String, String>, usize)> = Vec::new();
@@ -102,11 +103,13 @@ pub(super) fn pools(text: &str, file: &str) -> Result<Vec<Pool>> {
                         drop(variables.insert(get("name"), value))
                     }
                     ("execution", Some(pool)) => {
-                        (pool.provider, pool.job_manager, pool.url) =
-                            (get("provider"), get("jobmanager"), get("url"))
+                        pool.provider = get("provider");
+pool.job_manager = get("jobmanager");
+pool.url = get("url");
                     }
                     ("jobmanager", Some(pool)) => {
-                        (pool.provider, pool.url) = ("gt2".to_owned(), get("url"))
+                        pool.provider = "gt2".to_owned();
+pool.url = get("url");
                     }
                     ("profile", Some(pool)) if get("namespace").eq_ignore_ascii_case("env") => {
                         pool.env.push((get("key"), value))

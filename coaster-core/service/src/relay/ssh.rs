@@ -209,7 +209,9 @@ impl Connection {
             name.clone_into(step);
             match name {
                 "where" => {
-                    self.client.iter().for_each(|client| client.is_logging_in.set(false));
+                    if let Some(client) = &self.client {
+                        client.is_logging_in.set(false);
+                    }
                     let workdir = from_home(site.workdir.as_deref().unwrap_or("."));
                     let path = match &site.remote_command {
                         Some(path) if path.contains('/') => from_home(path),

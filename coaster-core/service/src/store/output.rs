@@ -216,9 +216,9 @@ impl Store {
             found => found,
         };
         let mut page = Page::at(from);
-        source
-            .into_iter()
-            .try_for_each(|source| self.read_into(&mut page, source, stream, false))?;
+        if let Some(source) = source {
+            self.read_into(&mut page, source, stream, false)?;
+        }
         Ok(page)
     }
 

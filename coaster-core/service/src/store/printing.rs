@@ -79,7 +79,8 @@ impl Store {
                 self.forget_overflow(task);
             }
             tasks += 1;
-            (page.next, page.is_full) = (Cursor { key, within: (0, 0) }, tasks >= PAGE_TASKS);
+            page.next = Cursor { key, within: (0, 0) };
+            page.is_full = tasks >= PAGE_TASKS;
         }
         Ok(page)
     }

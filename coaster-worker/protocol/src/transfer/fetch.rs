@@ -167,8 +167,8 @@ mod tests {
         std::fs::write(folder.path().join("big"), vec![0; 1 << 20]).unwrap();
         let mut listed = FileSource::new().unwrap().list(folder.path(), &["big".into()]).unwrap();
         let blob = listed.pop().unwrap().content.unwrap();
-        let (asks, mut asked) = tokio::sync::mpsc::unbounded_channel();
-        let fetcher = Fetcher::new(move |peer: u8, _| asks.send(peer).unwrap());
+        let (asks, mut asked) = tokio::sync::mpsc::channel(4096);
+        let fetcher = Fetcher::new(move |peer: u8, _| asks.try_send(peer).unwrap());
         let copy = folder.path().join("copy");
         let (download, ()) = tokio::join!(fetcher.download(1, &blob, &copy, drop), async {
             fetcher.give_up(asked.recv().await.unwrap());

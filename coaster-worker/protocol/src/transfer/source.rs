@@ -135,10 +135,11 @@ mod tests {
         ["offered", "private"]
             .iter()
             .for_each(|name| std::fs::write(root.path().join(name), name).unwrap());
-        let shelf = FileSource::new().unwrap();
-        let blob = shelf.list(root.path(), &["offered".into()]).unwrap().remove(0).content.unwrap();
-        assert_eq!(shelf.clone().read(blob.clone(), 0).await.unwrap(), "offered");
+        let source = FileSource::new().unwrap();
+        let blob =
+            source.list(root.path(), &["offered".into()]).unwrap().remove(0).content.unwrap();
+        assert_eq!(source.clone().read(blob.clone(), 0).await.unwrap(), "offered");
         let source = root.path().join("private").as_os_str().as_bytes().into();
-        assert!(shelf.read(Arc::new(Blob { source, ..(*blob).clone() }), 0).await.is_err());
+        assert!(source.read(Arc::new(Blob { source, ..(*blob).clone() }), 0).await.is_err());
     }
 }
