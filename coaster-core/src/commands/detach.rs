@@ -23,16 +23,15 @@ pub(super) struct DetachArgs {
 }
 
 pub(super) fn start_copy(mut words: Vec<OsString>) -> Result<ExitCode> {
-if let Some(word) = words.iter_mut().find(|word| *word == "--detach") {
-*word = "--is-detached".into();
-}
+    if let Some(word) = words.iter_mut().find(|word| *word == "--detach") {
+        *word = "--is-detached".into();
+    }
     let mut command = Command::new(std::env::current_exe()?);
     let mut copy = command.arg0(&words[0]).args(&words[1..]).stdout(Stdio::piped()).spawn()?;
     let mut dir = Vec::new();
-if let Some(stdout) = copy.stdout.take() {
-BufReader::new(stdout).read_until(b'
-', &mut dir)?;
-}
+    if let Some(stdout) = copy.stdout.take() {
+        BufReader::new(stdout).read_until(b'\n', &mut dir)?;
+    }
     if dir.is_empty() {
         return Ok(ExitCode::from(copy.wait()?.code().unwrap_or(2) as u8));
     }

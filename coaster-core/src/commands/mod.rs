@@ -30,6 +30,7 @@ use coaster_service::driver::block_on;
 use coaster_service::messages::say;
 use coaster_service::relay;
 pub use site_args::SiteArgs;
+use tracing_appender::non_blocking::WorkerGuard;
 use tracing_subscriber::filter::LevelFilter;
 
 /// Run many short commands through a few batch jobs.
@@ -119,9 +120,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Serve(arguments) => Some(&arguments.core),
         _ => None,
     };
+    // A worker must start no thread before it forks.
+    let log = if matches!(command, Command::Worker(_)) { Ok(None) } else { start_debug_log() };
     let outcome = match command {
         Command::Worker(options) => return coaster_worker::run(options),
-        _ if let Err(problem) = start_debug_log() => Err(problem),
+        _ if let Err(problem) = &log => Err(problem.clone()),
         _ if core.is_some_and(|core| core.detach.detach) => match detach::start_copy(words) {
             Ok(code) => return code,
             Err(problem) => Err(problem),
@@ -152,20 +155,18 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     ExitCode::from(exit as u8)
 }
 
-fn start_debug_log() -> Result<()> {
-    let Ok(level) = std::env::var("COASTER_LOG") else { return Ok(()) };
-    let level = match level.trim() {
-        "" => return Ok(()),
+/// The log has a thread of its own, and drops lines rather than wait for a stalled reader.
+fn start_debug_log() -> Result<Option<WorkerGuard>> {
+    let name = std::env::var("COASTER_LOG").unwrap_or_default();
+    let level = match name.trim() {
+        "" => return Ok(None),
         name => name
             .parse::<LevelFilter>()
             .map_err(|_| unknown("level", name, ["debug", "off"]).at("COASTER_LOG"))?,
     };
-    tracing_subscriber::fmt()
-        .with_max_level(level)
-        .with_writer(io::stderr)
-        .log_internal_errors(false)
-        .init();
-    Ok(())
+    let (writer, guard) = tracing_appender::non_blocking(io::stderr());
+    tracing_subscriber::fmt().with_max_level(level).with_writer(writer).init();
+    Ok(Some(guard))
 }
 
 fn print(text: impl AsRef<[u8]>) -> Result<Exit> {

@@ -89,8 +89,8 @@ impl Progress {
 
     pub(super) fn finish(&self) {
         if let Some(bar) = &self.bar {
-bar.finish_and_clear();
-}
+            bar.finish_and_clear();
+        }
     }
 }
 

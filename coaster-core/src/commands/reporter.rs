@@ -101,7 +101,10 @@ struct Printer {
 }
 
 impl Printer {
-    async fn run(mut self, Feed { mut snapshots, mut messages, printed_before }: Feed) -> bool {
+    async fn run(
+        mut self,
+        Feed { mut snapshots, mut messages, dropped, printed_before }: Feed,
+    ) -> bool {
         if printed_before > 0 && self.style.prints() {
             say(
                 "the output of tasks that ended earlier is not printed again; `coaster output` has it",
@@ -129,6 +132,11 @@ impl Printer {
                         self.progress.suspend(|| say(format_args!("warning: {text}")))
                     }
                 }
+            }
+            if let count @ 1.. = dropped.swap(0, Ordering::Relaxed) {
+                say(format_args!(
+                    "warning: {count} messages were dropped while printing was held up"
+                ));
             }
             if let Some(ending) = &snapshot.ending {
                 return self.finish(ending, snapshot.status.tasks).await;

@@ -176,6 +176,7 @@ async fn follow(run: &mut Run, mut ours: Selection, total: u64, style: Style) ->
         ));
         return Ok(Exit::Unfinished);
     }
+    run.settle().await?;
     let warnings = run.warnings(&ours).await?;
     if !style.quiet || tally.done < total || warnings.count > 0 {
         let before = TaskId(ours.ids.first().map_or(0, |first| first.start() - 1));

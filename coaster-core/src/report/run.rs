@@ -7,8 +7,9 @@ use coaster_engine::text::{brief, count, printable};
 use coaster_engine::units::Span;
 use coaster_engine::{PilotRecord, Tally};
 use coaster_protocol::{Stream, TaskId};
-use coaster_service::api::{Cause, Cursor, Overview, Run};
+use coaster_service::api::{Cause, Cursor, Overview, Run, Stint};
 use maud::{Markup, html};
+use rustc_hash::FxHashSet;
 
 use super::chart::{bars, timeline};
 use super::usage::{CLASSES, Usage, Use};
@@ -44,10 +45,12 @@ pub(crate) async fn run_page(run: &mut Run) -> Result<String> {
     let last = now.map_or(last_end, |_| coaster_service::clock::now().seconds().max(last_end));
     let mut usage = Usage::new(created, last, &all_pilots, run.workers().await?);
     running.iter().flatten().for_each(|stint| usage.add(stint));
+    let counted = FxHashSet::from_iter(running.iter().flatten().map(|stint| stint.attempt));
     for after in (0..tally.total() as u32).step_by(TASKS_AT_ONCE as usize) {
         let page = run.stints(TaskId(after), TASKS_AT_ONCE).await?;
         // A live run goes on while it is read.
-        page.iter().filter(|stint| stint.ended <= last_end).for_each(|stint| usage.add(stint));
+        let is_new = |stint: &&Stint| stint.ended <= last_end && !counted.contains(&stint.attempt);
+        page.iter().filter(is_new).for_each(|stint| usage.add(stint));
     }
     let failures = failures(run, causes, failed).await?;
     let Use { granted, used, .. } = usage.total;

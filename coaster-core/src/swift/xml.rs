@@ -36,7 +36,7 @@ pub(super) fn pools(text: &str, file: &str) -> Result<Vec<Pool>> {
     let mut reader = Reader::from_str(text);
     let config = reader.config_mut();
     config.expand_empty_elements = true;
-config.allow_dangling_amp = true;
+    config.allow_dangling_amp = true;
     let mut size = Expansion::default();
     let (mut pools, mut variables) = (Vec::<Pool>::new(), HashMap::<String, String>::new());
     let mut open: Vec<(String, HashMap<String, String>, usize)> = Vec::new();
@@ -104,12 +104,12 @@ config.allow_dangling_amp = true;
                     }
                     ("execution", Some(pool)) => {
                         pool.provider = get("provider");
-pool.job_manager = get("jobmanager");
-pool.url = get("url");
+                        pool.job_manager = get("jobmanager");
+                        pool.url = get("url");
                     }
                     ("jobmanager", Some(pool)) => {
                         pool.provider = "gt2".to_owned();
-pool.url = get("url");
+                        pool.url = get("url");
                     }
                     ("profile", Some(pool)) if get("namespace").eq_ignore_ascii_case("env") => {
                         pool.env.push((get("key"), value))

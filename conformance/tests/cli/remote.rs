@@ -245,3 +245,11 @@ fn a_relay_on_another_login_node_is_kept_whatever_its_clock_says() {
     );
     assert_eq!(installed("").on("slurm", &script).exits(0).stdout, "key\nowner.1\n");
 }
+
+#[test]
+fn stop_outwaits_a_core_that_is_slow_to_close() {
+    let script =
+        "coaster serve --dir s --detach --set 'ssh_command=lrm-mock link --round-trip 800 -- ssh'
+        coaster stop s";
+    installed("").on("slurm", script).exits(0).says("stopped s");
+}

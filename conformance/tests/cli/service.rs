@@ -140,3 +140,13 @@ fn waiting_clients_leave_files_for_workers_and_commands() {
     let ran = sandbox.sh(script).exits(0).says("may open 80 files (`ulimit -n`)");
     assert_eq!(ran.stdout, "0\n2\n");
 }
+
+#[test]
+fn status_counts_what_a_client_has_just_been_told() {
+    let script = "coaster serve --dir s -j1 --detach >/dev/null
+        for n in $(seq 20); do coaster submit --dir s --wait -q -- true; coaster status s --json; done
+        coaster stop s";
+    let statuses = json_lines(&Sandbox::new().ok(script));
+    let done = statuses.iter().map(|status| status["tasks"]["done"].as_u64().unwrap());
+    assert_eq!(Vec::from_iter(done), Vec::from_iter(1..=20));
+}

@@ -179,6 +179,11 @@ impl Run {
         ask!(self, Request::Submit(origin, tasks) => Submitted)
     }
 
+    /// Returns once the status counts every result that could be read before.
+    pub async fn settle(&mut self) -> Result<()> {
+        ask!(self, Request::Settle => Done)
+    }
+
     /// Returns how many of them were unfinished.
     pub async fn cancel_tasks(&mut self, ids: Vec<TaskId>) -> Result<usize> {
         ask!(self, Request::CancelTasks(ids) => Cancelled)
@@ -231,7 +236,7 @@ impl Run {
                 }
                 (Way::Ended(store), Request::Query(query)) => return query.answer(store, None),
                 (Way::Ended(_), Request::CancelTasks(_)) => return Ok(Reply::Cancelled(0)),
-                (Way::Ended(_), Request::CancelRun | Request::Stop { .. }) => {
+                (Way::Ended(_), Request::CancelRun | Request::Settle | Request::Stop { .. }) => {
                     return Ok(Reply::Done(()));
                 }
                 _ => {
@@ -240,12 +245,10 @@ impl Run {
                 }
             };
             let _ = link::send(&mut link.writer, &request).await;
-            let reply: Result<Reply> =
-                link.reader.receive().await.unwrap_or_else(|_| Err(unanswered()));
-            let is_answered =
-                !reply.as_ref().is_err_and(|error| error.kind == ErrorKind::Unanswered);
-            if is_answered || matches!(request, Request::Submit(..)) {
+            if let Ok(reply) = link.reader.receive().await {
                 return reply;
+            } else if matches!(request, Request::Submit(..)) {
+                return Err(unanswered());
             } else if matches!(request, Request::Stage(..)) {
                 return Err(Problem::new("the connection to the service broke").into());
             }

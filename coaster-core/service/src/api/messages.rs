@@ -31,6 +31,7 @@ pub(crate) enum Request {
     Query(Query),
     CancelTasks(Vec<TaskId>),
     CancelRun,
+    Settle,
     Stop {
         drains: bool,
     },
@@ -111,7 +112,6 @@ pub(crate) fn refused(problem: Problem) -> Error {
     ErrorKind::Refused.of(problem)
 }
 
-/// A core sends this as it goes, so that its client asks again, of the run's directory.
 pub(crate) fn unanswered() -> Error {
     let problem = Problem::new("the service ended before it answered, and may have stored more");
     ErrorKind::Unanswered

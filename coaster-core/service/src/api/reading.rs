@@ -97,7 +97,7 @@ fn stints(store: &Store, running: &[RunningTask]) -> problem::Result<Vec<Stint>>
     for &RunningTask { attempt, worker, cores, started } in running {
         if !store.unfinished(&[attempt.task])?.is_empty() {
             let started = started.seconds().min(ended);
-            stints.push(Stint { worker, cores, started, ended, fate: Fate::Running });
+            stints.push(Stint { attempt, worker, cores, started, ended, fate: Fate::Running });
         }
     }
     Ok(stints)

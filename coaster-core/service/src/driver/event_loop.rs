@@ -2,6 +2,7 @@
 //! nothing but its inbox.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use coaster_engine::problem::Result;
@@ -31,6 +32,17 @@ pub enum Message {
     Warn(String),
 }
 
+/// With the count of those that found no room.
+pub(super) struct Messages(pub(super) mpsc::Sender<Message>, pub(super) Arc<AtomicU64>);
+
+impl Messages {
+    fn say(&self, message: Message) {
+        if self.0.try_send(message).is_err() {
+            self.1.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}
+
 pub struct Core {
     engine: Engine,
     /// The wall clock may step, so time is counted from one reading of it.
@@ -44,8 +56,7 @@ pub struct Core {
     jobs: Vec<Job>,
     ownership: Ownership,
     fence: Fence,
-    messages: mpsc::Sender<Message>,
-    dropped_messages: u64,
+    messages: Messages,
     next_snapshot: Instant,
     is_snapshot_stale: bool,
     must_publish: bool,
@@ -66,7 +77,7 @@ impl Core {
         gateways: Gateways,
         writer: Writer,
         ownership: Ownership,
-        messages: mpsc::Sender<Message>,
+        messages: Messages,
     ) -> Core {
         Core {
             engine,
@@ -79,7 +90,6 @@ impl Core {
             fence: ownership.fence(),
             ownership,
             messages,
-            dropped_messages: 0,
             next_snapshot: epoch.0,
             is_snapshot_stale: true,
             must_publish: false,
@@ -182,7 +192,7 @@ impl Core {
                 return permit.map(Job::Release);
             }
             Input::Send(worker, message) => self.connections.send(worker, &message),
-            Input::Warn(text) => self.say(Message::Warn(text)),
+            Input::Warn(text) => self.messages.say(Message::Warn(text)),
             Input::Look(look) => look(&self.engine),
             Input::Settle(reply) => {
                 self.must_publish = true;
@@ -225,8 +235,8 @@ impl Core {
             Action::Poll(site, poll) => self.call(site, Call::Poll(poll)),
             Action::Inspect(site, pilots) => self.call(site, Call::Inspect(pilots)),
             Action::Cancel(site, jobs) => self.call(site, Call::Cancel(jobs)),
-            Action::Tell(text) => self.say(Message::Tell(text)),
-            Action::Warn(text) => self.say(Message::Warn(text)),
+            Action::Tell(text) => self.messages.say(Message::Tell(text)),
+            Action::Warn(text) => self.messages.say(Message::Warn(text)),
             Action::Exit(ending) => {
                 self.ending = Some(ending);
                 self.must_publish = true;
@@ -241,16 +251,6 @@ impl Core {
                 inbox.tell(event).await;
             }
         });
-    }
-
-    fn say(&mut self, message: Message) {
-        if self.dropped_messages > 0 && self.messages.capacity() > 1 {
-            let count = std::mem::take(&mut self.dropped_messages);
-            self.say(Message::Warn(format!(
-                "{count} messages were dropped, since stderr was not read"
-            )));
-        }
-        self.dropped_messages += u64::from(self.messages.try_send(message).is_err());
     }
 }
 

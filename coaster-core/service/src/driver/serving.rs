@@ -17,7 +17,7 @@ use super::opening::Note;
 use super::store_thread::{Job, Writer, takes_no_more};
 use super::submission::Draft;
 use crate::api::Run;
-use crate::api::messages::{Query, Reply, Request, Result, refused, unanswered};
+use crate::api::messages::{ErrorKind, Query, Reply, Request, Result, refused, unanswered};
 use crate::api::reading::Reader;
 use crate::intake::{NewTask, Origin};
 use crate::net::fence::{Fence, Loss};
@@ -124,7 +124,12 @@ impl Server {
         let mut draft = Draft::default();
         loop {
             let (request, mut frame) = (link.reader.receive().await?, Vec::new());
-            link::encode(&self.answer(request, &mut draft).await, &mut frame);
+            let reply = self.answer(request, &mut draft).await;
+            if reply.as_ref().is_err_and(|error| error.kind == ErrorKind::Unanswered) {
+                // The link breaks when the process ends, and then the client can read the disk.
+                std::future::pending::<()>().await;
+            }
+            link::encode(&reply, &mut frame);
             if frame.len() > link::MAX_FRAME {
                 let problem = Problem::new("the answer is too long to send")
                     .remedy("ask for less, or once the run has ended");
@@ -140,6 +145,7 @@ impl Server {
         match request {
             Request::Query(query) => core.reader.answer(query).await,
             Request::CancelTasks(ids) => core.cancel_tasks(ids).await.map(Reply::Cancelled),
+            Request::Settle => core.settle().await.map(Reply::Done),
             Request::CancelRun => {
                 core.end(Ending::Cancelled).await;
                 core.writer.send(Job::Edit(Box::new(Store::note_cancelled_run))).await;

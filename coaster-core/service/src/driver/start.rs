@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use coaster_engine::problem::{Problem, Result};
@@ -17,7 +18,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::event_loop::{Core, MESSAGE_BACKLOG, Message, snapshot};
+use super::event_loop::{Core, MESSAGE_BACKLOG, Message, Messages, snapshot};
 use super::gateway::{Gateway, Gateways};
 use super::opening::Opening;
 use super::serving::{Handle, Server};
@@ -53,6 +54,8 @@ pub struct Prepared {
 pub struct Feed {
     pub snapshots: watch::Receiver<Arc<Snapshot>>,
     pub messages: mpsc::Receiver<Message>,
+    /// Messages that found no room.
+    pub dropped: Arc<AtomicU64>,
     /// How many printouts earlier cores made.
     pub printed_before: i64,
 }
@@ -174,7 +177,12 @@ impl Prepared {
         let (writer, reader) =
             store_thread::start(store, snapshot(&engine, None), inbox.clone(), fence.clone())?;
         let (sender, messages) = mpsc::channel(MESSAGE_BACKLOG);
-        let feed = Feed { snapshots: reader.snapshots.clone(), messages, printed_before };
+        let feed = Feed {
+            snapshots: reader.snapshots.clone(),
+            messages,
+            dropped: Arc::default(),
+            printed_before,
+        };
         let handle = Handle { dir, inbox: inbox.clone(), writer: writer.clone(), reader, fence };
 
         let remotes = gateways.all.iter().filter_map(|gateway| match gateway {
@@ -207,6 +215,17 @@ impl Prepared {
                 inbox.tell(Event::Surveyed(site, found.map(Box::new))).await;
             }
         });
-        Ok((Core::new(engine, epoch, gateways, writer, ownership, sender), handle, feed))
+        Ok((
+            Core::new(
+                engine,
+                epoch,
+                gateways,
+                writer,
+                ownership,
+                Messages(sender, feed.dropped.clone()),
+            ),
+            handle,
+            feed,
+        ))
     }
 }

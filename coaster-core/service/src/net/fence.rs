@@ -81,6 +81,7 @@ impl Fence {
             {
                 abdicate();
             }
+            self.passed = Instant::now();
         }
     }
 

@@ -153,11 +153,7 @@ impl Connection {
         let Err(error) = self.converse(site, setup, is_attended, &mut step).await else {
             return Ok(self);
         };
-        let words = self
-            .last_words()
-            .await
-            .filter(|_| step != "hello" || !error.what.contains("release"))
-            .unwrap_or(error.what);
+        let words = self.last_words().await.filter(|_| step != "version").unwrap_or(error.what);
         let has =
             |phrases: &[&str]| phrases.iter().any(|phrase| words.to_lowercase().contains(phrase));
         let is_refusal = step.is_empty() && (has(&REFUSALS) || !has(&NETWORK_TROUBLE));
@@ -234,6 +230,7 @@ impl Connection {
                 }
                 "send" => link::write(&mut self.stream, &program).await?,
                 "hello" if detail != VERSION.to_string() => {
+                    *step = "version".to_owned();
                     return Err(Problem::new(format!(
                         "it speaks protocol version {detail} and this one {VERSION}: use the same release on both"
                     )));

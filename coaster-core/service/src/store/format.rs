@@ -43,13 +43,15 @@ const TO_FORMAT_2: Step = Step {
 const TO_FORMAT_3: Step = Step {
     disguise: "
         CREATE TEMP TABLE earlier_attempts (
-            task, attempt, worker, error, exit_code, signal, started, ended, cpu_seconds, max_rss_bytes
+            task, attempt, worker, shape, error, exit_code, signal, started, ended,
+            cpu_seconds, max_rss_bytes
         )",
     migrate: |store| {
         Ok(store.db.execute_batch(
             "CREATE TABLE earlier_attempts (
-                 task INTEGER, attempt INTEGER, worker INTEGER, error TEXT, exit_code INTEGER, signal INTEGER,
-                 started REAL, ended REAL, cpu_seconds REAL, max_rss_bytes INTEGER,
+                 task INTEGER, attempt INTEGER, worker INTEGER, shape INTEGER NOT NULL, error TEXT,
+                 exit_code INTEGER, signal INTEGER, started REAL, ended REAL, cpu_seconds REAL,
+                 max_rss_bytes INTEGER,
                  PRIMARY KEY (task, attempt, worker)
              ) WITHOUT ROWID",
         )?)

@@ -184,8 +184,8 @@ impl Store {
 
     /// For a reader: shows `read` the latest commit, and no later one.
     pub(crate) fn view(&mut self, read: impl FnOnce(Result<&Store>)) {
-        self.log.follow(&self.dir.output_log());
         let begun = self.begin().and_then(|()| self.read_counts());
+        self.log.follow(&self.dir.output_log());
         read(begun.map(|()| &*self));
         let _ = self.db.execute_batch("COMMIT");
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use coaster_engine::problem::Result;
 use coaster_engine::units::Time;
 use coaster_engine::{EndedAttempt, PilotRecord, Record, TaskResult, WorkerRecord};
-use coaster_protocol::{Exit, Outcome, PilotId, Size, WorkerId};
+use coaster_protocol::{Exit, Outcome, PilotId, Size, TaskId, WorkerId};
 use rusqlite::params;
 
 use super::Store;
@@ -136,50 +136,39 @@ impl Store {
     }
 
     fn add_result(&mut self, result: TaskResult) -> Result<()> {
-        let (worker, outcome) = result.last.unzip();
-        let outcome = outcome.as_ref();
+        let TaskResult { task: TaskId(task), state, error, attempts, last } = result;
+        let (worker, outcome) = last.map(|(worker, outcome)| (worker.0, outcome)).unzip();
         let mut printout = None;
-        if outcome.is_some_and(|outcome| outcome.has_output) {
+        if outcome.as_ref().is_some_and(|outcome| outcome.has_output) {
             self.last_printout += 1;
             printout = Some(self.last_printout);
-            self.write(
-                "INSERT INTO printouts (id, task) VALUES (?, ?)",
-                params![printout, result.task.0],
-            )?;
+            self.write("INSERT INTO printouts (id, task) VALUES (?, ?)", params![printout, task])?;
         }
-        let Measures { exit_code, signal, started, ended, cpu, rss } = Measures::of(outcome);
+        let (code, signal, started, ended, cpu, rss) = measures(outcome.as_ref());
+        let (name, warning) = (state.name(), outcome.and_then(|outcome| outcome.warning));
         self.write(
-            "INSERT INTO results (task, state, attempts, error, worker, exit_code, signal, started, ended,
-                                  cpu_seconds, max_rss_bytes, printout, warning)
+            "INSERT INTO results (task, state, attempts, error, worker, exit_code, signal, started,
+                 ended, cpu_seconds, max_rss_bytes, printout, warning)
              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            params![
-                result.task.0,
-                result.state.name(),
-                result.attempts,
-                result.error,
-                worker.map(|worker| worker.0),
-                exit_code,
-                signal,
-started, ended, cpu, rss,
-                printout,
-                outcome.and_then(|outcome| outcome.warning.as_ref()),
-            ],
+            (
+                task, name, attempts, error, worker, code, signal, started, ended, cpu, rss,
+                printout, warning,
+            ),
         )?;
         self.tally.queued -= 1;
-        *self.tally.of(result.state) += 1;
+        *self.tally.of(state) += 1;
         Ok(())
     }
 
     /// One that is known already, be it as its task's result, is left as it is.
     fn add_attempt(&self, EndedAttempt { id, worker, error, outcome }: EndedAttempt) -> Result<()> {
-        let Measures { exit_code, signal, started, ended, cpu, rss } =
-            Measures::of(outcome.as_ref());
+        let (code, signal, started, ended, cpu, rss) = measures(outcome.as_ref());
         self.write(
-            "INSERT OR IGNORE INTO earlier_attempts (task, attempt, worker, error, exit_code, signal,
-                                                     started, ended, cpu_seconds, max_rss_bytes)
-             SELECT ?1, ?2, ?3, ?, ?, ?, ?, ?, ?, ?
-             WHERE NOT EXISTS (SELECT 1 FROM results WHERE (task, attempts, worker) = (?1, ?2, ?3))",
-            params![id.task.0, id.number, worker.0, error, exit_code, signal, started, ended, cpu, rss],
+            "INSERT OR IGNORE INTO earlier_attempts (task, attempt, worker, shape, error, exit_code,
+                 signal, started, ended, cpu_seconds, max_rss_bytes)
+             SELECT ?1, ?2, ?3, shape, ?, ?, ?, ?, ?, ?, ? FROM tasks WHERE id = ?1
+             AND NOT EXISTS (SELECT 1 FROM results WHERE (task, attempts, worker) = (?1, ?2, ?3))",
+            (id.task.0, id.number, worker.0, error, code, signal, started, ended, cpu, rss),
         )
     }
 
@@ -189,33 +178,23 @@ started, ended, cpu, rss,
     }
 }
 
-/// The columns that a result and an earlier attempt share.
-struct Measures {
-    exit_code: Option<i32>,
-    signal: Option<i32>,
-    started: Option<f64>,
-    ended: Option<f64>,
-    cpu: Option<f64>,
-    rss: Option<i64>,
-}
+type Seconds = Option<f64>;
 
-impl Measures {
-    fn of(outcome: Option<&Outcome>) -> Measures {
-        let (exit_code, signal) = match outcome.and_then(|outcome| outcome.exit) {
-            Some(Exit::Code(code)) => (Some(code), None),
-            Some(Exit::Signal(signal)) => (None, Some(signal)),
-            None => (None, None),
-        };
-        let measured = outcome.filter(|outcome| outcome.exit.is_some());
-        Measures {
-            exit_code,
-            signal,
-            started: outcome.map(|outcome| outcome.started.as_secs_f64()),
-            ended: outcome.map(|outcome| (outcome.started + outcome.wall).as_secs_f64()),
-            cpu: measured.map(|outcome| outcome.cpu.as_secs_f64()),
-            rss: measured.map(|outcome| outcome.max_rss as i64),
-        }
-    }
+/// The exit code, the signal, the start, the end, the processor time and the peak memory.
+fn measures(
+    outcome: Option<&Outcome>,
+) -> (Option<i32>, Option<i32>, Seconds, Seconds, Seconds, Option<i64>) {
+    let Some(Outcome { exit, started, wall, cpu, max_rss, .. }) = outcome else {
+        return Default::default();
+    };
+    let (code, signal) = match *exit {
+        Some(Exit::Code(code)) => (Some(code), None),
+        Some(Exit::Signal(signal)) => (None, Some(signal)),
+        None => (None, None),
+    };
+    let [started, ended, cpu] =
+        [*started, *started + *wall, *cpu].map(|time| Some(time.as_secs_f64()));
+    (code, signal, started, ended, exit.and(cpu), exit.and(Some(*max_rss as i64)))
 }
 
 fn time(row: &rusqlite::Row, column: usize) -> Result<Option<Time>> {

@@ -113,11 +113,11 @@ impl Store {
             Ok((super::state(row.get_ref(0)?.as_str()?)?, row.get::<_, u32>(1)?))
         })?;
         self.db.execute_batch(&format!(
-            "INSERT OR IGNORE INTO earlier_attempts (task, attempt, worker, error, exit_code, signal,
-                                                     started, ended, cpu_seconds, max_rss_bytes)
-             SELECT task, attempts, worker, ifnull(error, nullif(state, 'done')), exit_code, signal,
-                    started, ended, cpu_seconds, max_rss_bytes
-             FROM results WHERE worker NOT NULL AND {filter};
+            "INSERT OR IGNORE INTO earlier_attempts (task, attempt, worker, shape, error, exit_code,
+                 signal, started, ended, cpu_seconds, max_rss_bytes)
+             SELECT task, attempts, worker, shape, ifnull(error, nullif(state, 'done')), exit_code,
+                 signal, started, ended, cpu_seconds, max_rss_bytes
+             FROM results JOIN tasks ON id = task WHERE worker NOT NULL AND {filter};
              REPLACE INTO histories (task, attempts, failures, losses)
              SELECT task, max(r.attempts, ifnull(h.attempts, 0)), 0, 0
              FROM results r LEFT JOIN histories h USING (task) WHERE {filter};

@@ -41,8 +41,9 @@ CREATE INDEX warned_results ON results (task) WHERE warning NOT NULL;
 -- Every attempt that is not its task's result. One has no times if nobody knows whether it started,
 -- and no error if it succeeded and the user had its task run again.
 CREATE TABLE earlier_attempts (
-    task INTEGER, attempt INTEGER, worker INTEGER, error TEXT, exit_code INTEGER, signal INTEGER,
-    started REAL, ended REAL, cpu_seconds REAL, max_rss_bytes INTEGER,
+    task INTEGER, attempt INTEGER, worker INTEGER, shape INTEGER NOT NULL, error TEXT,
+    exit_code INTEGER, signal INTEGER, started REAL, ended REAL, cpu_seconds REAL,
+    max_rss_bytes INTEGER,
     PRIMARY KEY (task, attempt, worker)
 ) WITHOUT ROWID;
 

@@ -2,7 +2,7 @@
 
 use coaster_engine::Tally;
 use coaster_engine::problem::Result;
-use coaster_protocol::{TaskId, WorkerId};
+use coaster_protocol::{AttemptId, TaskId, WorkerId};
 use serde::{Deserialize, Serialize};
 
 use super::Store;
@@ -22,6 +22,7 @@ pub enum Fate {
 /// The time that an attempt held on a worker, in Unix seconds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Stint {
+    pub attempt: AttemptId,
     pub worker: WorkerId,
     pub cores: u32,
     pub started: f64,
@@ -72,20 +73,23 @@ impl Store {
     pub(crate) fn stints_after(&self, after: TaskId, most: u32) -> Result<Vec<Stint>> {
         let cores =
             self.all("SELECT shape ->> 'cores' FROM shapes ORDER BY id", |row| Ok(row.get(0)?))?;
-        let filter = format!(
-            "JOIN tasks ON id = task WHERE started NOT NULL AND task > {after} AND task <= {after} + {most}"
-        );
+        let filter = format!("started NOT NULL AND task > {after} AND task <= {after} + {most}");
         let select = format!(
-            "SELECT worker, shape, started, ended, state = 'done' FROM results {filter}
-             UNION ALL SELECT worker, shape, started, ended, NULL FROM earlier_attempts {filter}"
+            "SELECT task, attempts, worker, shape, started, ended, state = 'done'
+             FROM results JOIN tasks ON id = task WHERE {filter} UNION ALL
+             SELECT task, attempt, worker, shape, started, ended, NULL
+             FROM earlier_attempts WHERE {filter}"
         );
         self.all(&select, |row| {
-            let (worker, shape, started, ended, is_done): (_, u32, _, _, Option<bool>) =
-                row.try_into()?;
-            let cores = cores.get(shape as usize).copied().unwrap_or(1);
-            let fate =
-                is_done.map_or(Fate::Repeated, |is| if is { Fate::Done } else { Fate::Failed });
-            Ok(Stint { worker: WorkerId(worker), cores, started, ended, fate })
+            let (task, number, worker, shape, started, ended, is_done) = row.try_into()?;
+            let cores = cores.get::<usize>(u32::try_into(shape)?).copied().unwrap_or(1);
+            let fate = match is_done {
+                Some(true) => Fate::Done,
+                Some(false) => Fate::Failed,
+                None => Fate::Repeated,
+            };
+            let attempt = AttemptId { task: TaskId(task), number };
+            Ok(Stint { attempt, worker: WorkerId(worker), cores, started, ended, fate })
         })
     }
 }

@@ -39,7 +39,11 @@ pub struct Item {
 
 impl Drop for Item {
     fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.path);
+        // With no runtime, the cache's whole folder is on its way out.
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            let path = std::mem::take(&mut self.path);
+            runtime.spawn_blocking(|| std::fs::remove_file(path));
+        }
     }
 }
 
@@ -91,7 +95,8 @@ impl Cache {
             let file = fetcher
                 .download((), &blob, path, |have| drop(progress.send_replace(Ok(Some(have)))))
                 .await;
-            drop(progress.send_replace(file.map(|_| Some(blob.size))));
+            let closed = blocking(|| file.map(drop)).await;
+            drop(progress.send_replace(closed.map(|()| Some(blob.size))));
         });
         item
     }

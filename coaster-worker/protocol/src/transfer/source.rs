@@ -139,7 +139,7 @@ mod tests {
         let blob =
             source.list(root.path(), &["offered".into()]).unwrap().remove(0).content.unwrap();
         assert_eq!(source.clone().read(blob.clone(), 0).await.unwrap(), "offered");
-        let source = root.path().join("private").as_os_str().as_bytes().into();
-        assert!(source.read(Arc::new(Blob { source, ..(*blob).clone() }), 0).await.is_err());
+        let other = root.path().join("private").as_os_str().as_bytes().into();
+        assert!(source.read(Arc::new(Blob { source: other, ..(*blob).clone() }), 0).await.is_err());
     }
 }
