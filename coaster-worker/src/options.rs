@@ -1,13 +1,15 @@
 //! The worker's arguments, through which the launcher passes on the scheduler's grant.
 
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
-use coaster_protocol::Grant;
 use coaster_protocol::access::host_name;
+use coaster_protocol::{Grant, Hello, PilotId, WorkerId};
 
+use crate::clock::unix_time;
 use crate::environment::Gpus;
-use crate::sys;
+use crate::process::online_cores;
+use crate::state::Config;
 
 /// Run tasks on this node for a Coaster run. Pilot jobs start this for you.
 #[derive(Debug, clap::Parser)]
@@ -18,13 +20,13 @@ pub struct Options {
     pub(crate) access: PathBuf,
     /// The pilot that this worker belongs to
     #[arg(long, value_name = "ID")]
-    pub(crate) pilot: Option<u32>,
+    pilot: Option<u32>,
     /// The manual site to join [default: the first]
     #[arg(long, value_name = "NAME")]
-    pub(crate) site: Option<String>,
+    site: Option<String>,
     /// The scheduler's name for this node [default: the host name]
     #[arg(long, value_name = "NAME")]
-    pub(crate) node: Option<String>,
+    node: Option<String>,
     /// Cores granted on this node
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     cores: Option<u32>,
@@ -42,7 +44,7 @@ pub struct Options {
     deadline: Option<u64>,
     /// How long to wait for a core that has gone
     #[arg(long, value_name = "SECONDS", default_value_t = 900)]
-    pub(crate) orphan_timeout: u64,
+    orphan_timeout: u64,
     /// Leave the terminal's session
     #[arg(long, hide = true)]
     pub(crate) detach: bool,
@@ -53,7 +55,7 @@ impl Options {
         self.node.clone().unwrap_or_else(host_name)
     }
 
-    pub(crate) fn grant(&self) -> Grant {
+    fn grant(&self) -> Grant {
         let system = rustix::system::sysinfo();
         let affinity = rustix::thread::sched_getaffinity(None).map_or(1, |mask| mask.count());
         Grant {
@@ -63,16 +65,24 @@ impl Options {
             pilot_cores: self.pilot_cores,
             visible_gpus: Gpus::granted(&self.node_name()).count(),
             affinity,
-            machine_cores: sys::online_cores(),
+            machine_cores: online_cores(),
             machine_memory: system.totalram * u64::from(system.mem_unit),
         }
     }
 
-    pub(crate) fn time_left(&self) -> Option<Duration> {
-        Some(Duration::from_secs(self.deadline?).saturating_sub(unix_time()))
+    pub(crate) fn config(&self) -> Config {
+        let epoch = unix_time();
+        let hello = Hello {
+            worker: WorkerId(fastrand::i64(1..)),
+            pilot: self.pilot.map(PilotId),
+            node: self.node_name(),
+            is_node_named: self.node.is_some(),
+            site: self.site.clone(),
+            grant: self.grant(),
+            time_left: self.deadline.map(|time| Duration::from_secs(time).saturating_sub(epoch)),
+            holding: Vec::new(),
+            acknowledged: 0,
+        };
+        Config { hello, orphan_timeout: Duration::from_secs(self.orphan_timeout), epoch }
     }
-}
-
-pub(crate) fn unix_time() -> Duration {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }

@@ -9,7 +9,6 @@ const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 const GRID_ENGINE: &str = "SGE_HGR_gpu";
 
 /// Each variable that lists the devices, with its name for each of them.
-#[derive(Default)]
 pub(crate) struct Gpus(Vec<(String, Vec<String>)>);
 
 impl Gpus {

@@ -13,6 +13,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::{Arc, Weak};
 
 use bstr::{BString, ByteSlice};
 use coaster_protocol::access::host_name;
@@ -20,36 +21,66 @@ use coaster_protocol::files::as_path;
 use coaster_protocol::variables::{
     ARRAY, BEFORE_SETUP, INHERITED, LAUNCHERS, MPI_WORLD, SESSION, SHARES, Share,
 };
-use coaster_protocol::{Assignment, Context, Job, SiteEnv, Size};
+use coaster_protocol::{Assignment, Context, Job, Program, SiteEnv, Size};
 pub(crate) use gpus::Gpus;
 
 type Table = BTreeMap<BString, BString>;
 
 /// The node, as its tasks are told of it.
-#[derive(Default)]
-pub(crate) struct Node {
-    pub(crate) name: String,
+struct Node {
+    name: String,
     /// Where the worker started.
-    pub(crate) home: PathBuf,
+    home: PathBuf,
     /// Made at need, and removed when the worker ends.
-    pub(crate) scratch: PathBuf,
-    pub(crate) gpus: Gpus,
+    scratch: PathBuf,
+    gpus: Gpus,
 }
 
 /// What one task has been given on its node.
-pub(crate) struct Seat {
-    /// From 1, and no other running task's.
+pub(crate) struct Seat<'a> {
     pub(crate) slot: usize,
     /// Places among the node's GPUs.
-    pub(crate) gpus: Vec<usize>,
+    pub(crate) gpus: &'a [usize],
     pub(crate) directory: PathBuf,
     /// The directory is the task's alone, with copies of its inputs.
     pub(crate) is_private: bool,
 }
 
+/// A [`Base`] for each context that is in use.
+pub(crate) struct Bases {
+    node: Rc<Node>,
+    site: Arc<SiteEnv>,
+    capacity: Size,
+    made: Vec<(Weak<Context>, Base)>,
+}
+
+impl Bases {
+    pub(crate) fn new(name: String, scratch: &Path) -> Bases {
+        let (home, gpus) = (std::env::current_dir().unwrap_or_default(), Gpus::granted(&name));
+        let node = Rc::new(Node { name, home, scratch: scratch.to_owned(), gpus });
+        Bases { node, site: Arc::default(), capacity: Size::default(), made: Vec::new() }
+    }
+
+    pub(crate) fn configure(&mut self, site: Arc<SiteEnv>, capacity: Size) {
+        self.site = site;
+        self.capacity = capacity;
+    }
+
+    pub(crate) fn of(&mut self, context: &Arc<Context>) -> &Base {
+        let found = self.made.iter().rposition(|(other, _)| other.as_ptr() == Arc::as_ptr(context));
+        let place = found.unwrap_or_else(|| {
+            self.made.retain(|(other, _)| other.strong_count() > 0);
+            let base = Base::new(context, &self.site, &self.node, self.capacity);
+            self.made.push((Arc::downgrade(context), base));
+            self.made.len() - 1
+        });
+        &self.made[place].1
+    }
+}
+
 /// What all tasks of one submission share on this node.
 pub(crate) struct Base {
-    pub(crate) directory: PathBuf,
+    directory: PathBuf,
     pub(crate) umask: Option<u32>,
     node: Rc<Node>,
     capacity: Size,
@@ -60,7 +91,7 @@ pub(crate) struct Base {
 }
 
 impl Base {
-    pub(crate) fn new(context: &Context, site: &SiteEnv, node: &Rc<Node>, capacity: Size) -> Base {
+    fn new(context: &Context, site: &SiteEnv, node: &Rc<Node>, capacity: Size) -> Base {
         let own = std::env::vars_os();
         let own: Table =
             own.map(|(name, value)| (name.into_vec().into(), value.into_vec().into())).collect();
@@ -111,6 +142,13 @@ impl Base {
             shares,
             has_memory_per_cpu: own.contains_key(&b"SLURM_MEM_PER_CPU"[..]),
         }
+    }
+
+    /// Where the program runs, unless it gets a private directory.
+    pub(crate) fn directory_of(&self, program: &Program) -> PathBuf {
+        let mut directory = self.directory.clone();
+        directory.extend(program.cwd.iter().map(|cwd| as_path(cwd)));
+        directory
     }
 
     fn describe(&self, share: Share, size: Size, seat: &Seat) -> Option<BString> {
@@ -217,7 +255,7 @@ impl<'a> Environment<'a> {
             }
         }
         if base.capacity.gpus > 0 {
-            base.node.gpus.show(&seat.gpus, &mut env);
+            base.node.gpus.show(seat.gpus, &mut env);
         }
         program.env.iter().for_each(|(name, value)| env.set(name, value));
         env.set(b"COASTER_TASK_ID", attempt.task.to_string());

@@ -16,24 +16,23 @@ use tempfile::TempDir;
 /// A smaller file is always copied, since programs such as gzip refuse one that has other links.
 const WORTH_A_LINK: u64 = 64 << 20;
 
-pub(crate) struct Staging {
+pub(super) struct Staging {
     folder: PathBuf,
     cache: Cache,
-    pub(crate) limit: u64,
-    pub(crate) fetcher: Rc<Fetcher<()>>,
-    pub(crate) shelf: FileSource,
+    pub(super) fetcher: Rc<Fetcher<()>>,
+    pub(super) source: FileSource,
 }
 
 impl Staging {
-    pub(crate) fn new(folder: &Path, limit: u64, fetcher: Fetcher<()>) -> io::Result<Staging> {
+    pub(super) fn new(folder: &Path, limit: u64, fetcher: Fetcher<()>) -> io::Result<Staging> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
         made.map_err(|error| at(folder, &error))?;
         let fetcher = Rc::new(fetcher);
         let cache = Cache::new(folder.to_owned(), limit, fetcher.clone());
-        Ok(Staging { folder: folder.to_owned(), cache, limit, fetcher, shelf: FileSource::new()? })
+        Ok(Staging { folder: folder.to_owned(), cache, fetcher, source: FileSource::new()? })
     }
 
-    pub(crate) async fn prepare(
+    pub(super) async fn prepare(
         &self,
         inputs: Vec<Entry>,
         outputs: Vec<BString>,
@@ -87,7 +86,7 @@ fn place(source: Option<PathBuf>, to: &Path, entry: &Entry) -> io::Result<()> {
 }
 
 /// Whether a copy failed for want of space. Such errors cross links as text.
-pub(crate) fn is_about_room(error: &str) -> bool {
+pub(super) fn is_about_room(error: &str) -> bool {
     let codes = [libc::ENOSPC, libc::EDQUOT, libc::EFBIG];
     codes.iter().any(|&code| error.ends_with(&io::Error::from_raw_os_error(code).to_string()))
 }

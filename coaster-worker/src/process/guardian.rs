@@ -9,7 +9,7 @@ use futures_util::future::select_all;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{sys, tree};
+use super::{sys, tree};
 
 /// The signals by which schedulers and people announce a pilot's end.
 pub(crate) struct EndSignals([tokio::signal::unix::Signal; 5]);

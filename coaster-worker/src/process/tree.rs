@@ -8,18 +8,18 @@ use bstr::ByteSlice;
 use rustix::process::Pid;
 
 /// Without these lists, which a kernel may be built without, all processes must be read.
-pub(crate) static HAS_LISTS: LazyLock<bool> = LazyLock::new(|| own_list().exists());
+pub(super) static HAS_LISTS: LazyLock<bool> = LazyLock::new(|| own_list().exists());
 
 /// Lists this process's children, as long as only its first thread starts any.
-pub(crate) fn own_list() -> std::path::PathBuf {
+pub(super) fn own_list() -> std::path::PathBuf {
     format!("/proc/self/task/{}/children", std::process::id()).into()
 }
 
-pub(crate) fn pids(list: &[u8]) -> impl Iterator<Item = Pid> {
+pub(super) fn pids(list: &[u8]) -> impl Iterator<Item = Pid> {
     list.split_str(" ").filter_map(|word| Pid::from_raw(word.to_str().ok()?.parse().ok()?))
 }
 
-pub(crate) fn children(parent: Pid) -> Vec<Pid> {
+pub(super) fn children(parent: Pid) -> Vec<Pid> {
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
     if *HAS_LISTS {
         let threads = entries(format!("/proc/{parent}/task").as_ref());
@@ -35,7 +35,7 @@ pub(crate) fn children(parent: Pid) -> Vec<Pid> {
 }
 
 /// These processes, and all their descendants.
-pub(crate) fn below(mut processes: Vec<Pid>) -> Vec<Pid> {
+pub(super) fn below(mut processes: Vec<Pid>) -> Vec<Pid> {
     let mut next = 0;
     while let Some(&parent) = processes.get(next) {
         processes.extend(children(parent));
@@ -44,12 +44,12 @@ pub(crate) fn below(mut processes: Vec<Pid>) -> Vec<Pid> {
     processes
 }
 
-pub(crate) fn name(pid: Pid) -> Option<String> {
+pub(super) fn name(pid: Pid) -> Option<String> {
     Some(fs::read(format!("/proc/{pid}/comm")).ok()?.trim_ascii().to_str_lossy().into_owned())
 }
 
 /// The bytes that these processes hold together. What they can share, such as code, counts once.
-pub(crate) fn resident_bytes(processes: &[Pid]) -> u64 {
+pub(super) fn resident_bytes(processes: &[Pid]) -> u64 {
     let (mut private, mut shared) = (0, 0);
     for pid in processes {
         let pages = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();

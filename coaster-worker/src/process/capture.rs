@@ -4,13 +4,13 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use coaster_protocol::{AttemptId, Chunk, Report, Stream};
+use coaster_protocol::{AttemptId, Chunk, Stream};
 use rustix::fs::OFlags;
 use tokio::net::unix::pipe::Receiver;
 use tokio::time::{Instant, sleep};
 
-use crate::outbox::Outbox;
-use crate::until;
+use crate::clock::until;
+use crate::shared::Shared;
 
 const CHUNK_SIZE: usize = 64 << 10;
 
@@ -21,7 +21,7 @@ const OUTPUT_DELAY: Duration = Duration::from_secs(2);
 /// and cost several system calls and wake-ups less.
 const UNWATCHED: Duration = Duration::from_millis(8);
 
-pub(crate) struct Capture {
+pub(super) struct Capture {
     attempt: AttemptId,
     stream: Stream,
     unwatched: Option<OwnedFd>,
@@ -36,7 +36,7 @@ struct Pending {
 }
 
 impl Capture {
-    pub(crate) fn new(attempt: AttemptId, stream: Stream, pipe: OwnedFd) -> Capture {
+    pub(super) fn new(attempt: AttemptId, stream: Stream, pipe: OwnedFd) -> Capture {
         Capture {
             attempt,
             stream,
@@ -46,7 +46,7 @@ impl Capture {
         }
     }
 
-    pub(crate) async fn pump(&mut self, outbox: &Outbox) {
+    pub(super) async fn pump(&mut self, shared: &Shared) {
         sleep(UNWATCHED).await;
         // If this fails the pipe closes, and the task fails at its next write.
         self.watched = self.unwatched.take().and_then(|pipe| {
@@ -56,7 +56,7 @@ impl Capture {
         let Some(pipe) = &self.watched else { return };
         let mut due = None;
         loop {
-            outbox.room().await;
+            shared.room_for_output().await;
             let is_due = tokio::select! {
                 Ok(()) = pipe.readable() => match pipe.try_io(|| self.pending.read(pipe)) {
                     Ok(1..) => self.pending.bytes.len() >= CHUNK_SIZE,
@@ -66,7 +66,7 @@ impl Capture {
                 () = until(due) => true,
             };
             if is_due {
-                self.pending.flush(self.attempt, self.stream, outbox);
+                self.pending.flush(self.attempt, self.stream, shared);
                 due = None;
             } else {
                 due.get_or_insert_with(|| Instant::now() + OUTPUT_DELAY);
@@ -75,7 +75,7 @@ impl Capture {
     }
 
     /// Takes what the pipe holds now. Returns whether the stream had any output.
-    pub(crate) fn drain(&mut self, outbox: &Outbox) -> bool {
+    pub(super) fn drain(&mut self, shared: &Shared) -> bool {
         let pipe =
             self.unwatched.as_ref().map(AsFd::as_fd).or(self.watched.as_ref().map(AsFd::as_fd));
         let mut left =
@@ -85,7 +85,7 @@ impl Capture {
         {
             left = left.saturating_sub(count);
         }
-        self.pending.flush(self.attempt, self.stream, outbox);
+        self.pending.flush(self.attempt, self.stream, shared);
         self.pending.position > 0
     }
 }
@@ -98,11 +98,11 @@ impl Pending {
         Ok(rustix::io::read(pipe, rustix::buffer::spare_capacity(&mut self.bytes))?)
     }
 
-    fn flush(&mut self, attempt: AttemptId, stream: Stream, outbox: &Outbox) {
+    fn flush(&mut self, attempt: AttemptId, stream: Stream, shared: &Shared) {
         if !self.bytes.is_empty() {
             let (position, bytes) = (self.position, std::mem::take(&mut self.bytes));
             self.position += bytes.len() as u64;
-            outbox.report(Report::Output(Chunk { attempt, stream, position, bytes: bytes.into() }));
+            shared.output(Chunk { attempt, stream, position, bytes: bytes.into() });
         }
     }
 }

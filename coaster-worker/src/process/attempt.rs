@@ -18,12 +18,12 @@ use rustix::process::Signal;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::capture::Capture;
+use super::capture::Capture;
+use super::family::{Families, Family};
+use super::{command, tree};
+use crate::clock::{unix_time, until};
 use crate::environment::{Base, Environment, Seat};
-use crate::family::{Families, Family};
-use crate::options::unix_time;
-use crate::outbox::Outbox;
-use crate::{command, tree, until};
+use crate::shared::Shared;
 
 /// A scheduler signals a whole job at once, and a task may die before the worker hears of it.
 const SIGNAL_DOUBT: Duration = Duration::from_millis(500);
@@ -39,7 +39,7 @@ const AFTER_FAILURE: Duration = Duration::from_secs(2);
 const KILL_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Process {
-    pub(crate) family: Rc<Family>,
+    pub(super) family: Rc<Family>,
     attempt: AttemptId,
     pipes: [OwnedFd; 2],
     started: Duration,
@@ -49,7 +49,7 @@ pub(crate) struct Process {
     is_all_background: bool,
 }
 
-pub(crate) fn start(
+pub(super) fn start(
     assignment: &Assignment,
     base: &Base,
     seat: &Seat,
@@ -93,22 +93,22 @@ impl Process {
     /// Passes the output on until the last of its processes has ended.
     pub(crate) async fn attend(
         self,
-        mut stop: oneshot::Receiver<Trouble>,
+        stop: &mut oneshot::Receiver<Trouble>,
         background_timeout: Duration,
         families: &RefCell<Families>,
-        outbox: &Outbox,
+        shared: &Shared,
     ) -> Outcome {
         let Process { family, clock, pipes: [stdout, stderr], .. } = self;
         let mut stdout = Capture::new(self.attempt, Stream::Stdout, stdout);
         let mut stderr = Capture::new(self.attempt, Stream::Stderr, stderr);
         let pumps = async {
-            tokio::join!(stdout.pump(outbox), stderr.pump(outbox));
+            tokio::join!(stdout.pump(shared), stderr.pump(shared));
             std::future::pending().await
         };
         let alarm = self.timeout.and_then(|timeout| clock.checked_add(timeout));
         let End { mut trouble, leftovers } = tokio::select! {
             biased;
-            end = watch(&family, families, &mut stop, alarm, background_timeout) => end,
+            end = watch(&family, families, stop, alarm, background_timeout) => end,
             never = pumps => never,
         };
         let leftovers = leftovers.filter(|_| family.exit.get() == Some(Exit::Code(0)));
@@ -130,7 +130,7 @@ impl Process {
             wall: clock.elapsed(),
             cpu: family.cpu.get(),
             max_rss: family.max_rss.get(),
-            has_output: stdout.drain(outbox) | stderr.drain(outbox),
+            has_output: stdout.drain(shared) | stderr.drain(shared),
             ..Outcome::default()
         };
         if outcome.trouble.is_none() && outcome.exit.is_some_and(could_be_the_scheduler) {

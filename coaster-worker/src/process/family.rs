@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 use tokio::sync::Notify;
 
-use crate::{sys, tree};
+use super::{sys, tree};
 
 pub(crate) struct Family {
     /// The task's first process, which leads its process group.

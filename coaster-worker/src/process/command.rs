@@ -12,8 +12,8 @@ use coaster_protocol::Command;
 use rustix::fs::{Access, Mode, OFlags, access, open};
 use rustix::process::Pid;
 
+use super::sys;
 use crate::environment::Environment;
-use crate::sys;
 
 /// Bash's keywords and builtins, some of which have a namesake on disk that behaves otherwise.
 const SHELL_WORDS: &str = ". : alias bg bind break builtin caller case cd command compgen \
@@ -29,7 +29,7 @@ static BASH: LazyLock<CString> = LazyLock::new(|| {
 });
 
 /// Starts `command` in the worker's current directory.
-pub(crate) fn start(
+pub(super) fn start(
     command: &Command,
     env: &mut Environment,
     stdio: [BorrowedFd; 3],
@@ -60,7 +60,7 @@ pub(crate) fn start(
 }
 
 /// Whether a start failed for want of processes, files or memory, which may pass.
-pub(crate) fn is_shortage(error: &io::Error) -> bool {
+pub(super) fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE | libc::ENOMEM))
 }
 

@@ -9,19 +9,21 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Pid;
 
-use crate::sys;
+use super::sys;
 
-pub(crate) struct Lifeline([OwnedFd; 2]);
+pub(super) struct Lifeline([OwnedFd; 2]);
 
 impl Lifeline {
-    pub(crate) fn new() -> io::Result<Lifeline> {
+    pub(super) fn new() -> io::Result<Lifeline> {
         let ends: [OwnedFd; 2] = pipe_with(PipeFlags::CLOEXEC)?.into();
         ends.iter().try_for_each(|end| sys::kill_owner_on_news(end.as_fd()))?;
         Ok(Lifeline(ends))
     }
 
     /// The kernel remembers the group itself, so a later one with the same id is safe.
-    pub(crate) fn tie(&self, group: Pid) {
-        self.0.iter().for_each(|end| sys::set_owning_group(end.as_fd(), group));
+    pub(super) fn tie(&self, group: Pid) {
+        for end in &self.0 {
+            sys::set_owning_group(end.as_fd(), group);
+        }
     }
 }

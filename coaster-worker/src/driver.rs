@@ -1,0 +1,227 @@
+//! The worker's one loop: it tells the state machine what happens, and carries out its commands.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io::{self, Write};
+use std::path::Path;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use coaster_protocol::access::{Access, host_name};
+use coaster_protocol::{KILL_GRACE, Outcome, ToWorker, Trouble};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use rustc_hash::FxHashMap;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+use tokio::time::{Sleep, sleep};
+
+use crate::Options;
+use crate::environment::{Bases, Seat};
+use crate::files::{Files, Outputs};
+use crate::process::guardian::EndSignals;
+use crate::process::{Families, Launcher, Process};
+use crate::session::{Dialler, News, Session};
+use crate::shared::Shared;
+use crate::state::{Command, Start};
+
+/// Starts block the thread, so the link gets a turn after this many.
+const STARTS_IN_A_ROW: usize = 16;
+
+struct Driver<'a> {
+    shared: &'a Rc<Shared>,
+    scratch: &'a Path,
+    families: &'a RefCell<Families>,
+    session: Session<'a>,
+    launcher: Launcher<'a>,
+    files: Files,
+    bases: Bases,
+    background_timeout: Duration,
+    /// By slot.
+    stops: FxHashMap<usize, oneshot::Sender<Trouble>>,
+}
+
+pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
+    let mut signals = EndSignals::new()?;
+    let mut ending = pin!(signals.next().fuse());
+    let mut children = signal(SignalKind::child())?;
+    // Starting a task changes the current directory.
+    let dialler = Dialler::new(Access(std::path::absolute(&options.access)?));
+    let families = RefCell::new(Families::new()?);
+    let shared = Rc::new(Shared::new(options.config()));
+    let mut driver = Driver {
+        shared: &shared,
+        scratch,
+        families: &families,
+        session: Session::Down,
+        launcher: Launcher::new(&families)?,
+        files: Files::default(),
+        bases: Bases::new(options.node_name(), scratch),
+        background_timeout: Duration::ZERO,
+        stops: FxHashMap::default(),
+    };
+    let mut attempts = FuturesUnordered::new();
+    let mut timer = pin!(sleep(Duration::MAX));
+    loop {
+        let mut starts = 0;
+        while starts < STARTS_IN_A_ROW {
+            let Some(command) = shared.state().poll_command(shared.now()) else { break };
+            match command {
+                Command::Dial => driver.session = Session::dial(&dialler),
+                Command::Hangup => driver.session = Session::Down,
+                Command::Stage { ticket, program, inputs } => {
+                    driver.files.stage(ticket, &program, inputs);
+                }
+                Command::Check { ticket, program, context, patience } => {
+                    let directory = driver.bases.of(&context).directory_of(&program);
+                    driver.files.check(ticket, program, directory, patience);
+                }
+                Command::Discard(ticket) => driver.files.discard(ticket),
+                Command::Start(start) => {
+                    attempts.extend(driver.start(start));
+                    starts += 1;
+                }
+                Command::Stop(slot, cause) => {
+                    if let Some(stop) = driver.stops.remove(&slot) {
+                        let _ = stop.send(cause);
+                    }
+                }
+                Command::EmptySpool => shared.empty_spool(),
+                Command::Log(message) => log(message),
+                Command::Exit(result) => return result.map_err(io::Error::other),
+            }
+        }
+        // The session and the timer come after the attempts, whose output they must see.
+        tokio::select! {
+            biased;
+            // A task may answer the same signal by exiting 0, with its work cut short.
+            () = &mut ending => shared.state().leave(),
+            _ = children.recv() => families.borrow_mut().reap(),
+            Some((slot, outcome)) = attempts.next() => {
+                shared.state().finished(shared.now(), slot, outcome);
+            }
+            Some((ticket, result)) = driver.files.next_prepared() => {
+                shared.state().prepared(ticket, result);
+            }
+            news = driver.session.next(&shared) => driver.hear(news),
+            () = poll_fn(|cx| poll_deadline(cx, timer.as_mut(), &shared)) => {
+                shared.state().advance(shared.now());
+            }
+            () = shared.has_transfer.notified() => {}
+            () = tokio::task::yield_now(), if starts == STARTS_IN_A_ROW => {}
+        }
+    }
+}
+
+/// A timer that is early does no harm, so it is left alone when the deadline moves away.
+fn poll_deadline(cx: &mut Context, mut timer: Pin<&mut Sleep>, shared: &Shared) -> Poll<()> {
+    let Some(deadline) = shared.state().deadline().and_then(|at| shared.origin.checked_add(at))
+    else {
+        return Poll::Pending;
+    };
+    if timer.is_elapsed() || deadline < timer.deadline() {
+        if deadline <= tokio::time::Instant::now() {
+            return Poll::Ready(());
+        }
+        timer.as_mut().reset(deadline);
+    }
+    timer.poll(cx)
+}
+
+impl<'a> Driver<'a> {
+    fn hear(&mut self, news: News) {
+        let (shared, now) = (self.shared, self.shared.now());
+        match news {
+            News::Dialled(Ok(link)) => {
+                self.session = Session::open(link, shared.state().connected(now));
+            }
+            News::Dialled(Err(failure)) => shared.state().dial_failed(now, failure),
+            News::Broken(error) => shared.state().disconnected(now, error.to_string()),
+            News::Received(messages) => {
+                for message in messages {
+                    if let Err(error) = self.apply(&message) {
+                        self.session = Session::Down;
+                        return shared.state().quit(Err(format!("cannot stage files: {error}")));
+                    }
+                    let transfer = shared.state().receive(now, message);
+                    if let Some(transfer) = transfer {
+                        self.files.transfer(transfer, shared);
+                    }
+                }
+            }
+        }
+    }
+
+    /// What a message means beyond the state machine.
+    fn apply(&mut self, message: &ToWorker) -> io::Result<()> {
+        match message {
+            ToWorker::Welcome { capacity, env, cache_size, background_timeout } => {
+                self.files.welcome(*cache_size, self.scratch, self.shared)?;
+                self.bases.configure(env.clone(), *capacity);
+                self.launcher.provide_for(capacity.slots);
+                self.background_timeout = *background_timeout;
+            }
+            ToWorker::Ack(_) => self.shared.acknowledged.notify_waiters(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, start: Start) -> Option<impl Future<Output = (usize, Outcome)> + use<'a>> {
+        let Start { assignment, context, slot, gpus, ticket } = &start;
+        let base = self.bases.of(context);
+        let private = ticket.and_then(|ticket| self.files.private_directory(ticket));
+        let directory =
+            private.map_or_else(|| base.directory_of(&assignment.program), Path::to_owned);
+        let seat = Seat { slot: *slot, gpus, directory, is_private: private.is_some() };
+        let process = match self.launcher.start(assignment, base, &seat) {
+            Ok(process) => process,
+            Err(failure) => {
+                self.shared.state().start_failed(self.shared.now(), start, failure);
+                return None;
+            }
+        };
+        let outputs = ticket
+            .and_then(|ticket| self.files.outputs(ticket, &assignment.program, seat.directory));
+        let (slot, (stop, stopped)) = (*slot, oneshot::channel());
+        self.stops.insert(slot, stop);
+        self.shared.state().started(start);
+        let (patience, families, shared) = (self.background_timeout, self.families, self.shared);
+        Some(
+            attend(process, outputs, stopped, patience, families, shared)
+                .map(move |end| (slot, end)),
+        )
+    }
+}
+
+async fn attend(
+    process: Process,
+    outputs: Option<Box<Outputs>>,
+    mut stop: oneshot::Receiver<Trouble>,
+    background_timeout: Duration,
+    families: &RefCell<Families>,
+    shared: &Shared,
+) -> Outcome {
+    let mut outcome = process.attend(&mut stop, background_timeout, families, shared).await;
+    if let Some(outputs) = outputs.filter(|_| outcome.succeeded()) {
+        // A file system that hangs must not keep a task that is stopped from ending.
+        let stopped = async {
+            let cause = stop.await.unwrap_or(Trouble::Killed);
+            sleep(KILL_GRACE).await;
+            cause
+        };
+        tokio::select! {
+            () = outputs.collect(&mut outcome) => {}
+            cause = stopped => outcome.trouble = Some(cause),
+        }
+    }
+    outcome
+}
+
+/// Writes to the pilot's log, whose disk may be full.
+pub(crate) fn log(message: impl std::fmt::Display) {
+    let line = format!("coaster worker on {}: {message}\n", host_name());
+    let _ = io::stderr().write_all(line.as_bytes());
+}

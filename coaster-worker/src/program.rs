@@ -1,0 +1,43 @@
+//! The worker's two processes: the guardian, and below it the one that serves the core.
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::process::guardian;
+use crate::{Options, driver};
+
+/// The whole of `coaster-worker`.
+pub fn main() -> ExitCode {
+    run(Options::parse())
+}
+
+/// Serves a core until it dismisses the worker, the pilot ends, or the core stays away too long.
+/// It must be called before any thread is started.
+pub fn run(options: Options) -> ExitCode {
+    // Made only at need, and named now so that the guardian can remove it.
+    let scratch = std::env::temp_dir().join(format!("coaster-{:016x}", fastrand::u64(..)));
+    let outcome = guardian::split_off(options.detach).and_then(|child| {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(4)
+            .build()?;
+        let exit = match child {
+            Some(worker) => {
+                let exit = runtime.block_on(guardian::guard(worker));
+                let _ = std::fs::remove_dir_all(&scratch);
+                exit
+            }
+            None => tokio::task::LocalSet::new()
+                .block_on(&runtime, driver::serve(&options, &scratch))
+                .map(|()| ExitCode::SUCCESS),
+        };
+        // A thread may hang on a file.
+        runtime.shutdown_background();
+        exit
+    });
+    outcome.unwrap_or_else(|error| {
+        driver::log(error);
+        ExitCode::FAILURE
+    })
+}
