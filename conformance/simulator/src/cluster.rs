@@ -7,17 +7,18 @@ use coaster_engine::problem::Problem;
 use coaster_engine::{
     Event, JobRef, JobState, Listing, Order, Refusal, RefusalKind, SiteId, Trace,
 };
-use coaster_protocol::{PilotId, Size};
+use coaster_protocol::PilotId;
 use lrm_mocks::model::{
     self, Array, Chunk, End, Exit, JobId, Model, Obstacle, Request, Shape, State,
 };
 
-use super::worker::Step;
-use super::{Happening, Place, START, World};
+use crate::agenda::{Happening, START};
+use crate::worker::Step;
+use crate::{Place, World};
 
 const REPAIR_TIME: Duration = Duration::from_mins(2);
 
-pub(super) enum Call {
+pub(crate) enum Call {
     Submit(Order),
     Poll,
     Inspect(Vec<PilotId>),
@@ -30,8 +31,10 @@ pub(super) enum Call {
     RestoreNode(usize),
 }
 
-pub(super) struct Cluster {
-    pub(super) model: Model,
+pub(crate) struct Cluster {
+    pub(crate) model: Model,
+    /// For a remote site.
+    pub(crate) link_down_since: Option<Duration>,
     orders: BTreeMap<u64, Order>,
     /// The workers of each job that runs.
     crews: BTreeMap<JobId, Vec<usize>>,
@@ -39,11 +42,12 @@ pub(super) struct Cluster {
 }
 
 impl Cluster {
-    pub(super) fn new(place: &Place) -> Cluster {
+    pub(crate) fn new(place: &Place) -> Cluster {
         let mut model = place.profile.model();
         model.advance(START);
         Cluster {
             model,
+            link_down_since: None,
             orders: BTreeMap::new(),
             crews: BTreeMap::new(),
             exit_codes: BTreeMap::new(),
@@ -76,13 +80,7 @@ fn refusal(kind: RefusalKind, words: impl std::fmt::Debug) -> Refusal {
 }
 
 impl World<'_> {
-    pub(super) fn plan_faults(&mut self, site: usize) {
-        for &time in &self.scenario.places[site].faults.node_losses {
-            self.agenda.after(time, Happening::Cluster(site, Call::LoseNode));
-        }
-    }
-
-    pub(super) fn call(&mut self, SiteId(site): SiteId, call: Call) {
+    pub(crate) fn call(&mut self, SiteId(site): SiteId, call: Call) {
         let delays = &self.scenario.places[site].profile.delays;
         let delay = match call {
             Call::Submit(_) => delays.submit.0,
@@ -93,10 +91,10 @@ impl World<'_> {
     }
 
     /// A call takes effect half-way through its time.
-    pub(super) fn cluster_step(&mut self, site: usize, call: Call, is_heard: bool) {
+    pub(crate) fn cluster_step(&mut self, site: usize, call: Call, is_heard: bool) {
         let (place, id) = (&self.scenario.places[site], SiteId(site));
-        let is_down =
-            place.faults.outages.iter().any(|outage| outage.contains(&(self.agenda.now - START)));
+        let is_cut_off = self.clusters[site].link_down_since.is_some();
+        let is_down = is_cut_off || place.is_down_at(self.agenda.now);
         let (cluster, mut delay) = (&mut self.clusters[site], place.profile.delays.status.0);
         let answer = match call {
             Call::Submit(order) => {
@@ -125,7 +123,7 @@ impl World<'_> {
                     Duration::from_millis(1),
                     Happening::Engine(Event::Inspected(
                         id,
-                        pilots.into_iter().map(trace).collect(),
+                        pilots.into_iter().filter(|_| !is_cut_off).map(trace).collect(),
                     )),
                 );
             }
@@ -171,15 +169,16 @@ impl World<'_> {
 
     fn submit(&mut self, site: usize, order: Order) -> Result<String, Refusal> {
         let place = &self.scenario.places[site];
-        let offer = place.offer().ok().filter(|_| !place.faults.refuses_all);
-        let offer = offer.ok_or(refusal(RefusalKind::Permanent, "the project has expired"))?;
-        let cores = offer.cores.unwrap_or(1).saturating_sub(place.faults.short_grant).max(1);
-        let memory = order.memory.or(offer.default_memory).unwrap_or(offer.node.memory);
+        let capacity = place.offer().ok().filter(|_| !place.defects.refuses_all);
+        let capacity =
+            capacity.ok_or(refusal(RefusalKind::Permanent, "the project has expired"))?;
+        let cores = capacity.cores.unwrap_or(1).saturating_sub(place.defects.short_grant).max(1);
+        let memory = order.memory.or(capacity.default_memory).unwrap_or(capacity.node.memory);
         let chunk = Chunk {
             count: order.nodes,
             cores,
-            memory_mb: memory.min(place.faults.memory_cap.unwrap_or(u64::MAX)) >> 20,
-            gpus: offer.node.gpus,
+            memory_mb: memory.min(place.defects.memory_cap.unwrap_or(u64::MAX)) >> 20,
+            gpus: capacity.node.gpus,
         };
         let is_delayed = !place.queue_jitter.is_zero();
         let request = Request {
@@ -199,7 +198,7 @@ impl World<'_> {
             }
             _ => refusal(RefusalKind::Permanent, why),
         })?;
-        self.checker.accepted(site, &order, &cluster.model);
+        self.checker.order_is_accepted(site, &order, &cluster.model);
         cluster.orders.insert(number, order);
         let jobs: Vec<JobId> =
             cluster.model.elements(number).map(|job| job.id).filter(|_| is_delayed).collect();
@@ -207,13 +206,13 @@ impl World<'_> {
             let delay = self.up_to(place.queue_jitter) + place.profile.delays.queue_wait.0;
             self.agenda.after(delay, Happening::Cluster(site, Call::Release(job)));
         }
-        if self.random.f64() < place.faults.unclear_submission {
+        if self.happens(place.defects.unclear_submission) {
             return Err(refusal(RefusalKind::Outage, "timed out"));
         }
         Ok(number.to_string())
     }
 
-    pub(super) fn run_scheduler(&mut self, site: usize) {
+    pub(crate) fn run_scheduler(&mut self, site: usize) {
         self.clusters[site].model.advance(self.agenda.now);
         while let Some(event) = self.clusters[site].model.poll_event() {
             let (job, is_kill) = match event {
@@ -223,12 +222,12 @@ impl World<'_> {
                 }
                 model::Event::Stop { job, why } => (
                     job,
-                    why == End::NodeLost || self.scenario.places[site].faults.kills_unannounced,
+                    why == End::NodeLost || self.scenario.places[site].defects.kills_unannounced,
                 ),
                 model::Event::Kill { job } | model::Event::Warn { job } => (job, true),
             };
             for index in self.clusters[site].crews.get(&job).cloned().unwrap_or_default() {
-                self.worker_step(index, if is_kill { Step::Die } else { Step::Leave });
+                self.worker_step(index, if is_kill { Step::Kill } else { Step::Term });
             }
             self.finish_if_deserted(site, job, is_kill);
         }
@@ -238,25 +237,18 @@ impl World<'_> {
         let cluster = &self.clusters[site];
         let (pilot, walltime) =
             (cluster.pilot(job), cluster.orders[&job.number].walltime.unwrap_or_default());
-        self.checker.job_runs(site, shares, true);
-        let starts = self.random.f64() >= self.scenario.places[site].faults.bad_start;
-        let crew = shares.iter().filter(|_| starts).map(|share| {
-            let cores = share.cores.len() as u32;
-            let grant = Size {
-                slots: cores,
-                cores,
-                memory: share.memory_mb << 20,
-                gpus: share.gpus.len() as u32,
-            };
-            self.start_worker(site, job, pilot, share.node, grant, walltime)
-        });
+        self.checker.job_starts(site, shares);
+        let starts = !self.happens(self.scenario.places[site].defects.bad_start);
+        let crew = shares.iter().filter(|_| starts);
+        let crew = crew
+            .map(|share| self.start_worker((site, job, pilot), share, shares[0].node, walltime));
         let crew = crew.collect();
         self.clusters[site].crews.insert(job, crew);
         self.finish_if_deserted(site, job, false);
     }
 
     /// A script that is killed leaves no exit marker.
-    pub(super) fn finish_if_deserted(&mut self, site: usize, job: JobId, is_killed: bool) {
+    pub(crate) fn finish_if_deserted(&mut self, site: usize, job: JobId, is_killed: bool) {
         let cluster = &mut self.clusters[site];
         if !cluster
             .crews
@@ -269,7 +261,6 @@ impl World<'_> {
         let pilot = cluster.pilot(job);
         cluster.exit_codes.extend((!is_killed).then_some((pilot, code)));
         cluster.model.finish(job, Exit::Code(code));
-        self.checker.progress.pilot_ends(site, pilot);
-        self.checker.job_runs(site, cluster.model.job(job).map_or(&[], |job| &job.shares), false);
+        self.checker.job_ends(site, pilot, cluster.model.job(job).map_or(&[], |job| &job.shares));
     }
 }

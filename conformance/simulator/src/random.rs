@@ -10,8 +10,7 @@ use coaster_engine::units::Span;
 use fastrand::Rng;
 use lrm_mocks::{Profile, profile};
 
-use super::Upset::{Crash, Partition, Reset};
-use super::{Batch, Faults, Place, Scenario};
+use crate::{Batch, Defects, Fault, FileUse, Place, Scenario};
 
 struct Dice(Rng);
 
@@ -39,8 +38,10 @@ impl Dice {
     fn place(&mut self, number: usize) -> Place {
         let mut profile = Profile::load("slurm", &[]).expect("it is built in");
         let nodes = &mut profile.nodes;
-        (nodes.count, nodes.cores) = (self.one_of(&[2, 4, 8, 12]), self.one_of(&[1, 2, 4, 8]));
-        (nodes.memory_mb, nodes.gpus) = (16 << 10, self.rarely(5, &[1, 2]).unwrap_or(0));
+        nodes.count = self.one_of(&[2, 4, 8, 12]);
+        nodes.cores = self.one_of(&[1, 2, 4, 8]);
+        nodes.memory_mb = 16 << 10;
+        nodes.gpus = self.rarely(5, &[1, 2]).unwrap_or(0);
         profile.limits.max_jobs = self.rarely(6, &[1, 2, 5]);
         profile.delays.submit = profile::Span(self.millis(&[10, 100, 2000]));
         profile.delays.status = profile::Span(self.millis(&[10, 1500]));
@@ -66,6 +67,8 @@ impl Dice {
             max_submit_rate: self.rarely(8, &[0.5, 5.0]),
             max_queued_pilots: self.rarely(6, &[1, 2]).filter(|_| !is_static).map(positive),
             max_node_hours: self.rarely(8, &[0.2, 2.0]),
+            ssh: self.rarely(3, &["login"]).map(str::to_owned),
+            orphan_timeout: Span(self.millis(&[20_000, 900_000, 900_000])),
             ..Site::default()
         };
         let outages = self
@@ -73,7 +76,7 @@ impl Dice {
             .into_iter()
             .map(|start| start..=start + self.millis(&[500, 10_000, 90_000]))
             .collect();
-        let faults = Faults {
+        let defects = Defects {
             refuses_all: self.rarely(12, &[()]).is_some(),
             bad_start: self.rarely(8, &[0.2, 1.0]).unwrap_or(0.0),
             unclear_submission: self.rarely(5, &[0.3, 1.0]).unwrap_or(0.0),
@@ -81,37 +84,52 @@ impl Dice {
             kills_unannounced: self.0.bool(),
             outages,
             node_losses: self.moments(4),
-            ..Faults::default()
+            memory_cap: self.rarely(8, &[512 << 20, 4 << 30]),
+            slow_setup: Duration::from_secs(self.rarely(12, &[20, 260, 4000]).unwrap_or(0)),
+            full_disks: self
+                .rarely(5, &[1, 2, 12])
+                .map_or(Vec::new(), |count| (0..count).collect()),
+            node_clocks: self.clocks(profile.nodes.count, &[1, 20]),
         };
         Place {
             site,
             profile,
             latency: self.millis(&[1, 4, 100]),
             queue_jitter: self.millis(&[0, 3000, 120_000]),
-            default_memory: None,
-            faults,
+            default_memory: self.rarely(5, &[256 << 20, 1 << 30]),
+            defects,
         }
     }
 
-    /// Ways in which pilots start and are of little use, or of none.
-    fn stint(&mut self, place: &mut Place) {
-        place.default_memory = self.rarely(5, &[256 << 20, 1 << 30]);
-        place.faults.memory_cap = self.rarely(8, &[512 << 20, 4 << 30]);
-        place.faults.slow_setup =
-            self.rarely(12, &[20, 260, 4000]).map_or(Duration::ZERO, Duration::from_secs);
+    /// How many seconds each of so many clocks is ahead.
+    fn clocks(&mut self, count: u32, errors: &[i64]) -> Vec<i64> {
+        let most = self.rarely(3, errors).unwrap_or(0);
+        (0..count).map(|_| self.0.i64(-most..=most)).collect()
     }
 
-    fn upsets(&mut self) -> Vec<(Duration, super::Upset)> {
-        let mut upsets = Vec::new();
+    fn faults(&mut self, places: &[Place], tasks: u32) -> Vec<(Duration, Fault)> {
+        let remote = Vec::from_iter((0..places.len()).filter(|&i| places[i].site.ssh.is_some()));
+        let mut faults = Vec::new();
         for first in self.moments(2) {
             // One often follows hard on another.
-            for time in [first, first + self.millis(&[30, 400, 5000])] {
+            for time in [first, first + self.millis(&[2, 30, 400, 5000])] {
                 let length = self.millis(&[10, 300, 5000, 30_000, 200_000]);
-                let kinds = [Crash(length), Crash(length), Partition(length), Reset];
-                upsets.push((time, self.one_of(&kinds)));
+                let task = self.0.u32(1..=tasks);
+                let fault = match (self.0.u32(..20), self.0.choice(&remote)) {
+                    (0..5, Some(&site)) => Fault::LinkDown(site, length),
+                    (0..8, _) => Fault::Crash(length),
+                    (8, _) => Fault::Terminate(length),
+                    (9, _) => Fault::FullDisk(length),
+                    (10..12, _) => Fault::Drain(length),
+                    (12, _) if self.0.bool() => Fault::CancelRun,
+                    (12..15, _) => Fault::CancelTasks(task..=task + self.one_of(&[0, 20, 500])),
+                    (15..18, _) => Fault::Partition(length),
+                    _ => Fault::Reset,
+                };
+                faults.push((time, fault));
             }
         }
-        upsets
+        faults
     }
 
     fn batch(&mut self, sites: usize) -> Batch {
@@ -140,6 +158,11 @@ impl Dice {
             wants,
             duration: shortest..=longest,
             failure: self.rarely(4, &[0.05, 0.3]).unwrap_or(0.0),
+            files: self.rarely(3, &[2, 200, 10_000]).map(|millis| FileUse {
+                copy_time: Duration::from_millis(millis),
+                input_failure: self.rarely(3, &[0.1]).unwrap_or(0.0),
+                output_failure: self.rarely(3, &[0.1]).unwrap_or(0.0),
+            }),
         }
     }
 }
@@ -147,15 +170,14 @@ impl Dice {
 impl Scenario {
     pub fn random(seed: u64) -> Scenario {
         let mut dice = Dice(Rng::with_seed(seed));
-        let mut places: Vec<Place> =
+        let places: Vec<Place> =
             (0..dice.one_of(&[1, 1, 2, 3])).map(|number| dice.place(number)).collect();
-        let mut other_dice = Dice(Rng::with_seed(!seed));
-        places.iter_mut().for_each(|place| other_dice.stint(place));
         let mut batches: Vec<Batch> =
             (0..dice.one_of(&[1, 1, 2, 4])).map(|_| dice.batch(places.len())).collect();
         // A run refuses these before it starts.
-        let offers: Vec<_> = places.iter().map(|place| place.offer().ok()).collect();
-        let sites = places.iter().map(|place| &place.site).zip(offers.iter().map(Option::as_ref));
+        let capacities: Vec<_> = places.iter().map(|place| place.offer().ok()).collect();
+        let sites =
+            places.iter().map(|place| &place.site).zip(capacities.iter().map(Option::as_ref));
         for batch in
             batches.iter_mut().filter(|batch| misfit(&batch.wants, sites.clone()).is_some())
         {
@@ -163,11 +185,12 @@ impl Scenario {
         }
         Scenario {
             seed,
+            faults: dice.faults(&places, batches.iter().map(|batch| batch.count).sum()),
+            core_clocks: dice.clocks(7, &[2, 100, 7200]),
             places,
             batches,
             is_shuffled: dice.0.bool(),
             max_running: dice.rarely(10, &[1, 7]),
-            upsets: dice.upsets(),
             ..Scenario::default()
         }
     }

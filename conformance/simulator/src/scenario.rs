@@ -10,17 +10,21 @@ use coaster_engine::task::Requirements;
 use coaster_engine::{Action, Ending, Tally};
 use lrm_mocks::Profile;
 
+use crate::agenda::START;
+
 #[derive(Clone, Debug, Default)]
 pub struct Scenario {
     pub seed: u64,
     pub places: Vec<Place>,
     pub batches: Vec<Batch>,
-    /// The batches' tasks come in random order, not one batch after another.
+    /// Tasks take their turns in random order, not in that of their ids.
     pub is_shuffled: bool,
     pub max_running: Option<u32>,
     /// Each with its time since the start.
-    pub upsets: Vec<(Duration, Upset)>,
-    /// Only a run that never ends is an error.
+    pub faults: Vec<(Duration, Fault)>,
+    /// How many seconds each core's clock is ahead, from the first core on.
+    pub core_clocks: Vec<i64>,
+    /// Only a run that never ends is an error, and [`Outcome::fill`] is not measured.
     pub is_forecast: bool,
     /// Prints all that the engine is told and does.
     pub is_traced: bool,
@@ -28,14 +32,25 @@ pub struct Scenario {
     pub tamper: Option<fn(Action) -> Vec<Action>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Upset {
-    /// The core is killed, and resumed so much later.
+/// What befalls a run. Where the core ends, it is resumed so much later.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fault {
+    /// The core gets SIGKILL.
     Crash(Duration),
+    /// It gets SIGTERM.
+    Terminate(Duration),
+    /// Its store can write no more.
+    FullDisk(Duration),
+    Drain(Duration),
+    CancelRun,
+    /// By their ids.
+    CancelTasks(RangeInclusive<u32>),
     /// For so long, one worker's link carries nothing. Its messages come late, or never.
     Partition(Duration),
     /// One worker's link breaks, with what was on its way.
     Reset,
+    /// For so long, the link to this remote site is down.
+    LinkDown(usize, Duration),
 }
 
 /// Tasks that ask for the same.
@@ -46,11 +61,28 @@ pub struct Batch {
     pub duration: RangeInclusive<Duration>,
     /// The chance that an attempt fails.
     pub failure: f64,
+    pub files: Option<FileUse>,
+}
+
+/// For tasks that declare an input and an output.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FileUse {
+    /// Each way, at most, on a site that copies them.
+    pub copy_time: Duration,
+    /// The chances that one cannot be read, and that one cannot be put in place.
+    pub input_failure: f64,
+    pub output_failure: f64,
 }
 
 impl Batch {
     pub fn new(count: u32, duration: Duration) -> Batch {
-        Batch { count, wants: Requirements::default(), duration: duration..=duration, failure: 0.0 }
+        Batch {
+            count,
+            wants: Requirements::default(),
+            duration: duration..=duration,
+            failure: 0.0,
+            files: None,
+        }
     }
 }
 
@@ -66,11 +98,12 @@ pub struct Place {
     pub queue_jitter: Duration,
     /// For each core of a job that asks for none.
     pub default_memory: Option<u64>,
-    pub faults: Faults,
+    pub defects: Defects,
 }
 
+/// What is wrong with a cluster.
 #[derive(Clone, Debug, Default)]
-pub struct Faults {
+pub struct Defects {
     pub refuses_all: bool,
     /// The chances that a pilot dies before it connects, and that a submission fails yet exists.
     pub bad_start: f64,
@@ -86,6 +119,10 @@ pub struct Faults {
     /// Since the start.
     pub outages: Vec<RangeInclusive<Duration>>,
     pub node_losses: Vec<Duration>,
+    /// The nodes whose disks hold no task's inputs.
+    pub full_disks: Vec<usize>,
+    /// How many seconds each node's clock is ahead.
+    pub node_clocks: Vec<i64>,
 }
 
 impl Place {
@@ -96,8 +133,12 @@ impl Place {
             latency: Duration::from_millis(1),
             queue_jitter: Duration::ZERO,
             default_memory: None,
-            faults: Faults::default(),
+            defects: Defects::default(),
         }
+    }
+
+    pub(crate) fn is_down_at(&self, time: Duration) -> bool {
+        self.defects.outages.iter().any(|outage| outage.contains(&time.saturating_sub(START)))
     }
 
     pub fn offer(&self) -> Result<SiteCapacity> {

@@ -1,371 +1,273 @@
-//! A worker with no processes, and its link. It obeys the engine as the real one does: tasks start
-//! in order as room appears, and each report is kept until it is acknowledged.
+//! A worker: the production state machine, with tasks that take time and have no processes.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use coaster_engine::{Event, end_margin};
 use coaster_protocol::{
-    Assignment, AttemptId, Exit, FromWorker, Grant, Hello, KILL_GRACE, LINGER, Outcome, PilotId,
-    Report, SILENCE, Size, TaskId, ToWorker, Trouble, WorkerId,
+    AttemptId, Chunk, Exit, FromWorker, Grant, Hello, Outcome, PilotId, Report, Size, Stream,
+    ToWorker, Trouble,
 };
-use lrm_mocks::model::JobId;
+use coaster_worker::state::{self, Command, Config, Start, Ticket, Transmit};
+use lrm_mocks::model::{JobId, Share};
 
-use super::{Happening, World};
+use crate::agenda::Happening;
+use crate::link::{Link, Traffic, id_of};
+use crate::{World, shift};
 
 const START_TIME: Duration = Duration::from_millis(200);
 
-pub(super) enum Step {
-    Dial,
-    /// A message on the numbered connection, or its end.
-    Receive(u32, Option<ToWorker>),
-    /// The same in the other direction.
-    Arrive(u32, Event),
-    TaskEnds(AttemptId),
-    Flush,
-    /// Its deadline, or TERM.
-    Leave,
-    /// KILL, or its own exit.
-    Die,
+pub(crate) enum Step {
+    /// Its start, or a deadline of its state.
+    Wake,
+    TaskEnds(usize, AttemptId),
+    Prepared(Ticket),
+    Term,
+    Kill,
     /// Its node dies, and nobody is told.
     Vanish,
 }
 
-pub(super) struct Worker {
-    pub(super) site: usize,
-    pub(super) node: usize,
-    pub(super) deadline: Duration,
+pub(crate) struct Worker {
+    pub(crate) state: state::Worker,
+    pub(crate) link: Link,
+    pub(crate) site: usize,
+    pub(crate) node: usize,
+    /// When it starts, once `setup` is through.
+    pub(crate) boot: Duration,
+    pub(crate) walltime: Duration,
+    pub(crate) deadline: Duration,
     /// What the scheduler gave it, and what the engine allows it.
-    pub(super) grant: Size,
-    pub(super) capacity: Size,
-    pub(super) used: Size,
-    pub(super) is_leaving: bool,
-    pub(super) is_gone: bool,
-    /// Assignments that are on their way to it.
-    pub(super) incoming: u32,
-    job: JobId,
-    pilot: PilotId,
-    /// The two ends may disagree on which connection there is.
-    connection: Option<u32>,
-    connection_at_core: Option<u32>,
-    dials: u32,
-    /// Until it is welcomed, what it has to say waits here.
-    unsaid: Option<Vec<FromWorker>>,
+    pub(crate) grant: Size,
+    pub(crate) capacity: Size,
+    pub(crate) used: Size,
+    /// By slot.
+    pub(crate) running: BTreeMap<usize, Running>,
+    /// What is on its disk, or on its way there.
+    pub(crate) directories: BTreeMap<Ticket, crate::staging::Directory>,
+    pub(crate) is_leaving: bool,
+    pub(crate) is_gone: bool,
     /// Its latest tasks that all failed at once.
-    pub(super) streak: u32,
-    /// When the last message in each direction arrives, since none overtakes another.
-    arrivals: [Duration; 2],
-    waiting: VecDeque<Assignment>,
-    low_water: usize,
-    running: BTreeMap<TaskId, (Assignment, Duration)>,
-    reports: VecDeque<(AttemptId, Outcome)>,
-    acknowledged: u64,
-    sent: usize,
-    is_flush_planned: bool,
+    pub(crate) streak: u32,
+    job: JobId,
+    /// The Unix time at its start, by its node's clock.
+    epoch: Duration,
+    /// The wake-ups that are planned, the earliest last.
+    wakes: Vec<Duration>,
 }
 
-fn id(index: usize) -> WorkerId {
-    WorkerId(index as i64 + 1)
+pub(crate) struct Running {
+    pub(crate) attempt: AttemptId,
+    pub(crate) size: Size,
+    pub(crate) gpus: Vec<usize>,
+    ticket: Option<Ticket>,
+    started: Duration,
 }
 
 impl World<'_> {
-    pub(super) fn start_worker(
+    /// The script works the deadline out on its first node, and each node reads it by its own clock.
+    pub(crate) fn start_worker(
         &mut self,
-        site: usize,
-        job: JobId,
-        pilot: PilotId,
-        node: usize,
-        grant: Size,
+        (site, job, pilot): (usize, JobId, PilotId),
+        share: &Share,
+        first_node: usize,
         walltime: Duration,
     ) -> usize {
-        let index = self.workers.len();
-        let time_left = walltime - end_margin(walltime);
-        self.workers.push(Worker {
-            site,
-            node,
-            deadline: self.agenda.now + time_left,
-            grant,
-            capacity: Size::default(),
-            used: Size::default(),
-            is_leaving: false,
-            is_gone: false,
-            incoming: 0,
-            job,
-            pilot,
-            connection: None,
-            connection_at_core: None,
-            dials: 0,
-            unsaid: Some(Vec::new()),
-            streak: 0,
-            arrivals: [Duration::ZERO; 2],
-            waiting: VecDeque::new(),
-            low_water: 0,
-            running: BTreeMap::new(),
-            reports: VecDeque::new(),
-            acknowledged: 0,
-            sent: 0,
-            is_flush_planned: false,
-        });
-        let delay = self.up_to(START_TIME) + self.scenario.places[site].faults.slow_setup;
-        self.agenda.after(delay, Happening::Worker(index, Step::Dial));
-        self.agenda.after(time_left, Happening::Worker(index, Step::Leave));
-        index
-    }
-
-    fn carry(&mut self, index: usize, direction: usize, step: Step) {
-        let latency = self.scenario.places[self.workers[index].site].latency;
-        let arrival = self.agenda.now + latency - self.up_to(latency / 2);
-        let worker = &mut self.workers[index];
-        worker.arrivals[direction] = worker.arrivals[direction].max(arrival);
-        self.agenda
-            .after(worker.arrivals[direction] - self.agenda.now, Happening::Worker(index, step));
-    }
-
-    pub(super) fn send_to_worker(&mut self, worker: WorkerId, message: Option<ToWorker>) {
-        let index = worker.0 as usize - 1;
-        let worker = &mut self.workers[index];
-        let Some(connection) = worker.connection_at_core else { return };
-        worker.incoming += u32::from(matches!(message, Some(ToWorker::Run(_))));
-        worker.connection_at_core.take_if(|_| message.is_none());
-        self.carry(index, 0, Step::Receive(connection, message));
-    }
-
-    fn send_to_core(&mut self, index: usize, event: Event) {
-        if let Some(connection) = self.workers[index].connection {
-            self.carry(index, 1, Step::Arrive(connection, event));
-        }
-    }
-
-    pub(super) fn cut_off(&mut self, index: usize, length: Duration) {
-        let worker = &mut self.workers[index];
-        worker.arrivals = worker.arrivals.map(|arrival| arrival.max(self.agenda.now + length));
-        if let Some(connection) = worker.connection.filter(|_| length > SILENCE) {
-            self.agenda.after(SILENCE, Happening::Worker(index, Step::Receive(connection, None)));
-        }
-    }
-
-    pub(super) fn reset_link(&mut self, index: usize) {
-        if self.workers[index].connection_at_core.take().is_some() && !self.is_down {
-            self.tell(Event::Disconnected(id(index)));
-        }
-        if let Some(connection) = self.workers[index].connection {
-            self.agenda
-                .after(Duration::ZERO, Happening::Worker(index, Step::Receive(connection, None)));
-        }
-    }
-
-    fn flush(&mut self, index: usize) {
-        while let worker = &mut self.workers[index]
-            && worker.unsaid.is_none()
-            && let Some((attempt, outcome)) = worker.reports.get(worker.sent).cloned()
-        {
-            worker.sent += 1;
-            self.send_to_core(
-                index,
-                Event::Received(id(index), FromWorker::Report(Report::Finished(attempt, outcome))),
-            );
-        }
-    }
-
-    fn say(&mut self, index: usize, message: FromWorker) {
-        if let Some(unsaid) = &mut self.workers[index].unsaid {
-            return unsaid.push(message);
-        }
-        self.flush(index);
-        self.send_to_core(index, Event::Received(id(index), message));
-    }
-
-    pub(super) fn worker_step(&mut self, index: usize, step: Step) {
-        let worker = &mut self.workers[index];
-        match step {
-            Step::Arrive(..) if self.is_down => return,
-            Step::Arrive(connection, event @ Event::Connected(_))
-                if Some(connection) == worker.connection =>
-            {
-                worker.connection_at_core = Some(connection);
-                return self.tell(event);
-            }
-            Step::Arrive(connection, event) if Some(connection) == worker.connection_at_core => {
-                return self.tell(event);
-            }
-            _ if worker.is_gone => return,
-            Step::Arrive(..) => {}
-            Step::Dial => self.dial(index),
-            Step::Receive(connection, message) => {
-                worker.incoming -= u32::from(matches!(message, Some(ToWorker::Run(_))));
-                match message {
-                    _ if Some(connection) != worker.connection => {}
-                    Some(message) => self.obey(index, message),
-                    None if worker.is_leaving => self.worker_step(index, Step::Die),
-                    None => self.dial(index),
-                }
-            }
-            Step::TaskEnds(attempt) => {
-                if worker
-                    .running
-                    .get(&attempt.task)
-                    .is_some_and(|(running, _)| running.attempt == attempt)
-                {
-                    self.end_task(index, attempt.task, None);
-                }
-            }
-            Step::Flush => {
-                worker.is_flush_planned = false;
-                self.flush(index);
-            }
-            Step::Leave => self.leave(index),
-            Step::Die | Step::Vanish => {
-                worker.is_gone = true;
-                let (site, job, was_leaving) = (worker.site, worker.job, worker.is_leaving);
-                worker
-                    .waiting
-                    .drain(..)
-                    .for_each(|held| self.checker.task_is_out_of_reach(held.attempt.task));
-                std::mem::take(&mut worker.running)
-                    .into_keys()
-                    .for_each(|task| self.checker.task_stops(index, site, task, false));
-                if matches!(step, Step::Die) {
-                    self.send_to_core(index, Event::Disconnected(id(index)));
-                }
-                self.finish_if_deserted(site, job, !was_leaving);
-            }
-        }
-        self.start_tasks(index);
-        let worker = &self.workers[index];
-        self.checker.worker_changed(index, worker);
-        if worker.is_leaving && worker.reports.is_empty() && !worker.is_gone {
-            self.worker_step(index, Step::Die);
-        }
-    }
-
-    fn dial(&mut self, index: usize) {
-        let worker = &mut self.workers[index];
-        (worker.dials, worker.sent, worker.unsaid) = (worker.dials + 1, 0, Some(Vec::new()));
-        worker.connection = (!self.is_down).then_some(worker.dials);
-        worker
-            .waiting
-            .drain(..)
-            .for_each(|held| self.checker.task_is_out_of_reach(held.attempt.task));
-        if self.is_down {
-            let pause = self.up_to(Duration::from_secs(2));
-            return self.agenda.after(pause, Happening::Worker(index, Step::Dial));
-        }
-        let running = worker.running.values().map(|(running, _)| running.attempt);
-        let Size { cores, memory, gpus, .. } = worker.grant;
+        let (index, place) = (self.workers.len(), &self.scenario.places[site]);
+        let skew = |node: usize| place.defects.node_clocks.get(node).copied().unwrap_or(0);
+        let boot = self.agenda.now + self.up_to(START_TIME) + place.defects.slow_setup;
+        let end = self.agenda.now + walltime - end_margin(walltime);
+        let deadline = shift(end, skew(first_node) - skew(share.node));
+        let (cores, gpus) = (share.cores.len() as u32, share.gpus.len() as u32);
+        let grant = Size { slots: cores, cores, memory: share.memory_mb << 20, gpus };
         let hello = Hello {
-            worker: id(index),
-            pilot: Some(worker.pilot),
+            worker: id_of(index),
+            pilot: Some(pilot),
             site: None,
-            node: format!("node{}", worker.node),
+            node: format!("node{}", share.node),
             is_node_named: true,
             grant: Grant {
                 cores: Some(cores),
-                memory: Some(memory),
+                memory: Some(grant.memory),
                 visible_gpus: Some(gpus),
                 affinity: cores,
                 ..Grant::default()
             },
-            time_left: Some(worker.deadline.saturating_sub(self.agenda.now)),
-            holding: worker.reports.iter().map(|report| report.0).chain(running).collect(),
-            acknowledged: worker.acknowledged,
+            time_left: Some(deadline.saturating_sub(boot)),
+            holding: Vec::new(),
+            acknowledged: 0,
         };
-        self.send_to_core(index, Event::Connected(hello));
-        if self.workers[index].is_leaving {
-            self.say(index, FromWorker::Leaving);
-        }
+        let epoch = shift(boot, skew(share.node));
+        let config = Config { hello, orphan_timeout: place.site.orphan_timeout.0, epoch };
+        self.workers.push(Worker {
+            state: state::Worker::new(Duration::ZERO, config),
+            link: Link::default(),
+            site,
+            node: share.node,
+            boot,
+            walltime,
+            deadline: deadline.min(end),
+            grant,
+            capacity: Size::default(),
+            used: Size::default(),
+            running: BTreeMap::new(),
+            directories: BTreeMap::new(),
+            is_leaving: false,
+            is_gone: false,
+            streak: 0,
+            job,
+            epoch,
+            wakes: vec![boot],
+        });
+        self.agenda.at(boot, Happening::Worker(index, Step::Wake));
+        index
     }
 
-    fn obey(&mut self, index: usize, message: ToWorker) {
-        let worker = &mut self.workers[index];
-        match message {
-            ToWorker::Welcome { capacity, .. } => {
-                worker.capacity = capacity;
-                worker
-                    .unsaid
-                    .take()
-                    .into_iter()
-                    .flatten()
-                    .for_each(|message| self.say(index, message));
-                self.flush(index);
+    pub(crate) fn worker_time(&self, index: usize) -> Duration {
+        self.agenda.now.saturating_sub(self.workers[index].boot)
+    }
+
+    pub(crate) fn worker_step(&mut self, index: usize, step: Step) {
+        let (now, worker) = (self.worker_time(index), &mut self.workers[index]);
+        match step {
+            _ if worker.is_gone => return,
+            Step::Wake => {
+                worker.wakes.pop();
+                worker.state.advance(now);
             }
-            ToWorker::Kill(task) => self.end_task(index, task, Some(Trouble::Killed)),
-            ToWorker::Run(assignment) if !worker.is_leaving => {
-                self.checker.task_waits(assignment.attempt.task, true);
-                worker.waiting.push_back(assignment);
-                worker.low_water = worker.waiting.len() / 2;
-            }
-            ToWorker::Recall(tasks) => {
-                let (returned, kept): (VecDeque<_>, _) =
-                    worker.waiting.drain(..).partition(|held| tasks.contains(&held.attempt.task));
-                worker.waiting = kept;
-                self.say(
-                    index,
-                    FromWorker::Returned(returned.iter().map(|held| held.attempt.task).collect()),
-                );
-            }
-            ToWorker::Ack(count) => {
-                while worker.acknowledged < count && worker.reports.pop_front().is_some() {
-                    (worker.acknowledged, worker.sent) =
-                        (worker.acknowledged + 1, worker.sent.saturating_sub(1));
+            Step::TaskEnds(slot, attempt) => {
+                if worker.running.get(&slot).is_some_and(|running| running.attempt == attempt) {
+                    self.end_task(index, slot, None);
                 }
             }
-            ToWorker::Ping => self.say(index, FromWorker::Pong),
-            ToWorker::Dismiss => self.leave(index),
+            Step::Prepared(ticket) => self.prepared(index, ticket),
+            Step::Term if self.agenda.now >= worker.boot => worker.state.leave(),
+            Step::Term | Step::Kill => self.end_worker(index, true, true),
+            Step::Vanish => self.end_worker(index, true, false),
+        }
+        self.drive(index);
+    }
+
+    pub(crate) fn receive(&mut self, index: usize, message: ToWorker) {
+        let (now, worker) = (self.worker_time(index), &mut self.workers[index]);
+        if let ToWorker::Welcome { capacity, .. } = message {
+            worker.capacity = capacity;
+        }
+        self.checker.worker_receives(index, worker, &message);
+        worker.state.receive(now, message);
+    }
+
+    /// Carries out what the state asks for, as the worker's driver does.
+    pub(crate) fn drive(&mut self, index: usize) {
+        let now = self.worker_time(index);
+        while !self.workers[index].is_gone {
+            if let Some(command) = self.workers[index].state.poll_command(now) {
+                self.obey(index, command);
+            } else if let Some(Transmit::Message(message)) =
+                self.workers[index].state.poll_transmit()
+            {
+                let message = message.into_owned();
+                self.transmit(index, message);
+            } else {
+                let worker = &mut self.workers[index];
+                if let Some(time) = worker.state.deadline().map(|time| worker.boot + time.max(now))
+                    && worker.wakes.last().is_none_or(|&next| time < next)
+                {
+                    worker.wakes.push(time);
+                    self.agenda.at(time, Happening::Worker(index, Step::Wake));
+                }
+                break;
+            }
+        }
+        self.checker.worker_changed(index, &self.workers[index]);
+    }
+
+    fn obey(&mut self, index: usize, command: Command) {
+        if self.scenario.is_traced {
+            self.trace(&(id_of(index), &command));
+        }
+        match command {
+            Command::Dial => {
+                let dial = Traffic::Dial { since: self.agenda.now };
+                self.agenda.after(Duration::ZERO, Happening::Link(index, dial));
+            }
+            Command::Hangup => self.drop_link(index, true),
+            Command::Stage { ticket, program, .. } => self.prepare(index, ticket, &program, None),
+            Command::Check { ticket, program, patience, .. } => {
+                self.prepare(index, ticket, &program, Some(patience));
+            }
+            Command::Discard(ticket) => drop(self.workers[index].directories.remove(&ticket)),
+            Command::Start(start) => self.start_task(index, start),
+            Command::Stop(slot, trouble) => self.end_task(index, slot, Some(trouble)),
+            Command::EmptySpool | Command::Log(_) => {}
+            Command::Exit(_) => {
+                self.checker.worker_exits(index, &self.workers[index]);
+                self.end_worker(index, false, true);
+            }
+        }
+    }
+
+    fn transmit(&mut self, index: usize, message: FromWorker) {
+        let worker = &mut self.workers[index];
+        match &message {
+            FromWorker::Leaving => worker.is_leaving = true,
+            FromWorker::Report(Report::Finished(_, outcome)) => {
+                let has_failed_at_once = !outcome.succeeded() && outcome.wall.as_secs() < 2;
+                worker.streak = if has_failed_at_once { worker.streak + 1 } else { 0 };
+            }
             _ => {}
         }
+        self.checker.worker_sends(index, &message);
+        self.send_to_core(index, Event::Received(id_of(index), message));
     }
 
-    fn leave(&mut self, index: usize) {
-        let worker = &mut self.workers[index];
-        if std::mem::replace(&mut worker.is_leaving, true) {
-            return;
-        }
-        let unstarted = worker.waiting.drain(..).map(|held| held.attempt.task).collect();
-        let running: Vec<TaskId> = worker.running.keys().copied().collect();
-        self.say(index, FromWorker::Leaving);
-        self.say(index, FromWorker::Returned(unstarted));
-        running.into_iter().for_each(|task| self.end_task(index, task, Some(Trouble::CutOff)));
-        self.agenda.after(KILL_GRACE, Happening::Worker(index, Step::Die));
+    fn start_task(&mut self, index: usize, start: Start) {
+        let (attempt, size) = (start.assignment.attempt, start.assignment.size);
+        let (started, worker) = (self.worker_time(index), &mut self.workers[index]);
+        self.checker.task_starts(index, worker, &start);
+        let running =
+            Running { attempt, size, gpus: start.gpus.clone(), ticket: start.ticket, started };
+        worker.used = worker.used.plus(size);
+        worker.running.insert(start.slot, running);
+        let end = Happening::Worker(index, Step::TaskEnds(start.slot, attempt));
+        self.agenda.after(self.store.row(attempt.task).duration, end);
+        worker.state.started(start);
     }
 
-    fn start_tasks(&mut self, index: usize) {
-        while let worker = &mut self.workers[index]
-            && let room = worker.capacity.minus(worker.used)
-            && let Some(next) = worker.waiting.pop_front_if(|next| next.size.fits(room))
-        {
-            let attempt = next.attempt;
-            worker.used = worker.used.plus(next.size);
-            worker.running.insert(attempt.task, (next, self.agenda.now));
-            self.checker.task_starts(index, worker, attempt);
-            self.agenda.after(
-                self.store.row(attempt.task).duration,
-                Happening::Worker(index, Step::TaskEnds(attempt)),
-            );
-        }
-    }
-
-    fn end_task(&mut self, index: usize, task: TaskId, trouble: Option<Trouble>) {
-        let worker = &mut self.workers[index];
-        let Some((assignment, started)) = worker.running.remove(&task) else { return };
-        worker.used = worker.used.minus(assignment.size);
-        let fails = self.random.f64() < self.scenario.batches[self.store.row(task).batch].failure;
-        let outcome = Outcome {
+    /// A task that is stopped may still exit 0.
+    fn end_task(&mut self, index: usize, slot: usize, trouble: Option<Trouble>) {
+        let Some(running) = self.workers[index].running.remove(&slot) else { return };
+        let (now, attempt) = (self.worker_time(index), running.attempt);
+        let fails = self.happens(self.batch_of(attempt.task).failure);
+        let mut outcome = Outcome {
             exit: Some(Exit::Code(fails.into())),
             trouble,
-            started,
-            wall: self.agenda.now - started,
+            started: self.workers[index].epoch + running.started,
+            wall: now - running.started,
+            has_output: !self.scenario.is_forecast,
             ..Outcome::default()
         };
-        worker.streak = if fails && outcome.wall.as_secs() < 2 { worker.streak + 1 } else { 0 };
-        let is_urgent = worker.waiting.len() <= worker.low_water || !outcome.succeeded();
-        self.checker.task_stops(index, worker.site, task, outcome.succeeded());
-        self.checker.worker_changed(index, worker);
-        worker.reports.push_back((assignment.attempt, outcome));
-        if is_urgent {
-            worker.low_water = 0;
-            self.flush(index);
-        } else if !std::mem::replace(&mut worker.is_flush_planned, true) {
-            self.agenda.after(LINGER, Happening::Worker(index, Step::Flush));
+        if let Some(ticket) = running.ticket.filter(|_| outcome.succeeded()) {
+            outcome.outputs = self.write_outputs(index, ticket, attempt);
         }
+        let worker = &mut self.workers[index];
+        worker.used = worker.used.minus(running.size);
+        self.checker.task_ends(index, worker, &running, Some(&outcome));
+        if outcome.has_output {
+            let chunk = Chunk { attempt, stream: Stream::Stdout, position: 0, bytes: "".into() };
+            worker.state.output(now, chunk);
+        }
+        worker.state.finished(now, slot, outcome);
+    }
+
+    fn end_worker(&mut self, index: usize, is_killed: bool, is_heard: bool) {
+        self.drop_link(index, is_heard);
+        let worker = &mut self.workers[index];
+        worker.is_gone = true;
+        for running in std::mem::take(&mut worker.running).into_values() {
+            self.checker.task_ends(index, worker, &running, None);
+        }
+        let (site, job) = (worker.site, worker.job);
+        self.finish_if_deserted(site, job, is_killed);
     }
 }

@@ -1,0 +1,171 @@
+//! What each site and node really uses, against what it may.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use coaster_engine::{Action, Order, Record};
+use coaster_protocol::Size;
+use coaster_worker::state::Start;
+use lrm_mocks::model::{Model, Share, State};
+
+use super::{Check, require};
+use crate::agenda::START;
+use crate::worker::{Running, Worker};
+use crate::{Fault, Scenario, SiteOutcome};
+
+#[derive(Clone, Default)]
+struct Load {
+    nodes: u32,
+    tasks: u32,
+}
+
+pub(super) struct Usage<'a> {
+    scenario: &'a Scenario,
+    pub(super) sites: Vec<SiteOutcome>,
+    loads: Vec<Load>,
+    granted_cores: u64,
+    busy_cores: u64,
+    /// Their integrals over the time in which tasks waited.
+    granted_seconds: f64,
+    busy_seconds: f64,
+    /// What no core can see, it cannot count against a limit.
+    is_unseen: bool,
+    has_lost_a_worker: bool,
+}
+
+fn cores(shares: &[Share]) -> u64 {
+    shares.iter().map(|share| share.cores.len() as u64).sum()
+}
+
+impl<'a> Usage<'a> {
+    pub(super) fn new(scenario: &'a Scenario) -> Usage<'a> {
+        Usage {
+            scenario,
+            sites: vec![SiteOutcome::default(); scenario.places.len()],
+            loads: vec![Load::default(); scenario.places.len()],
+            granted_cores: 0,
+            busy_cores: 0,
+            granted_seconds: 0.0,
+            busy_seconds: 0.0,
+            is_unseen: false,
+            has_lost_a_worker: false,
+        }
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.busy_cores > 0
+    }
+
+    pub(super) fn fill(&self) -> f64 {
+        self.busy_seconds / self.granted_seconds.max(f64::MIN_POSITIVE)
+    }
+
+    pub(super) fn note_fault(&mut self, fault: &Fault) {
+        self.is_unseen |= !matches!(fault, Fault::Reset | Fault::CancelTasks(_) | Fault::CancelRun);
+    }
+
+    pub(super) fn time_passes(&mut self, span: Duration, is_any_waiting: bool) -> Check {
+        let seconds = span.as_secs_f64();
+        if is_any_waiting {
+            self.granted_seconds += self.granted_cores as f64 * seconds;
+            self.busy_seconds += self.busy_cores as f64 * seconds;
+        }
+        for (site, load) in self.sites.iter_mut().zip(&self.loads) {
+            site.node_seconds += f64::from(load.nodes) * seconds;
+        }
+        for (place, site) in self.scenario.places.iter().zip(&self.sites) {
+            let hours = site.node_seconds / 3600.0;
+            let is_within = place.site.max_node_hours.is_none_or(|most| hours <= most + 1e-9);
+            require!(
+                Limits,
+                is_within || self.is_unseen,
+                "{} used {hours} node-hours",
+                place.site.name
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn engine_acts(&mut self, action: &Action, now: Duration) {
+        match action {
+            Action::Submit(site, _) => self.sites[site.0].submissions.push(now - START),
+            Action::Record(Record::Worker(record)) => {
+                self.has_lost_a_worker |= record.left.is_some()
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn order_is_accepted(
+        &mut self,
+        index: usize,
+        order: &Order,
+        model: &Model,
+    ) -> Check {
+        let pilot = (order.nodes, order.walltime.unwrap_or_default());
+        self.sites[index].pilots.extend((0..order.count).map(|_| pilot));
+        let site = &self.scenario.places[index].site;
+        let count = |states: &[State]| {
+            model.jobs().filter(|job| states.contains(&job.state)).count() as u32
+        };
+        let (queued, live) =
+            (count(&[State::Pending]), count(&[State::Pending, State::Booting, State::Running]));
+        for (holds, key) in [
+            (live <= site.max_pilots.get(), "max_pilots"),
+            (site.max_queued_pilots.is_none_or(|most| queued <= most.get()), "max_queued_pilots"),
+            (order.nodes <= site.max_nodes.get(), "max_nodes"),
+            (order.nodes.is_multiple_of(site.node_granularity.get()), "node_granularity"),
+            (order.walltime <= Some(site.pilot_time.0), "pilot_time"),
+            (site.arrays || order.count == 1, "arrays"),
+        ] {
+            require!(Limits, holds, "{order:?} breaks {key} on site {index}");
+        }
+        Ok(())
+    }
+
+    pub(super) fn job_starts(&mut self, site: usize, shares: &[Share]) {
+        self.loads[site].nodes += shares.len() as u32;
+        self.granted_cores += cores(shares);
+        self.sites[site].pilots_started += 1;
+    }
+
+    pub(super) fn job_ends(&mut self, site: usize, shares: &[Share]) {
+        self.loads[site].nodes -= shares.len() as u32;
+        self.granted_cores -= cores(shares);
+    }
+
+    pub(super) fn task_starts(&mut self, worker: &Worker, start: &Start) -> Check {
+        let (task, size) = (start.assignment.attempt.task, start.assignment.size);
+        self.loads[worker.site].tasks += 1;
+        self.sites[worker.site].tasks_started += 1;
+        self.busy_cores += u64::from(size.cores);
+
+        let site = &self.scenario.places[worker.site].site;
+        let slots = site.tasks_per_node.map_or(worker.grant.slots, |tasks| tasks.get());
+        let cores = worker.grant.cores.max(if site.oversubscribe { slots } else { 0 });
+        let (used, allowed) = (worker.used.plus(size), Size { slots, cores, ..worker.grant });
+        require!(Grant, used.fits(allowed), "task {task} makes it {used:?} of {allowed:?}");
+        require!(Grant, !worker.running.contains_key(&start.slot), "task {task} shares its slot");
+        let is_free = |gpu: &&usize| {
+            **gpu < allowed.gpus as usize
+                && worker.running.values().all(|it| !it.gpus.contains(gpu))
+        };
+        let gpus = BTreeSet::from_iter(start.gpus.iter().filter(is_free)).len() as u32;
+        require!(Grant, gpus == size.gpus, "task {task} gets the GPUs {:?}", start.gpus);
+
+        // A worker that is cut off and given up goes on with its tasks.
+        if !(self.is_unseen && self.has_lost_a_worker) {
+            let (here, everywhere) =
+                (self.loads[worker.site].tasks, self.loads.iter().map(|load| load.tasks).sum());
+            let is_within = site.max_tasks.is_none_or(|most| here <= most.get())
+                && self.scenario.max_running.is_none_or(|most| most >= everywhere);
+            require!(Limits, is_within, "task {task} breaks max_tasks or -j on {}", site.name);
+        }
+        Ok(())
+    }
+
+    pub(super) fn task_ends(&mut self, worker: &Worker, running: &Running) {
+        self.loads[worker.site].tasks -= 1;
+        self.busy_cores -= u64::from(running.size.cores);
+    }
+}
