@@ -108,3 +108,25 @@ pub struct Past {
     /// The latest of each unfinished task, if its history does not show it.
     pub starts: Vec<(WorkerId, AttemptId)>,
 }
+
+impl Past {
+    /// For a core whose clock is behind an earlier one's: moves the times of the pilots and workers
+    /// that are left by so much that none lies in its future.
+    pub(crate) fn set_back_to(&mut self, now: Time) {
+        let mut times: Vec<&mut Time> = Vec::new();
+        for pilot in self.pilots.iter_mut().filter(|pilot| pilot.ended.is_none()) {
+            times.extend(
+                [&mut pilot.ordered]
+                    .into_iter()
+                    .chain(&mut pilot.submitted)
+                    .chain(&mut pilot.started),
+            );
+        }
+        let workers = self.workers.iter_mut().filter(|worker| worker.left.is_none());
+        times.extend(workers.map(|worker| &mut worker.joined));
+        let lead = times.iter().map(|time| time.since(now)).max().unwrap_or_default();
+        for time in times {
+            time.0 = time.0.saturating_sub(lead);
+        }
+    }
+}

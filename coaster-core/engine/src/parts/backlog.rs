@@ -236,6 +236,11 @@ impl Backlog {
         queue.window.get(queue.reservations - usize::from(is_ours))
     }
 
+    /// That of the task for which the worker keeps room.
+    pub(crate) fn reserved_position(&self, worker: WorkerId) -> Option<Position> {
+        Some(self.first_unreserved(*self.reservations.get(&worker)?, worker)?.task.position)
+    }
+
     pub(crate) fn request_dispatch(&mut self) {
         self.needs_dispatch = true;
     }

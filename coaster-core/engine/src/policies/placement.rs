@@ -133,7 +133,9 @@ pub(super) fn assign(parts: &mut Parts, id: WorkerId, queue: QueueId) -> Option<
     parts.attempts.number(&mut waiting);
     let worker = &parts.workers[id];
     let (state, is_on_trial) = (&parts.sites[worker.site], worker.quarantine.is_some());
-    let attempt = Attempt::new(waiting, worker.record.capacity, now, worker.is_fresh(now));
+    let has_whole_pilot = worker.is_fresh(now)
+        && parts.sites.pilot(worker.record.pilot).is_none_or(|pilot| !pilot.was_unattended);
+    let attempt = Attempt::new(waiting, worker.record.capacity, now, has_whole_pilot);
     let task = &attempt.waiting.task;
     if is_on_trial {
         parts.workers.begin_trial(id, task.id, now);

@@ -12,7 +12,7 @@ use crate::model::problem::Problem;
 use crate::model::site::{Allocation, SchedulerKind, SiteCapacity};
 use crate::parts::Parts;
 use crate::parts::backlog::Lane;
-use crate::parts::sites::{Pilot, PilotSize, Stage};
+use crate::parts::sites::{Pilot, PilotSize, SiteState, Stage};
 
 /// Demand often returns within moments, and a place in the queue is worth keeping that long.
 const SURPLUS_GRACE: Duration = Duration::from_secs(10);
@@ -71,17 +71,16 @@ fn demand(parts: &Parts, site: SiteId, capacity: &SiteCapacity) -> Demand {
     };
     for (id, first) in parts.backlog.heads() {
         let needs = first.needs;
-        let holders = parts.sites.iter().filter(|other| other.could_hold(&needs));
+        let would_order =
+            |state: &SiteState| state.could_hold(&needs) && !first.has_lacked_room_at(state.id);
+        let holders = parts.sites.iter().filter(|other| would_order(other));
         let has_plainer_site = holders
             .clone()
             .any(|other| other.stopped.is_none() && other.site.gpus_per_node.unwrap_or(0) == 0);
         // GPU hours are dear. They go to other tasks only where nothing else can run those.
         let would_waste_gpus =
             capacity.node.gpus > 0 && needs.size.gpus == 0 && needs.named_sites.is_none();
-        if !state.could_hold(&needs)
-            || (would_waste_gpus && has_plainer_site)
-            || first.has_lacked_room_at(site)
-        {
+        if !would_order(state) || (would_waste_gpus && has_plainer_site) {
             continue;
         }
         let tasks = parts.backlog.len_of(id) as f64;

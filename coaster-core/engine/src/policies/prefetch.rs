@@ -69,6 +69,15 @@ pub(super) fn recall_all(parts: &mut Parts, id: WorkerId) {
     recall(parts, id, parts.attempts.on(id).prefetched.iter().map(Attempt::task).collect());
 }
 
+/// Those too that count as running, but may still wait for their files.
+pub(super) fn recall_unstarted(parts: &mut Parts, id: WorkerId) {
+    let may_wait = |attempt: &Attempt| {
+        matches!(attempt.state, AttemptState::Prefetched { .. })
+            || attempt.waiting.task.program.files.is_some()
+    };
+    recall(parts, id, parts.attempts.on(id).tasks_where(may_wait));
+}
+
 fn recall(parts: &mut Parts, id: WorkerId, tasks: Vec<TaskId>) {
     if !tasks.is_empty() {
         parts.attempts.mark_recalled(id, &tasks);
@@ -80,15 +89,15 @@ fn recall(parts: &mut Parts, id: WorkerId, tasks: Vec<TaskId>) {
 /// Asks every worker for the later half of what idle ones could run, and at least for enough to
 /// fill all slots that have nothing ahead. What is not needed goes out again when it is back.
 fn recall_for_idle_slots(parts: &mut Parts) {
+    let idle = || parts.workers.open().filter(|worker| may_start_on(parts, worker)).take(256);
+    let kept_for = |worker: &Worker| parts.backlog.reserved_position(worker.id());
     // Idle workers are much alike, so one speaks for each kind.
+    let kind = |worker: &Worker| (worker.site, worker.free(), kept_for(worker));
     let mut kinds: Vec<&Worker> = Vec::new();
     let mut slots = parts.attempts.counts().running as usize;
-    for worker in parts.workers.open().filter(|worker| may_start_on(parts, worker)).take(256) {
+    for worker in idle() {
         slots += worker.free().slots as usize;
-        match kinds
-            .iter_mut()
-            .find(|other| (other.site, other.free()) == (worker.site, worker.free()))
-        {
+        match kinds.iter_mut().find(|other| kind(other) == kind(worker)) {
             Some(other) if other.deadline < worker.deadline => *other = worker,
             Some(_) => {}
             None => kinds.push(worker),
@@ -102,13 +111,23 @@ fn recall_for_idle_slots(parts: &mut Parts) {
     let mut recalls = Vec::new();
     for (id, holdings) in prefetching {
         let size = holdings.prefetched[0].size();
-        let takers = kinds.iter().filter(|other| size.fits(other.free()));
-        if takers.clone().next().is_none() {
+        if !kinds.iter().any(|other| size.fits(other.free())) {
             continue;
         }
-        let (asked, wanted): (Vec<&Attempt>, Vec<&Attempt>) = (holdings.prefetched.iter())
-            .filter(|attempt| takers.clone().any(|other| suits(parts, other, &attempt.waiting)))
-            .partition(|attempt| {
+        let has_taker = |Attempt { waiting, .. }: &&Attempt| {
+            let would_take = |other: &Worker| {
+                size.fits(other.free())
+                    && suits(parts, other, waiting)
+                    && kept_for(other).is_none_or(|wider| waiting.task.position < wider)
+            };
+            // To a task that shuns some nodes, no worker speaks for another.
+            match waiting.has_lacked_room() {
+                true => idle().any(would_take),
+                false => kinds.iter().copied().any(would_take),
+            }
+        };
+        let (asked, wanted): (Vec<&Attempt>, Vec<&Attempt>) =
+            (holdings.prefetched.iter()).filter(has_taker).partition(|attempt| {
                 matches!(attempt.state, AttemptState::Prefetched { is_recalled: true })
             });
         // Halving again and again would empty the worker before its answer is here.

@@ -16,8 +16,10 @@ use crate::parts::Parts;
 use crate::parts::attempts::Attempt;
 use crate::parts::workers::Worker;
 
-pub(crate) fn inherit(parts: &mut Parts, Past { tally, pilots, workers, starts }: Past) {
+pub(crate) fn inherit(parts: &mut Parts, mut past: Past) {
     let now = parts.now();
+    past.set_back_to(now);
+    let Past { tally, pilots, workers, starts } = past;
     parts.attempts.inherit(starts);
     parts.lifecycle.inherit(tally);
     pilots.into_iter().for_each(|record| parts.sites.inherit_pilot(record, now));

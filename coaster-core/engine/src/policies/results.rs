@@ -5,7 +5,7 @@ use std::time::Duration;
 use coaster_protocol::{Exit, Outcome, TaskId, ToWorker, Trouble, WorkerId};
 use rustc_hash::FxHashSet;
 
-use super::prefetch::recall_all;
+use super::prefetch::recall_unstarted;
 use crate::model::events::Action;
 use crate::model::problem::Problem;
 use crate::model::records::{EndedAttempt, Record, TaskResult};
@@ -56,7 +56,7 @@ pub(crate) fn drain(parts: &mut Parts, reason: Problem) {
     if parts.queued() > 0 && parts.under_way() > 0 {
         parts.effects.push(Action::Tell(notice));
     }
-    parts.workers.prefetching().clone().into_iter().for_each(|id| recall_all(parts, id));
+    parts.workers.ids_where(|_| true).into_iter().for_each(|id| recall_unstarted(parts, id));
     parts.effects.review_soon();
 }
 

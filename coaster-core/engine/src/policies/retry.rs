@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use coaster_protocol::{AttemptId, Outcome, TaskId, Trouble, WorkerId};
+use coaster_protocol::{AttemptId, HEARTBEAT, Outcome, TaskId, Trouble, WorkerId};
 
 use super::quarantine::judge_node;
 use super::results::{CUT_OFF, explain, settle_as, try_again};
@@ -107,7 +107,9 @@ pub(super) fn interrupted(parts: &mut Parts, id: WorkerId, task: TaskId, outcome
     let worker = &parts.workers[id];
     let ran = outcome.as_ref().map_or(parts.now().since(attempt.since), |outcome| outcome.wall);
     let error = if worker.is_at_deadline(parts.now()) {
-        outlasted(parts, worker, &mut attempt, ran)
+        // Out of our hearing, the task may have ended long before its worker did.
+        let is_seen = outcome.is_some() || worker.is_at_deadline(worker.last_heard() + HEARTBEAT);
+        is_seen.then(|| outlasted(parts, worker, &mut attempt, ran)).flatten()
     } else if !parts.lifecycle.is_running() {
         None
     } else if worker.is_doomed {

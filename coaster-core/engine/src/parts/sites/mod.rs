@@ -239,6 +239,9 @@ impl Sites {
         }
         state.watch.poll_early(effects.now());
         state.tell("connected again", effects);
+        for pilot in self.pilots.values_mut().filter(|pilot| pilot.site == site) {
+            pilot.was_unattended = true;
+        }
         effects.review_soon();
         true
     }

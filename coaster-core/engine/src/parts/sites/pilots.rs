@@ -68,6 +68,8 @@ pub(crate) struct Pilot {
     pub(crate) has_broken_link: bool,
     /// An earlier core ordered it, so its failure says nothing of the site as it is now.
     pub(crate) is_inherited: bool,
+    /// For a while no core could reach it, so its workers may have waited long to join.
+    pub(crate) was_unattended: bool,
 }
 
 impl Pilot {
@@ -91,6 +93,7 @@ impl Pilot {
             deadline: None,
             has_broken_link: false,
             is_inherited: false,
+            was_unattended: false,
         }
     }
 
@@ -183,7 +186,11 @@ impl Sites {
         self.all[site.0].watch.poll_only_at(Some(now));
         self.pilots.insert(
             record.id,
-            Pilot { is_inherited: true, ..Pilot::new(record, site, stage, now) },
+            Pilot {
+                is_inherited: true,
+                was_unattended: true,
+                ..Pilot::new(record, site, stage, now)
+            },
         );
     }
 

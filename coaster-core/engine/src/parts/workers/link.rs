@@ -16,6 +16,8 @@ const RECONNECT_GRACE: Duration = Duration::from_secs(20);
 pub(super) struct Link {
     broken_since: Option<Time>,
     heard: Time,
+    /// Its silence counts from then, if that is later.
+    forgiven: Time,
     pinged: Option<Time>,
     round_trip: Option<Duration>,
     /// Reports received, and how many of them the worker has been or will be told of.
@@ -36,7 +38,7 @@ impl Link {
 
     /// Its silence so far was not its own doing.
     fn forgive(&mut self, now: Time) {
-        self.heard = now;
+        self.forgiven = now;
         self.pinged = None;
         self.broken_since = self.broken_since.and(Some(now));
     }
@@ -45,6 +47,10 @@ impl Link {
 impl Worker {
     pub(crate) fn is_connected(&self) -> bool {
         self.link.broken_since.is_none()
+    }
+
+    pub(crate) fn last_heard(&self) -> Time {
+        self.link.heard
     }
 
     pub(crate) fn round_trip(&self) -> Option<Duration> {
@@ -163,7 +169,7 @@ impl Workers {
                 link.forgive(now);
             }
             let is_overdue = link.broken_since.is_some_and(|since| now >= since + RECONNECT_GRACE);
-            if (is_overdue && !is_awaited(id)) || now >= link.heard + SILENCE {
+            if (is_overdue && !is_awaited(id)) || now >= link.heard.max(link.forgiven) + SILENCE {
                 pulse.lost.push(id);
             } else if link.broken_since.is_none() {
                 link.pinged.get_or_insert(now);
