@@ -244,9 +244,10 @@ impl Worker {
         let returned = self.queue.give_up(|other| other == task, &mut self.commands);
         if !returned.is_empty() {
             self.outbox.say(FromWorker::Returned(returned));
-        } else if let Some(slot) = self.slots.slot_of(task) {
-            self.commands.push_back(Command::Stop(slot, Trouble::Killed));
         }
+        // An earlier attempt may still be dying beside the latest.
+        let running = self.slots.running().filter(|(_, running)| running.attempt.task == task);
+        self.commands.extend(running.map(|(slot, _)| Command::Stop(slot, Trouble::Killed)));
     }
 
     /// The pilot is ending: every task is cut off, and the core is told.

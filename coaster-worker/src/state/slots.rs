@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use coaster_protocol::{AttemptId, Size, TaskId};
+use coaster_protocol::{AttemptId, Size};
 
 use super::{Start, Ticket};
 
@@ -41,10 +41,6 @@ impl Slots {
 
     pub(super) fn running(&self) -> impl Iterator<Item = (usize, &Running)> {
         (1..).zip(&self.slots).filter_map(|(slot, task)| Some((slot, task.as_ref()?)))
-    }
-
-    pub(super) fn slot_of(&self, task: TaskId) -> Option<usize> {
-        self.running().find(|(_, running)| running.attempt.task == task).map(|(slot, _)| slot)
     }
 
     /// The slot and the GPUs that a task would get if it started now.

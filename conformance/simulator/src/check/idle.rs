@@ -33,6 +33,8 @@ pub(super) struct Idleness<'a> {
     /// The stored workers that a new core has neither welcomed nor given up.
     awaited: BTreeSet<WorkerId>,
     recovering_since: Duration,
+    /// The longest pilot that a task has had from its start, and found too short.
+    outlasted: Duration,
     /// Two round trips, and the time that results linger and that the store takes.
     allowance: Duration,
 }
@@ -47,6 +49,7 @@ impl<'a> Idleness<'a> {
             halted: START,
             awaited: BTreeSet::new(),
             recovering_since: START,
+            outlasted: Duration::ZERO,
             allowance: 4 * latency + LINGER + 4 * store::DELAY,
         }
     }
@@ -65,14 +68,22 @@ impl<'a> Idleness<'a> {
         };
     }
 
+    pub(super) fn note_outlasted(&mut self, walltime: Duration) {
+        self.outlasted = self.outlasted.max(walltime);
+    }
+
     fn size_on(&self, batch: usize, worker: &Worker) -> Option<Size> {
         let (batch, place) = (&self.scenario.batches[batch], &self.scenario.places[worker.site]);
-        let lacks_room = batch.files.is_some()
-            && place.site.staging() == Staging::Copy
-            && place.defects.full_disks.contains(&worker.node);
         let sites = &batch.wants.sites;
-        let may_run = !lacks_room && (sites.is_empty() || sites.contains(&place.site.name));
+        let may_run = sites.is_empty() || sites.contains(&place.site.name);
         may_run.then(|| batch.wants.size())
+    }
+
+    fn lacks_room_on(&self, batch: usize, worker: &Worker) -> bool {
+        let place = &self.scenario.places[worker.site];
+        self.scenario.batches[batch].files.is_some()
+            && place.site.staging() == Staging::Copy
+            && place.defects.full_disks.contains(&worker.node)
     }
 
     pub(super) fn update(&mut self, index: usize, worker: &Worker, waiting: &Waiting) {
@@ -133,11 +144,13 @@ impl<'a> Idleness<'a> {
                 let is_held_for_wider = |(other, (wider, supply)): (usize, (&Demand, &Supply))| {
                     // One is wider if the room that has been free all this time does not hold it.
                     (wider.count > 0 || wider.since >= limit)
-                        && self.scenario.batches[other].wants.size().fits(worker.capacity)
-                        && self.size_on(other, worker).is_some()
+                        && self
+                            .size_on(other, worker)
+                            .is_some_and(|size| size.fits(worker.capacity))
                         && supply.places[index].front().is_none_or(|&time| time >= limit)
                 };
                 let is_excused = worker.link.incoming > 0
+                    || self.lacks_room_on(batch, worker)
                     || self.capped[worker.site] >= limit
                     || now + self.time_needed(batch, worker) >= worker.deadline
                     || demands.clone().any(is_held_for_wider);
@@ -178,12 +191,9 @@ impl<'a> Idleness<'a> {
             .map(|other| other.wants.time.unwrap_or_default().max(*other.duration.end()))
             .max()
             .unwrap_or_default();
-        // One that was cut off has its estimate doubled, and a lost one seems to have run on.
-        let loses_nodes =
-            self.scenario.places.iter().any(|place| !place.defects.node_losses.is_empty());
-        let unseen = if loses_nodes { SILENCE } else { Duration::from_secs(1) };
+        // One that was cut off has its estimate doubled.
         let guess =
             self.scenario.places[worker.site].site.task_time.map_or(Duration::ZERO, |time| time.0);
-        2 * (longest.max(guess) + unseen)
+        2 * (longest.max(guess).max(self.outlasted) + HEARTBEAT)
     }
 }

@@ -26,7 +26,7 @@ struct Task<'a> {
     batch: &'a Batch,
     /// The worker on which it runs or has succeeded.
     host: Option<usize>,
-    /// The one on which its inputs have been made ready since its last start.
+    /// The workers on which its inputs have been made ready.
     ready_on: BTreeSet<usize>,
     /// By which of the user's commands.
     cancelled: Option<u32>,
@@ -37,6 +37,7 @@ struct Task<'a> {
 #[derive(Default)]
 struct Attempt {
     had_whole_pilot: bool,
+    is_cut_off: bool,
     /// It has succeeded, and its outputs are in place.
     is_whole: bool,
     is_output_stored: bool,
@@ -217,7 +218,7 @@ impl<'a> Ledger<'a> {
             State::Done => attempt.is_whole && attempt.is_output_stored,
             State::Cancelled => cancelled.is_some(),
             _ if has_failed(outcome) => failures > batch.wants.retries.unwrap_or(0),
-            _ => *attempts >= FEWEST_LOSSES || attempt.had_whole_pilot,
+            _ => *attempts >= FEWEST_LOSSES || (attempt.had_whole_pilot && attempt.is_cut_off),
         }
     }
 
@@ -286,9 +287,16 @@ impl<'a> Ledger<'a> {
     pub(super) fn task_ends(&mut self, index: usize, id: AttemptId, outcome: Option<&Outcome>) {
         let success = outcome.filter(|outcome| outcome.succeeded());
         self.attempt(index, id).is_whole = success.is_some_and(|it| it.outputs.is_empty());
+        self.attempt(index, id).is_cut_off =
+            outcome.is_none_or(|it| it.trouble == Some(Trouble::CutOff));
         let task = self.task(id.task);
         task.host.take_if(|host| *host == index && success.is_none());
         task.failures += u32::from(outcome.is_some_and(has_failed));
+    }
+
+    pub(super) fn has_outlasted_its_pilot(&mut self, index: usize, id: AttemptId) -> bool {
+        let attempt = self.attempt(index, id);
+        attempt.had_whole_pilot && attempt.is_cut_off
     }
 
     pub(super) fn outputs_are_fetched(

@@ -74,8 +74,11 @@ impl<'a> Usage<'a> {
             site.node_seconds += f64::from(load.nodes) * seconds;
         }
         for (place, site) in self.scenario.places.iter().zip(&self.sites) {
-            let hours = site.node_seconds / 3600.0;
-            let is_within = place.site.max_node_hours.is_none_or(|most| hours <= most + 1e-9);
+            // A pilot's start is known to the second, and by its node's clock.
+            let skew = place.defects.node_clocks.iter().map(|skew| skew.abs()).max().unwrap_or(0);
+            let nodes = site.pilots_started * place.site.max_nodes.get();
+            let hours = (site.node_seconds - f64::from(nodes) * (1 + 2 * skew) as f64) / 3600.0;
+            let is_within = place.site.max_node_hours.is_none_or(|most| hours <= most);
             require!(
                 Limits,
                 is_within || self.is_unseen,

@@ -148,12 +148,13 @@ impl<'a> Checker<'a> {
         let Some(TaskChecks { waiting, idleness, .. }) = &mut self.tasks else { return };
         waiting.now = now;
         let engine = engine.filter(|engine| engine.is_running());
-        // The run has warned of it.
         let is_any_link_down = clusters.iter().any(|cluster| cluster.link_down_since.is_some());
-        let is_stuck = is_any_waiting && !self.usage.is_busy() && !is_any_link_down;
+        if is_any_link_down {
+            self.progress.link_is_down(now);
+        }
+        let is_stuck = is_any_waiting && !self.usage.is_busy() && !waiting.is_any_copying();
         let idle = idleness.check(waiting, engine, workers, is_any_link_down);
-        let progress =
-            self.progress.check(now, engine.filter(|_| is_stuck && !waiting.is_any_copying()));
+        let progress = self.progress.check(now, engine.filter(|_| is_stuck));
         self.note(idle.and(progress));
     }
 
@@ -303,8 +304,11 @@ impl Checker<'_> {
         outcome: Option<&coaster_protocol::Outcome>,
     ) {
         self.usage.task_ends(worker, running);
-        if let Some(tasks) = &mut self.tasks {
-            tasks.ledger.task_ends(index, running.attempt, outcome);
+        if let Some(TaskChecks { ledger, idleness, .. }) = &mut self.tasks {
+            ledger.task_ends(index, running.attempt, outcome);
+            if ledger.has_outlasted_its_pilot(index, running.attempt) {
+                idleness.note_outlasted(worker.walltime);
+            }
         }
         self.worker_changed(index, worker);
     }

@@ -21,7 +21,7 @@ const MOST_ROUNDS: u32 = 4;
 /// A submission that times out passes for an outage, with which a core has more patience.
 const MOST_UNCLEAR_ROUNDS: u32 = 11;
 
-/// No result in this long, beyond the longest task, means that none will come.
+/// No result in this long for each core, beyond the longest task, means that none will come.
 const PATIENCE: Duration = Duration::from_hours(4);
 
 /// A core that closes gives up on a scheduler that was down this recently.
@@ -47,7 +47,7 @@ impl<'a> Progress<'a> {
         Progress {
             scenario,
             last_result: START,
-            patience: PATIENCE + 4 * wait.into_iter().chain(longest).sum::<Duration>(),
+            patience: 4 * wait.into_iter().chain(longest).sum::<Duration>(),
             since: START,
             was_told: false,
             rounds: vec![(0, false); scenario.places.len()],
@@ -56,6 +56,7 @@ impl<'a> Progress<'a> {
     }
 
     pub(super) fn core_starts(&mut self) {
+        self.patience += PATIENCE;
         self.ordered_by_this_core.clear();
     }
 
@@ -74,6 +75,11 @@ impl<'a> Progress<'a> {
             }
             _ => {}
         }
+    }
+
+    /// The run has warned of it, and may believe that tasks run there.
+    pub(super) fn link_is_down(&mut self, now: Duration) {
+        self.since = now;
     }
 
     /// `engine` is absent unless tasks wait for it and none is under way.

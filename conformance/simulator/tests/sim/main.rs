@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use coaster_engine::site::Site;
 use lrm_mocks::Profile;
-use simulator::{Batch, Outcome, Place, Scenario, simulate};
+use simulator::{Batch, FileUse, Outcome, Place, Scenario, simulate};
 
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_mins(1);
@@ -50,4 +50,8 @@ fn declared(count: u32, time: Duration) -> Batch {
     let mut batch = Batch::new(count, time);
     batch.wants.time = Some(time);
     batch
+}
+
+fn with_files(count: u32, time: Duration, copy_time: Duration) -> Batch {
+    Batch { files: Some(FileUse { copy_time, ..FileUse::default() }), ..Batch::new(count, time) }
 }
