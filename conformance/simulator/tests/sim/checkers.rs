@@ -82,3 +82,10 @@ fn each_checker_catches_a_bug_planted_for_it() {
         assert_eq!(caught.err().map(|violation| violation.invariant), Some(invariant));
     }
 }
+
+#[test]
+fn each_planted_bug_still_applies() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../ci/planted-bugs");
+    let output = std::process::Command::new(script).arg("--check").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
