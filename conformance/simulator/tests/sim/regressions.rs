@@ -21,7 +21,8 @@ fn a_pilot_that_lost_a_node_is_not_taken_for_a_short_grant() {
 /// can run nowhere else.
 #[test]
 fn a_task_that_a_slow_setup_leaves_no_time_moves_to_a_site_with_longer_pilots() {
-    let mut story = scenario("slurm", "pilot_time=5m", Batch::new(1, MINUTE));
+    let mut story =
+        scenario("slurm", "allocation=static max_pilots=1 pilot_time=5m", Batch::new(1, MINUTE));
     story.places[0].defects.slow_setup = 260 * SECOND;
     story.places.push(place("gpu", "slurm nodes.gpus=1", "gpus_per_node=1 pilot_time=1h"));
     assert_eq!(run(&story).tasks.done, 1);
@@ -57,9 +58,8 @@ fn a_pilot_that_waited_for_its_core_does_not_prove_a_task_too_long() {
 /// The task ends, and its result is lost with its pilot.
 #[test]
 fn a_pilot_that_ended_out_of_reach_does_not_prove_a_task_too_long() {
-    let mut story = scenario("slurm", "ssh=login pilot_time=5m", Batch::new(1, MINUTE));
+    let mut story = scenario("slurm", "pilot_time=100s", Batch::new(1, MINUTE));
     story.faults.push((MINUTE / 2, Fault::Partition(HOUR)));
-    story.places[0].site.pilot_time.0 = 100 * SECOND;
     assert_eq!(run(&story).tasks.done, 1);
 }
 
@@ -76,8 +76,12 @@ fn a_successor_whose_clock_is_behind_starts_no_task_that_its_pilot_has_no_time_f
 /// The first node has turned every task away, and so is the first of the idle workers.
 #[test]
 fn a_node_with_a_full_disk_does_not_speak_for_the_other_idle_nodes() {
-    let batch = Batch { duration: SECOND / 100..=SECOND, ..with_files(200, SECOND, SECOND / 500) };
-    let mut story = scenario("slurm", "ssh=login cores_per_node=1 max_pilots=1 max_nodes=4", batch);
+    let batch = Batch { duration: SECOND / 100..=SECOND, ..with_files(40, SECOND, SECOND / 500) };
+    let mut story = scenario(
+        "slurm nodes.count=4",
+        "ssh=login cores_per_node=1 max_pilots=1 max_nodes=4",
+        batch,
+    );
     story.places[0].defects.full_disks = vec![0];
     story.places[0].defects.node_clocks = vec![0, 1, 1, 1];
     for seed in 0..10 {
@@ -86,21 +90,22 @@ fn a_node_with_a_full_disk_does_not_speak_for_the_other_idle_nodes() {
     }
 }
 
-/// One worker keeps a free core for a wide task, while the other holds short ones ahead.
+/// The worker with the long task keeps its other core for the wide one, if that core is the first to
+/// be free. The other worker goes on holding short tasks ahead.
 #[test]
 fn tasks_are_not_recalled_for_room_that_is_kept_for_a_wider_one() {
-    let mut story =
-        scenario("slurm", "cores_per_node=2 max_pilots=1 max_nodes=2", Batch::new(1, MINUTE));
-    story.batches.extend([
-        Batch::new(3, SECOND / 10),
-        Batch::new(1, SECOND),
-        Batch::new(500, SECOND / 10),
-    ]);
+    let settings = "cores_per_node=2 max_pilots=1 max_nodes=2";
+    let mut story = scenario("slurm", settings, Batch::new(1, MINUTE));
+    let short = Batch { duration: SECOND / 20..=SECOND / 5, ..Batch::new(50, SECOND) };
+    story.batches.extend([short.clone(), Batch::new(1, SECOND), short]);
     story.batches[2].wants.cores = Some(2);
-    let mut recalls = 0;
-    let mut count = |event: &Event| {
-        recalls += u32::from(matches!(event, Event::Received(_, FromWorker::Returned(_))));
-    };
-    observe(&story, &mut count).unwrap();
-    assert!(recalls < 20, "{recalls} recalls");
+    for seed in 0..10 {
+        story.seed = seed;
+        let mut recalls = 0;
+        let mut count = |event: &Event| {
+            recalls += u32::from(matches!(event, Event::Received(_, FromWorker::Returned(_))));
+        };
+        observe(&story, &mut count).unwrap();
+        assert!(recalls < 20, "{recalls} recalls");
+    }
 }
