@@ -37,7 +37,7 @@ pub(super) struct Progress<'a> {
     /// For each site, its rounds of pilots, and whether one of the last round has ended.
     rounds: Vec<(u32, bool)>,
     /// An earlier core's pilots don't count, since the site's keys may have been mended since.
-    ordered_by_this_core: HashSet<u32>,
+    ordered_by_this_core: HashSet<PilotId>,
 }
 
 impl<'a> Progress<'a> {
@@ -61,17 +61,24 @@ impl<'a> Progress<'a> {
     }
 
     pub(super) fn pilot_ends(&mut self, site: usize, pilot: PilotId) {
-        self.rounds[site].1 |= self.ordered_by_this_core.contains(&pilot.0);
+        self.rounds[site].1 |= self.ordered_by_this_core.contains(&pilot);
     }
 
     pub(super) fn engine_acts(&mut self, action: &Action, now: Duration) {
         match action {
             Action::Tell(text) | Action::Warn(text) => self.was_told |= text.starts_with(STALLED),
             Action::Record(Record::Result(_)) => self.last_result = now,
-            Action::Submit(site, order) => {
-                self.ordered_by_this_core.extend(order.first.0..order.first.0 + order.count);
-                let (rounds, has_ended) = &mut self.rounds[site.0];
-                *rounds += u32::from(std::mem::take(has_ended));
+            // Under a limit on calls, one round's submissions can take long.
+            Action::Record(Record::Pilot(pilot))
+                if pilot.submitted.or(pilot.started).or(pilot.ended).is_none() =>
+            {
+                self.ordered_by_this_core.insert(pilot.id);
+                for (place, (rounds, has_ended)) in
+                    self.scenario.places.iter().zip(&mut self.rounds)
+                {
+                    *rounds +=
+                        u32::from(place.site.name == pilot.site && std::mem::take(has_ended));
+                }
             }
             _ => {}
         }
