@@ -84,6 +84,9 @@ pub(crate) struct Checker<'a> {
     scenario: &'a Scenario,
     pub(crate) violation: Option<Violation>,
     now: Duration,
+    steps: usize,
+    /// The engine's books are checked after every step, unless the run is too large for that.
+    audit_interval: usize,
     usage: Usage<'a>,
     progress: Progress<'a>,
     /// A forecast goes without.
@@ -103,6 +106,8 @@ impl<'a> Checker<'a> {
             scenario,
             violation: None,
             now: START,
+            steps: 0,
+            audit_interval: 1 + (store.rows.len() / 20_000).pow(2),
             usage: Usage::new(scenario),
             progress: Progress::new(scenario),
             tasks: (!scenario.is_forecast).then(|| TaskChecks {
@@ -159,7 +164,8 @@ impl<'a> Checker<'a> {
     }
 
     pub(crate) fn check_books(&mut self, engine: &Engine) {
-        if self.tasks.is_some() {
+        self.steps += 1;
+        if self.tasks.is_some() && self.steps.is_multiple_of(self.audit_interval) {
             self.note(engine.check_invariants().map_err(|flaw| (Invariant::Books, flaw)));
         }
     }

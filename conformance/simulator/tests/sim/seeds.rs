@@ -1,6 +1,6 @@
 //! Random scenarios.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use coaster_engine::Event;
 use simulator::{Scenario, observe, simulate};
@@ -62,18 +62,21 @@ fn replay() {
 #[ignore = "a soak: ci/soak runs it"]
 fn soak_many_seeds() {
     let count = std::env::var("SEEDS").map_or(10_000, |count| count.parse().unwrap());
-    let (mut digest, mut broken) = (blake3::Hasher::new(), Vec::new());
+    let pinned = include_str!("../digests.txt").lines().filter_map(|line| line.split_once(' '));
+    let pinned =
+        BTreeMap::from_iter(pinned.filter_map(|(seeds, it)| Some((seeds.parse().ok()?, it))));
+    let (mut digest, mut broken, mut changed) = (blake3::Hasher::new(), Vec::new(), Vec::new());
     for seed in 0..count {
         match simulate(&Scenario::random(seed)) {
             Ok(outcome) => drop(digest.update(format!("{outcome:?}").as_bytes())),
             Err(violation) => broken.push(violation.to_string()),
         }
+        let digest = digest.finalize().to_hex();
+        if pinned.get(&(seed + 1)).is_some_and(|&pinned| *pinned != *digest) {
+            changed.push(format!("{} {digest}", seed + 1));
+        }
     }
-    let digest = digest.finalize().to_hex();
-    println!("{count} {digest}");
     assert!(broken.is_empty(), "{} seeds fail:\n{}", broken.len(), broken.join("\n"));
-    let mut pinned = include_str!("../digests.txt").lines().filter_map(|line| line.split_once(' '));
-    if let Some((_, pinned)) = pinned.find(|(seeds, _)| seeds.parse() == Ok(count)) {
-        assert_eq!(&*digest, pinned, "outcomes have changed; if that is meant, update digests.txt");
-    }
+    let changed = changed.join("\n");
+    assert!(changed.is_empty(), "outcomes have changed; if meant, digests.txt needs:\n{changed}");
 }
