@@ -208,6 +208,9 @@ impl Backlog {
             }
             let has_other_needs = before.map(|head| head.1) != after.map(|head| head.1);
             self.needs_dispatch |= has_other_needs || queue.reservations > 0;
+            // It may now come before the task for which a worker keeps room.
+            let is_earlier = after.map(|head| head.0) < before.map(|head| head.0);
+            self.needs_dispatch |= is_earlier && !self.reservations.is_empty();
         }
         if queue.in_store > 0 && !queue.is_loading {
             self.may_need_load.insert(id.0);

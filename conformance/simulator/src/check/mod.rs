@@ -84,8 +84,9 @@ pub(crate) struct Checker<'a> {
     scenario: &'a Scenario,
     pub(crate) violation: Option<Violation>,
     now: Duration,
-    steps: usize,
-    /// The engine's books are checked after every step, unless the run is too large for that.
+    /// Events since the engine's books were checked, but for those that only show that time passes.
+    unaudited: usize,
+    /// 1, unless the run is too large for that.
     audit_interval: usize,
     usage: Usage<'a>,
     progress: Progress<'a>,
@@ -106,7 +107,7 @@ impl<'a> Checker<'a> {
             scenario,
             violation: None,
             now: START,
-            steps: 0,
+            unaudited: 0,
             audit_interval: 1 + (store.rows.len() / 20_000).pow(2),
             usage: Usage::new(scenario),
             progress: Progress::new(scenario),
@@ -164,8 +165,8 @@ impl<'a> Checker<'a> {
     }
 
     pub(crate) fn check_books(&mut self, engine: &Engine) {
-        self.steps += 1;
-        if self.tasks.is_some() && self.steps.is_multiple_of(self.audit_interval) {
+        if self.tasks.is_some() && self.unaudited >= self.audit_interval {
+            self.unaudited = 0;
             self.note(engine.check_invariants().map_err(|flaw| (Invariant::Books, flaw)));
         }
     }
@@ -219,6 +220,9 @@ impl Checker<'_> {
     }
 
     pub(crate) fn engine_hears(&mut self, event: &Event) {
+        let is_routine =
+            matches!(event, Event::Received(_, FromWorker::Pong) | Event::Inspected(..));
+        self.unaudited += usize::from(!is_routine);
         if let Some(TaskChecks { ledger, waiting, .. }) = &mut self.tasks {
             ledger.engine_hears(event);
             waiting.engine_hears(event);

@@ -90,10 +90,10 @@ fn a_node_with_a_full_disk_does_not_speak_for_the_other_idle_nodes() {
     }
 }
 
-/// The worker with the long task keeps its other core for the wide one, if that core is the first to
-/// be free. The other worker goes on holding short tasks ahead.
+/// One worker keeps a core for the wide task, while the other holds short ones ahead. Those that
+/// come before the wide one should move to that core, and the later ones stay where they are.
 #[test]
-fn tasks_are_not_recalled_for_room_that_is_kept_for_a_wider_one() {
+fn tasks_are_not_recalled_again_and_again_for_room_that_is_kept() {
     let settings = "cores_per_node=2 max_pilots=1 max_nodes=2";
     let mut story = scenario("slurm", settings, Batch::new(1, MINUTE));
     let short = Batch { duration: SECOND / 20..=SECOND / 5, ..Batch::new(50, SECOND) };
@@ -106,6 +106,6 @@ fn tasks_are_not_recalled_for_room_that_is_kept_for_a_wider_one() {
             recalls += u32::from(matches!(event, Event::Received(_, FromWorker::Returned(_))));
         };
         observe(&story, &mut count).unwrap();
-        assert!(recalls < 20, "{recalls} recalls");
+        assert!(recalls < 10, "{recalls} recalls");
     }
 }

@@ -63,8 +63,9 @@ fn replay() {
 fn soak_many_seeds() {
     let count = std::env::var("SEEDS").map_or(10_000, |count| count.parse().unwrap());
     let pinned = include_str!("../digests.txt").lines().filter_map(|line| line.split_once(' '));
-    let pinned =
-        BTreeMap::from_iter(pinned.filter_map(|(seeds, it)| Some((seeds.parse().ok()?, it))));
+    let pinned = BTreeMap::from_iter(
+        pinned.filter_map(|(seeds, it)| Some((seeds.parse::<u64>().ok()?, it))),
+    );
     let (mut digest, mut broken, mut changed) = (blake3::Hasher::new(), Vec::new(), Vec::new());
     for seed in 0..count {
         match simulate(&Scenario::random(seed)) {
