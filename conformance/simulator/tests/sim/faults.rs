@@ -61,3 +61,29 @@ fn tasks_go_on_while_a_remote_link_is_down_until_its_relay_gives_up() {
     let ending = run(&story).ending;
     assert!(matches!(&ending, Ending::Stopped(why) if why.what.contains("orphan_timeout")));
 }
+
+#[test]
+fn a_task_that_is_cancelled_on_its_way_from_the_store_never_starts() {
+    let mut story = scenario("slurm", "", Batch::new(4, SECOND));
+    story.faults.push((SECOND / 1000, Fault::CancelTasks(2..=2)));
+    assert_eq!(run(&story).sites[0].tasks_started, 3);
+}
+
+#[test]
+fn links_that_break_with_results_on_their_way_lose_and_repeat_nothing() {
+    let batch = Batch { duration: SECOND / 100..=SECOND / 10, ..Batch::new(600, SECOND) };
+    let mut story = scenario("slurm", "max_pilots=1 max_nodes=1", batch);
+    story.places[0].latency = SECOND / 50;
+    story.faults.extend((1..10).map(|halves| (SECOND * halves / 2, Fault::Reset)));
+    let outcome = run(&story);
+    assert_eq!((outcome.tasks.done, outcome.sites[0].tasks_started), (600, 600));
+}
+
+/// Only the store knows that the first attempts began.
+#[test]
+fn tasks_whose_node_dies_while_there_is_no_core_get_new_numbers() {
+    let mut story = scenario("slurm nodes.count=1", "", Batch::new(4, MINUTE));
+    story.faults.push((10 * SECOND, Fault::Crash(20 * SECOND)));
+    story.places[0].defects.node_losses.push(20 * SECOND);
+    assert_eq!(run(&story).sites[0].tasks_started, 8);
+}
