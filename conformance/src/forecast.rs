@@ -11,7 +11,7 @@ use coaster_engine::units::Span;
 use coaster_engine::{Ending, misfit};
 use coaster_service::agent::is_missing;
 use coaster_service::config::Settings;
-use coaster_service::driver::{block_on, offer_of};
+use coaster_service::driver::{block_on, capacity_of};
 use lrm_mocks::{Profile, profile};
 use simulator::{Batch, Outcome, Place, Scenario, simulate};
 
@@ -60,29 +60,29 @@ const LIMITS: [(&str, Lift); 8] = [
 /// A cluster like the one that the site's scheduler describes.
 fn real_place(settings: &Settings) -> Result<Place> {
     let mut site = settings.site()?;
-    let offer = match site.ssh.is_none() && is_missing(&site) && site.cores_per_node.is_some() {
-        true => site.offer(&Facts::default())?,
-        false => block_on(offer_of(settings))?,
+    let capacity = match site.ssh.is_none() && is_missing(&site) && site.cores_per_node.is_some() {
+        true => site.capacity(&Facts::default())?,
+        false => block_on(capacity_of(settings))?,
     };
-    site.adopt_scheduler(&offer);
+    site.adopt_scheduler(&capacity);
     let mut profile = Profile::load("slurm", &["delays.submit=100ms"]).map_err(Problem::new)?;
-    profile.nodes.count = offer
+    profile.nodes.count = capacity
         .facts
         .nodes
-        .unwrap_or(offer.max_pilots.max(1).saturating_mul(offer.max_nodes))
+        .unwrap_or(capacity.max_pilots.max(1).saturating_mul(capacity.max_nodes))
         .min(LARGEST_CLUSTER);
-    profile.nodes.cores = offer.facts.cores.max(offer.cores).unwrap_or(1);
-    profile.nodes.memory_mb = offer
+    profile.nodes.cores = capacity.facts.cores.max(capacity.cores).unwrap_or(1);
+    profile.nodes.memory_mb = capacity
         .facts
         .memory
         .max(site.memory_per_node.map(|size| size.0))
         .map_or(1 << 20, |bytes| bytes >> 20);
-    profile.nodes.gpus = offer.node.gpus;
-    site.cores_per_node = offer.cores.and_then(NonZeroU32::new);
+    profile.nodes.gpus = capacity.node.gpus;
+    site.cores_per_node = capacity.cores.and_then(NonZeroU32::new);
     profile.queues[0] = profile::QueueSettings {
         name: "queue".to_owned(),
-        max_time: offer.facts.limits.time.most.map(profile::Span),
-        max_nodes: offer.facts.limits.nodes.most,
+        max_time: capacity.facts.limits.time.most.map(profile::Span),
+        max_nodes: capacity.facts.limits.nodes.most,
         ..Default::default()
     };
     Ok(Place::new(site, profile))
@@ -124,10 +124,13 @@ pub(crate) fn forecast(arguments: &ForecastArgs) -> Result<String> {
         places.push(place);
     }
     let mut batch = Batch::new(arguments.tasks, arguments.time.0 + START_OF_A_TASK);
-    batch.wants.time = Some(arguments.time.0);
-    let offers: Vec<_> = places.iter().map(Place::offer).collect::<Result<_>>()?;
-    misfit(&batch.wants, places.iter().map(|place| &place.site).zip(offers.iter().map(Some)))
-        .map_or(Ok(()), Err)?;
+    batch.requirements.time = Some(arguments.time.0);
+    let capacities: Vec<_> = places.iter().map(Place::capacity).collect::<Result<_>>()?;
+    misfit(
+        &batch.requirements,
+        places.iter().map(|place| &place.site).zip(capacities.iter().map(Some)),
+    )
+    .map_or(Ok(()), Err)?;
     let scenario =
         Scenario { places, batches: vec![batch], is_forecast: true, ..Scenario::default() };
     let run = |scenario: &Scenario| simulate(scenario).map_err(Problem::new);

@@ -105,7 +105,7 @@ fn task_lines_and_templates() {
         };
         let reading = Reading { run: None, may_stream: false, warnings: Warnings::to(drop) };
         source.open(&reading).is_ok_and(|tasks| {
-            tasks.stream.take(50).all(|task| task.map(|task| task.wants.shape()).is_ok())
+            tasks.stream.take(50).all(|task| task.map(|task| task.requirements.shape()).is_ok())
         })
     });
 }
@@ -128,12 +128,12 @@ fn site_files() {
     fuzz(&seeds, |input, _| {
         let path = folder.path().join(if input.starts_with(b"[") { "s.toml" } else { "s.conf" });
         std::fs::write(&path, input).unwrap();
-        let offers = |site: &Settings| {
+        let has_capacity = |site: &Settings| {
             site.check()
-                .and_then(|()| site.site()?.offer(&Facts { cores: Some(8), ..Facts::default() }))
+                .and_then(|()| site.site()?.capacity(&Facts { cores: Some(8), ..Facts::default() }))
                 .is_ok()
         };
-        coaster_core::site_file::read(&path).is_ok_and(|sites| sites.iter().all(offers))
+        coaster_core::site_file::read(&path).is_ok_and(|sites| sites.iter().all(has_capacity))
     });
 }
 
@@ -205,7 +205,7 @@ fn scheduler_replies() {
                 converse(input, &seeds, random, |replies| {
                     parser.settle(&mut site.clone(), &mut queue, replies)
                 });
-                let _ = site.offer(&queue.facts);
+                let _ = site.capacity(&queue.facts);
             }
             let reply = Reply {
                 code: Some(0),

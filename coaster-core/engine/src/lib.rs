@@ -24,10 +24,8 @@ pub use model::records::*;
 pub use model::status::*;
 use model::units::Time;
 pub use model::{problem, site, task, text, units};
-use parts::Parts;
-use parts::effects::AfterCommit;
-use parts::lifecycle::Phase;
-pub use parts::sites::end_margin;
+pub use parts::end_margin;
+use parts::{AfterCommit, Parts, Phase};
 pub use policies::progress::STALLED;
 use policies::{
     closing, joining, membership, misfits, pilots, placement, planner, prefetch, progress,

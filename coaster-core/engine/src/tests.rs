@@ -29,13 +29,13 @@ impl Story {
             scheduler: crate::site::SchedulerKind::Batch("slurm".into()),
             ..Site::default()
         };
-        let offer = site.offer(&Facts { cores: Some(2), ..Facts::default() });
+        let capacity = site.capacity(&Facts { cores: Some(2), ..Facts::default() });
         let now = Time(Duration::from_secs(1000));
         let engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
         let mut story = Story { engine, now, actions: Vec::new(), uncommitted: None };
         story.engine.handle(now, Event::Added { queue: QueueKey(0), count: tasks });
         story.engine.handle(now, Event::InputClosed);
-        story.tell(Event::Surveyed(SiteId(0), offer.map(Box::new)));
+        story.tell(Event::Surveyed(SiteId(0), capacity.map(Box::new)));
         story
     }
 
@@ -233,10 +233,10 @@ fn a_site_that_was_out_of_reach_orders_again_whatever_its_last_error() {
 #[test]
 fn a_site_is_not_called_unneeded_before_the_tasks_are_read() {
     let site = Site::default();
-    let (offer, now) = (site.offer(&Facts::default()), Time(Duration::from_secs(1000)));
+    let (capacity, now) = (site.capacity(&Facts::default()), Time(Duration::from_secs(1000)));
     let mut engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
     engine.handle(now, Event::Added { queue: QueueKey(0), count: 5 });
-    engine.handle(now, Event::Surveyed(SiteId(0), offer.map(Box::new)));
+    engine.handle(now, Event::Surveyed(SiteId(0), capacity.map(Box::new)));
     engine.advance(now);
     assert_eq!(engine.status().sites[0].waiting.as_deref(), Some("reading the tasks"));
 }

@@ -29,7 +29,7 @@ struct Story {
 impl Story {
     fn new() -> Story {
         let site = Site { scheduler: SchedulerKind::Batch("slurm".into()), ..Site::default() };
-        let capacity = site.offer(&Facts { cores: Some(1), ..Facts::default() });
+        let capacity = site.capacity(&Facts { cores: Some(1), ..Facts::default() });
         let now = Time(Duration::from_secs(1000));
         let engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
         let mut story = Story { engine, now, frozen: None, actions: Vec::new() };

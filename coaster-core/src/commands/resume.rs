@@ -35,11 +35,11 @@ pub(super) struct ResumeArgs {
     #[command(flatten)]
     pub(super) core: CoreArgs,
     #[command(flatten, next_help_heading = "For every unfinished task, whatever it says")]
-    wants: WantsArgs,
+    requirements: WantsArgs,
 }
 
 pub(super) async fn resume(
-    ResumeArgs { which, failed, task, current_env, style, core, wants }: ResumeArgs,
+    ResumeArgs { which, failed, task, current_env, style, core, requirements }: ResumeArgs,
 ) -> Result<Exit> {
     let dir = which.dir()?;
     let run = Vacant::confirm(&dir).await?;
@@ -67,7 +67,7 @@ pub(super) async fn resume(
         repeats_failures: failed,
         repeated: task.into_iter().map(TaskId).collect(),
         purpose: Purpose::Finish,
-        requirements: wants.wants(),
+        requirements: requirements.requirements(),
     };
     let prepared = take_over(run, &core, &changes, current_env).await?;
     host(prepared, More::Nothing, style, core.detach).await

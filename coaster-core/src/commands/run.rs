@@ -35,7 +35,7 @@ pub(super) struct RunArgs {
     #[command(flatten)]
     pub(super) core: CoreArgs,
     #[command(flatten, next_help_heading = "For tasks that do not say")]
-    wants: WantsArgs,
+    requirements: WantsArgs,
 }
 
 #[derive(clap::Args)]
@@ -77,7 +77,7 @@ async fn create(
 }
 
 pub(super) async fn run(
-    RunArgs { tasks, dir, dry_run: is_dry, style, keeping, core, wants }: RunArgs,
+    RunArgs { tasks, dir, dry_run: is_dry, style, keeping, core, requirements }: RunArgs,
 ) -> Result<Exit> {
     let source = tasks.source()?;
     let files = drift::files_of(&source);
@@ -89,12 +89,17 @@ pub(super) async fn run(
         let dir = RunDir::at(&dir.unwrap_or("coaster-runs/NNN".into()))?;
         let (whole, opening) = (Tasks { is_stdin: false, ..tasks }, Opening::for_dry_run(record)?);
         let planning = async {
-            dry_run(intake::read(whole, wants.wants(), Vec::new(), opening).await?.0, &dir).await
+            dry_run(
+                intake::read(whole, requirements.requirements(), Vec::new(), opening).await?.0,
+                &dir,
+            )
+            .await
         };
         return unless_interrupted(planning, || ()).await;
     }
     let fill = async |opening| {
-        let (opening, stdin) = intake::read(tasks, wants.wants(), files, opening).await?;
+        let (opening, stdin) =
+            intake::read(tasks, requirements.requirements(), files, opening).await?;
         Ok((opening, stdin.map_or(More::Nothing, More::Stdin)))
     };
     let (prepared, more) = create(dir.as_deref(), record, &core, fill).await?;

@@ -149,7 +149,7 @@ async fn detect(queue: Option<String>) -> Result<String> {
         found = survey(&wanted, &surroundings).await;
     }
     let Survey { site, queue, queues, .. } = found?;
-    let capacity = site.offer(&queue.facts)?;
+    let capacity = site.capacity(&queue.facts)?;
     let mut text =
         "# Written by `coaster sites detect`. Save it as sites.toml.\n#\n# Queues:\n".to_owned();
     // More is known of the one that is used.

@@ -41,16 +41,17 @@ pub(super) struct SubmitArgs {
     #[command(flatten)]
     style: Style,
     #[command(flatten, next_help_heading = "For tasks that do not say")]
-    wants: WantsArgs,
+    requirements: WantsArgs,
 }
 
 pub(super) async fn submit(
-    SubmitArgs { tasks, dir, wait, style, wants }: SubmitArgs,
+    SubmitArgs { tasks, dir, wait, style, requirements }: SubmitArgs,
 ) -> Result<Exit> {
     let remedy =
         format!("start it with `coaster serve --dir {} --detach`", quote(dir.to_string_lossy()));
     let dir = RunDir::find(Some(&dir)).map_err(|problem| problem.remedy(&remedy))?;
-    let origin = Origin { context: super::context::context()?, defaults: wants.wants() };
+    let origin =
+        Origin { context: super::context::context()?, defaults: requirements.requirements() };
     let tasks = tasks.source()?.open(&intake::reading(Some(dir.path()), false))?;
     let (spool, total, demands) = spool(tasks, &origin.defaults)?;
     let mut run = Run::open_as(dir, wait).await?;
@@ -109,7 +110,7 @@ fn spool(tasks: Tasks, defaults: &Requirements) -> Result<(File, u64, Demands)> 
     for task in tasks.stream {
         let task = task?;
         bulk.add(std::slice::from_ref(&task), defaults)?;
-        samples.add(&task.wants.or(defaults), task.line);
+        samples.add(&task.requirements.or(defaults), task.line);
         frame.clear();
         link::encode(&task, &mut frame);
         file.write_all(&frame).at(&place)?;

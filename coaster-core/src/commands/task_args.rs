@@ -81,7 +81,7 @@ impl TaskArgs {
 }
 
 impl WantsArgs {
-    pub(super) fn wants(&self) -> Requirements {
+    pub(super) fn requirements(&self) -> Requirements {
         Requirements {
             cores: self.cores,
             memory: self.memory.map(|bytes| bytes.0),

@@ -38,14 +38,14 @@ pub(super) fn parse(line: &[u8], number: u64) -> Result<NewTask> {
         }
         task.program.env.push((name.into(), value.into()));
     }
-    let wants = &mut task.wants;
-    wants.cores = fields.take_count("cores", 1)?;
-    wants.memory = fields.take("memory")?.map(|Bytes(bytes)| bytes);
-    wants.gpus = fields.take_count("gpus", 0)?;
-    wants.time = fields.take("time")?.map(|Span(time)| time);
-    wants.timeout = fields.take("timeout")?.map(|Span(timeout)| timeout);
-    wants.retries = fields.take_count("retries", 0)?;
-    wants.sites = fields.take_list("sites")?;
+    let requirements = &mut task.requirements;
+    requirements.cores = fields.take_count("cores", 1)?;
+    requirements.memory = fields.take("memory")?.map(|Bytes(bytes)| bytes);
+    requirements.gpus = fields.take_count("gpus", 0)?;
+    requirements.time = fields.take("time")?.map(|Span(time)| time);
+    requirements.timeout = fields.take("timeout")?.map(|Span(timeout)| timeout);
+    requirements.retries = fields.take_count("retries", 0)?;
+    requirements.sites = fields.take_list("sites")?;
     let [inputs, outputs] = ["inputs", "outputs"]
         .map(|key| fields.take_list(key).map(|paths| paths.into_iter().map(Into::into).collect()));
     task.with_files(Files { inputs: inputs?, outputs: outputs? })

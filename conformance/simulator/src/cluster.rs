@@ -169,7 +169,7 @@ impl World<'_> {
 
     fn submit(&mut self, site: usize, order: Order) -> Result<String, Refusal> {
         let place = &self.scenario.places[site];
-        let capacity = place.offer().ok().filter(|_| !place.defects.refuses_all);
+        let capacity = place.capacity().ok().filter(|_| !place.defects.refuses_all);
         let capacity =
             capacity.ok_or(refusal(RefusalKind::Permanent, "the project has expired"))?;
         let cores = capacity.cores.unwrap_or(1).saturating_sub(place.defects.short_grant).max(1);

@@ -69,7 +69,7 @@ impl World<'_> {
         self.checker.core_starts(&past, &self.store);
         self.tell(Event::Inherited(past));
         for (site, place) in self.scenario.places.iter().enumerate() {
-            self.tell(Event::Surveyed(SiteId(site), place.offer().map(Box::new)));
+            self.tell(Event::Surveyed(SiteId(site), place.capacity().map(Box::new)));
             if self.clusters[site].link_down_since.is_some() {
                 self.tell(Event::LinkDown(SiteId(site), Problem::new("no route")));
             }

@@ -139,7 +139,7 @@ impl Dice {
         } else {
             self.one_of(&[1, 10, 60])
         };
-        let wants = Requirements {
+        let requirements = Requirements {
             cores: self.rarely(3, &[2, 4]),
             memory: self.rarely(5, &[1 << 30, 8 << 30]),
             gpus: self.rarely(10, &[1]),
@@ -155,7 +155,7 @@ impl Dice {
         let shortest = longest / self.one_of(&[1, 2, 20]);
         Batch {
             count,
-            wants,
+            requirements,
             duration: shortest..=longest,
             failure: self.rarely(4, &[0.05, 0.3]).unwrap_or(0.0),
             files: self.rarely(3, &[2, 200, 10_000]).map(|millis| FileUse {
@@ -175,13 +175,13 @@ impl Scenario {
         let mut batches: Vec<Batch> =
             (0..dice.one_of(&[1, 1, 2, 4])).map(|_| dice.batch(places.len())).collect();
         // A run refuses these before it starts.
-        let capacities: Vec<_> = places.iter().map(|place| place.offer().ok()).collect();
+        let capacities: Vec<_> = places.iter().map(|place| place.capacity().ok()).collect();
         let sites =
             places.iter().map(|place| &place.site).zip(capacities.iter().map(Option::as_ref));
         for batch in
-            batches.iter_mut().filter(|batch| misfit(&batch.wants, sites.clone()).is_some())
+            batches.iter_mut().filter(|batch| misfit(&batch.requirements, sites.clone()).is_some())
         {
-            batch.wants = Requirements::default();
+            batch.requirements = Requirements::default();
         }
         Scenario {
             seed,

@@ -57,7 +57,7 @@ pub enum Fault {
 #[derive(Clone, Debug)]
 pub struct Batch {
     pub count: u32,
-    pub wants: Requirements,
+    pub requirements: Requirements,
     pub duration: RangeInclusive<Duration>,
     /// The chance that an attempt fails.
     pub failure: f64,
@@ -78,7 +78,7 @@ impl Batch {
     pub fn new(count: u32, duration: Duration) -> Batch {
         Batch {
             count,
-            wants: Requirements::default(),
+            requirements: Requirements::default(),
             duration: duration..=duration,
             failure: 0.0,
             files: None,
@@ -141,9 +141,9 @@ impl Place {
         self.defects.outages.iter().any(|outage| outage.contains(&time.saturating_sub(START)))
     }
 
-    pub fn offer(&self) -> Result<SiteCapacity> {
+    pub fn capacity(&self) -> Result<SiteCapacity> {
         let (nodes, queue) = (&self.profile.nodes, &self.profile.queues[0]);
-        self.site.offer(&Facts {
+        self.site.capacity(&Facts {
             cores: Some(nodes.cores),
             most_cores: Some(nodes.cores),
             memory: Some(nodes.memory_mb << 20),

@@ -61,8 +61,8 @@ impl Store {
         let (mut rows, mut batches, mut queues) = (Vec::new(), Vec::new(), HashMap::new());
         for (index, batch) in scenario.batches.iter().enumerate() {
             let next = QueueKey(queues.len() as u32);
-            let queue = *queues.entry(batch.wants.shape()).or_insert(next);
-            batches.push((queue, Arc::new(batch.wants.clone()), batch.files.is_some()));
+            let queue = *queues.entry(batch.requirements.shape()).or_insert(next);
+            batches.push((queue, Arc::new(batch.requirements.clone()), batch.files.is_some()));
             let millis =
                 batch.duration.start().as_millis() as u64..=batch.duration.end().as_millis() as u64;
             rows.extend((0..batch.count).map(|_| Row {

@@ -39,7 +39,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let grants = pool.grants(subject);
     let lacking = pool.record.pilots.iter().find(|pilot| {
         let is_granted_all = grants.get(&pilot.id.0)
-            >= subject.offer.facts.cores.map(|cores| cores * pilot.nodes).as_ref();
+            >= subject.capacity.facts.cores.map(|cores| cores * pilot.nodes).as_ref();
         (1..pilot.nodes).contains(&pool.nodes_of(pilot.id.0)) && is_granted_all && !is_capped
     });
     Ok(match lacking {

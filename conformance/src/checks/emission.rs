@@ -50,7 +50,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     if subject.site.scheduler.name() == "custom" {
         return Err(Halt::DoesNotApply("a custom scheduler's grant cannot be read"));
     }
-    let asked = subject.offer.cores.unwrap_or(1) * shape(subject).nodes;
+    let asked = subject.capacity.cores.unwrap_or(1) * shape(subject).nodes;
     let expected = format!("{asked} cores a pilot");
     let mut finding = match suite.pool(subject) {
         Err(Halt::Broken(words)) if words.contains("`request`") => {

@@ -19,7 +19,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let least =
         |name| values(name).filter_map(|limit| limit.parse::<u32>().ok()).min().unwrap_or(u32::MAX);
     let lead = pool.probes.iter().map(|probe| probe.lead.abs()).fold(0.0, f64::max);
-    let slots = subject.offer.node.slots;
+    let slots = subject.capacity.node.slots;
     let measured = format!(
         "directory {}shared, clocks within {:.0} s",
         if is("shared", "yes") { "" } else { "not " },

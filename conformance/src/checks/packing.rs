@@ -36,7 +36,7 @@ pub(crate) fn nodes<'a>(
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let (site, nodes) = (&subject.site, nodes(suite.pool(subject)?, subject));
-    let physical = subject.offer.facts.most_cores.unwrap_or(u32::MAX);
+    let physical = subject.capacity.facts.most_cores.unwrap_or(u32::MAX);
     let mut counts: Vec<_> = nodes
         .into_iter()
         .map(|(node, (probes, granted))| (node, peak(probes), granted.min(physical)))

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::site::{SchedulerKind, Site, SiteCapacity};
 use coaster_service::config::Settings;
-use coaster_service::driver::{block_on, offer_of};
+use coaster_service::driver::{block_on, capacity_of};
 use tempfile::TempDir;
 
 /// Why a check has no verdict of its own.
@@ -74,7 +74,7 @@ pub(crate) struct Subject {
     pub(crate) given: Settings,
     pub(crate) settings: Settings,
     pub(crate) site: Site,
-    pub(crate) offer: SiteCapacity,
+    pub(crate) capacity: SiteCapacity,
     pub(crate) pool: OnceCell<Trial<pool::Pool>>,
     direct: OnceCell<Trial<direct::Direct>>,
     /// The beginnings of our jobs' names.
@@ -86,11 +86,11 @@ pub(crate) struct Subject {
 impl Subject {
     /// Up to `pilots` of the smallest size, as far as the cluster can run them at once.
     pub(crate) fn shape(&self, pilots: u32, time: Duration) -> Shape {
-        let facts = &self.offer.facts;
-        let nodes = self.offer.min_nodes;
+        let facts = &self.capacity.facts;
+        let nodes = self.capacity.min_nodes;
         let share = facts
             .cores
-            .zip(self.offer.cores)
+            .zip(self.capacity.cores)
             .filter(|_| !self.site.exclusive)
             .map_or(1, |(all, ours)| (all / ours).max(1));
         let room = facts.nodes.map_or(u32::MAX, |all| (all / nodes).saturating_mul(share).max(1));
@@ -98,13 +98,13 @@ impl Subject {
             pilots: pilots.min(room),
             nodes,
             time: time
-                .max(self.offer.min_time)
+                .max(self.capacity.min_time)
                 .min(facts.limits.time.most.unwrap_or(Duration::MAX)),
         }
     }
 
     pub(crate) fn slots(&self, shape: Shape) -> u32 {
-        shape.pilots * shape.nodes * self.offer.node.slots
+        shape.pilots * shape.nodes * self.capacity.node.slots
     }
 
     pub(crate) fn needs_a_scheduler(&self) -> Trial<()> {
@@ -163,18 +163,18 @@ impl Suite {
                     settings.set("workdir", scratch.path().join("far").display().to_string())?;
                 }
             }
-            let offer = block_on(offer_of(&settings))?;
-            if offer.scheduler == SchedulerKind::Manual {
+            let capacity = block_on(capacity_of(&settings))?;
+            if capacity.scheduler == SchedulerKind::Manual {
                 return Err(Problem::new("a manual site has no pilots to check")
                     .remedy("choose others with --site"));
             }
             let mut site = settings.site()?;
-            site.adopt_scheduler(&offer);
+            site.adopt_scheduler(&capacity);
             Ok(Subject {
                 given,
                 settings,
                 site,
-                offer,
+                capacity,
                 pool: OnceCell::new(),
                 direct: OnceCell::new(),
                 prefixes: RefCell::default(),

@@ -64,8 +64,8 @@ pub(crate) struct FileTrip {
 
 /// Pilots of two nodes where the site's may have several, so that its launcher is tried.
 pub(crate) fn shape(subject: &Subject) -> Shape {
-    let smallest = subject.shape(PILOTS.min(subject.offer.max_pilots), PILOT_TIME);
-    if smallest.nodes == 1 && subject.offer.max_nodes > 1 {
+    let smallest = subject.shape(PILOTS.min(subject.capacity.max_pilots), PILOT_TIME);
+    if smallest.nodes == 1 && subject.capacity.max_nodes > 1 {
         let room = subject.shape(2 * smallest.pilots, PILOT_TIME).pilots;
         return Shape { nodes: 2, pilots: (room / 2).clamp(1, smallest.pilots), ..smallest };
     }
@@ -87,7 +87,7 @@ impl Pool {
                 self.jobs.iter().find(|job| job.pilot == Some(pilot)).and_then(|job| job.cores);
             listed
                 .filter(|_| !subject.site.exclusive)
-                .unwrap_or(subject.offer.cores.unwrap_or(1) * self.nodes_of(pilot))
+                .unwrap_or(subject.capacity.cores.unwrap_or(1) * self.nodes_of(pilot))
         };
         pilots.into_iter().map(|pilot| (pilot, grant(pilot))).collect()
     }

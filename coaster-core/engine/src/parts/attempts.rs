@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::waiting::Waiting;
 use super::{Check, require};
-use crate::model::units::Time;
+use crate::model::Time;
 
 pub(crate) enum AttemptState {
     /// Sent ahead. The worker starts these in their order as room appears, so the engine knows

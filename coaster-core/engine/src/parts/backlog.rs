@@ -10,8 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::effects::Effects;
 use super::waiting::Waiting;
 use super::{Check, require};
-use crate::model::events::Action;
-use crate::model::task::{Position, QueueKey, Ticket, bucket};
+use crate::model::{Action, Position, QueueKey, Ticket, bucket};
 
 /// Shared among the queues. At the fastest dispatch it outlasts a disk sync.
 const WINDOW_TASKS: usize = 16_384;

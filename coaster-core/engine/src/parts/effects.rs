@@ -7,9 +7,7 @@ use std::time::Duration;
 use coaster_protocol::{PilotId, ToWorker, WorkerId};
 
 use super::{Check, require};
-use crate::model::events::Action;
-use crate::model::records::{Ending, Record};
-use crate::model::units::Time;
+use crate::model::{Action, Ending, Record, Time};
 
 /// Sites are reviewed this often, and sooner when something happens to them.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);

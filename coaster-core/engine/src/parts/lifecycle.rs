@@ -7,11 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::effects::{AfterCommit, Effects};
 use super::{Check, require};
-use crate::model::events::Action;
-use crate::model::problem::Problem;
-use crate::model::records::{Ending, Record};
-use crate::model::status::{State, Tally};
-use crate::model::units::Time;
+use crate::model::{Action, Ending, Problem, Record, State, Tally, Time};
 
 /// Without `--max-failures`, a run stops if it begins with this many failures and no success.
 const HOPELESS: u64 = 100;

@@ -2,29 +2,29 @@
 //! lends its entries only for reading. The few moves that change several parts at once are here,
 //! so that no policy can keep one part's count and forget another's.
 
-pub(crate) mod attempts;
-pub(crate) mod backlog;
-pub(crate) mod effects;
+mod attempts;
+mod backlog;
+mod effects;
 mod invariants;
-pub(crate) mod lifecycle;
-pub(crate) mod sites;
-pub(crate) mod waiting;
-pub(crate) mod workers;
+mod lifecycle;
+mod sites;
+mod waiting;
+mod workers;
 
 use std::time::Duration;
 
-use attempts::{Attempt, AttemptState, Attempts};
-use backlog::Backlog;
+pub(crate) use attempts::*;
+pub(crate) use backlog::*;
 use coaster_protocol::{Outcome, Size, TaskId, WorkerId};
-use effects::Effects;
+pub(crate) use effects::*;
 use invariants::{Check, require};
-use lifecycle::Lifecycle;
-use sites::Sites;
-use workers::{Worker, Workers};
+pub(crate) use lifecycle::*;
+pub use sites::end_margin;
+pub(crate) use sites::*;
+pub(crate) use waiting::*;
+pub(crate) use workers::*;
 
-use crate::model::events::{Config, SiteId};
-use crate::model::records::{Record, WorkerRecord};
-use crate::model::units::Time;
+use crate::model::{Config, Record, SiteId, Time, WorkerRecord};
 
 /// The start of a task is stored if its worker's tasks take this long, and at once if this long.
 const WORTH_STORING: Duration = Duration::from_millis(50);

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use coaster_protocol::{Command, PilotId, Size};
 
-use crate::model::events::SiteId;
-use crate::model::task::Task;
+use crate::model::{SiteId, Task};
 
 /// A task runs alone once so many workers have died under it, or so many pilots were signalled.
 const SUSPICIOUS_LOSSES: u32 = 2;

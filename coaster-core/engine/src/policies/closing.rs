@@ -6,13 +6,8 @@ use coaster_protocol::KILL_GRACE;
 
 use super::membership::{dismiss, remove};
 use super::pilots::release;
-use crate::model::events::Action;
-use crate::model::problem::Problem;
-use crate::model::records::Ending;
-use crate::parts::Parts;
-use crate::parts::lifecycle::Phase;
-use crate::parts::sites::{Pilot, SiteState, Stage};
-use crate::parts::workers::Presence;
+use crate::model::{Action, Ending, Problem};
+use crate::parts::{Parts, Phase, Pilot, Presence, SiteState, Stage};
 
 /// Enough for a worker to stop its tasks and report them.
 const WORKER_LIMIT: Duration = KILL_GRACE.saturating_add(Duration::from_secs(2));

@@ -4,15 +4,8 @@ use coaster_protocol::{Hello, ToWorker, WorkerId};
 use rustc_hash::FxHashSet;
 
 use super::results::take_back;
-use crate::model::events::{Action, SiteId};
-use crate::model::problem::Problem;
-use crate::model::records::{Record, WorkerRecord};
-use crate::model::site::{SchedulerKind, Staging};
-use crate::model::text::count;
-use crate::parts::Parts;
-use crate::parts::effects::AfterCommit;
-use crate::parts::sites::{Pilot, SiteState};
-use crate::parts::workers::{Presence, Worker};
+use crate::model::{Action, Problem, Record, SchedulerKind, SiteId, Staging, WorkerRecord, count};
+use crate::parts::{AfterCommit, Parts, Pilot, Presence, SiteState, Worker};
 
 pub(crate) fn connected(parts: &mut Parts, hello: &Hello) {
     let id = hello.worker;
@@ -80,7 +73,7 @@ fn enrol(parts: &mut Parts, hello: &Hello) -> Option<()> {
         site: state.site.name.clone(),
         pilot: hello.pilot,
         node: hello.node.clone(),
-        capacity: state.site.capacity(capacity, &hello.grant, memory),
+        capacity: state.site.worker_capacity(capacity, &hello.grant, memory),
         joined: now,
         left: None,
     };

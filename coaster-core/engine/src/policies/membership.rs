@@ -6,14 +6,8 @@ use super::prefetch::recall_all;
 use super::progress::blame_for_no_task;
 use super::results::{take_back, try_again};
 use super::retry::{finished, interrupted, undelivered};
-use crate::model::events::Action;
-use crate::model::problem::Problem;
-use crate::model::records::{EndedAttempt, Record};
-use crate::model::text::count;
-use crate::parts::Parts;
-use crate::parts::attempts::Attempt;
-use crate::parts::sites::Stage;
-use crate::parts::workers::{Presence, Worker};
+use crate::model::{Action, EndedAttempt, Problem, Record, count};
+use crate::parts::{Attempt, Parts, Presence, Stage, Worker};
 
 const UNHEARD: &str = "its worker was lost, and may have started it";
 

@@ -2,13 +2,8 @@
 
 use super::placement::suits;
 use super::results::settle;
-use crate::model::problem::Problem;
-use crate::model::records::TaskResult;
-use crate::model::status::State;
-use crate::model::task::Requirements;
-use crate::parts::Parts;
-use crate::parts::sites::SiteState;
-use crate::parts::waiting::Waiting;
+use crate::model::{Problem, Requirements, State, TaskResult};
+use crate::parts::{Parts, SiteState, Waiting};
 
 /// Fails tasks that came too late for the check before the run, or that no disk has room for.
 pub(crate) fn refuse(parts: &mut Parts) {

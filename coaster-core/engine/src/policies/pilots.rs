@@ -7,12 +7,8 @@ use coaster_protocol::PilotId;
 
 use super::membership::{dismiss, remove};
 use super::progress::blame_for_no_task;
-use crate::model::events::SiteId;
-use crate::model::jobs::{Listing, Trace};
-use crate::model::problem::Problem;
-use crate::model::units::Span;
-use crate::parts::Parts;
-use crate::parts::sites::{Listings, Pilot, Stage};
+use crate::model::{Listing, Problem, SiteId, Span, Trace};
+use crate::parts::{Listings, Parts, Pilot, Stage};
 
 /// How long a pilot may run without a worker, be it booting or in a slow `setup`.
 const START_LIMIT: Duration = Duration::from_mins(15);

@@ -8,13 +8,8 @@ use std::time::Duration;
 
 use coaster_protocol::{Assignment, Context, Size, ToWorker, WorkerId};
 
-use crate::model::events::{Action, Copying};
-use crate::model::site::Staging;
-use crate::parts::Parts;
-use crate::parts::attempts::Attempt;
-use crate::parts::backlog::QueueId;
-use crate::parts::waiting::Waiting;
-use crate::parts::workers::Worker;
+use crate::model::{Action, Copying, Staging};
+use crate::parts::{Attempt, Parts, QueueId, Waiting, Worker};
 
 /// No task starts this close to a deadline.
 pub(super) const LAST_MOMENT: Duration = Duration::from_millis(500);

@@ -7,12 +7,8 @@ use std::time::Duration;
 use super::pilots::release;
 use super::progress::blame_for_no_task;
 use super::status::{first_for, why_unsuited};
-use crate::model::events::SiteId;
-use crate::model::problem::Problem;
-use crate::model::site::{Allocation, SchedulerKind, SiteCapacity};
-use crate::parts::Parts;
-use crate::parts::backlog::Lane;
-use crate::parts::sites::{Pilot, PilotSize, SiteState, Stage};
+use crate::model::{Allocation, Problem, SchedulerKind, SiteCapacity, SiteId};
+use crate::parts::{Lane, Parts, Pilot, PilotSize, SiteState, Stage};
 
 /// Demand often returns within moments, and a place in the queue is worth keeping that long.
 const SURPLUS_GRACE: Duration = Duration::from_secs(10);

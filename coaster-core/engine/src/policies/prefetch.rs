@@ -6,9 +6,7 @@ use std::time::Duration;
 use coaster_protocol::{LINGER, TaskId, ToWorker, WorkerId};
 
 use super::placement::{LAST_MOMENT, assign, candidates, may_start_on, suits};
-use crate::parts::Parts;
-use crate::parts::attempts::{Attempt, AttemptState};
-use crate::parts::workers::Worker;
+use crate::parts::{Attempt, AttemptState, Parts, Worker};
 
 /// Shared among the workers. Each may still have enough to make a message worth its cost.
 const MOST_IN_ALL: usize = 32_768;

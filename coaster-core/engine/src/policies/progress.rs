@@ -6,10 +6,8 @@ use std::time::Duration;
 use coaster_protocol::PilotId;
 
 use super::status::{first_for, status};
-use crate::model::events::Action;
-use crate::model::problem::Problem;
-use crate::parts::Parts;
-use crate::parts::lifecycle::Standstill;
+use crate::model::{Action, Problem};
+use crate::parts::{Parts, Standstill};
 
 /// Begins what is said of a run in which no task can start.
 pub const STALLED: &str = "no task can start yet";

@@ -7,9 +7,7 @@ use coaster_protocol::{Outcome, Trouble, WorkerId};
 
 use super::placement::suits;
 use super::prefetch::recall_all;
-use crate::parts::Parts;
-use crate::parts::waiting::Waiting;
-use crate::parts::workers::Worker;
+use crate::parts::{Parts, Waiting, Worker};
 
 /// A failure within this time of its start came at once.
 const AT_ONCE: Duration = Duration::from_secs(2);

@@ -9,12 +9,8 @@ use coaster_protocol::{Hello, TaskId, ToWorker, WorkerId};
 
 use super::joining;
 use super::membership::stop_awaiting;
-use crate::model::events::Action;
-use crate::model::records::Past;
-use crate::model::task::Task;
-use crate::parts::Parts;
-use crate::parts::attempts::Attempt;
-use crate::parts::workers::Worker;
+use crate::model::{Action, Past, Task};
+use crate::parts::{Attempt, Parts, Worker};
 
 pub(crate) fn inherit(parts: &mut Parts, mut past: Past) {
     let now = parts.now();
@@ -69,7 +65,7 @@ fn refresh(parts: &mut Parts, hello: &Hello) {
     let state = &parts.sites[*site];
     let size = match &state.capacity {
         Some(capacity) if !state.site.is_batch() => {
-            state.site.capacity(capacity, &hello.grant, None)
+            state.site.worker_capacity(capacity, &hello.grant, None)
         }
         _ => record.capacity,
     };

@@ -6,15 +6,8 @@ use coaster_protocol::{Exit, Outcome, TaskId, ToWorker, Trouble, WorkerId};
 use rustc_hash::FxHashSet;
 
 use super::prefetch::recall_unstarted;
-use crate::model::events::Action;
-use crate::model::problem::Problem;
-use crate::model::records::{EndedAttempt, Record, TaskResult};
-use crate::model::status::State;
-use crate::model::task::Ticket;
-use crate::model::text::count;
-use crate::model::units::Span;
-use crate::parts::Parts;
-use crate::parts::attempts::{Attempt, AttemptState};
+use crate::model::{Action, EndedAttempt, Problem, Record, Span, State, TaskResult, Ticket, count};
+use crate::parts::{Attempt, AttemptState, Parts};
 
 pub(super) const CUT_OFF: &str = "its worker ended under it";
 

@@ -8,15 +8,8 @@ use coaster_protocol::{AttemptId, HEARTBEAT, Outcome, TaskId, Trouble, WorkerId}
 
 use super::quarantine::judge_node;
 use super::results::{CUT_OFF, explain, settle_as, try_again};
-use crate::model::events::{Action, Copying};
-use crate::model::records::{EndedAttempt, Record};
-use crate::model::status::State;
-use crate::model::text::command_line;
-use crate::model::units::Span;
-use crate::parts::Parts;
-use crate::parts::attempts::Attempt;
-use crate::parts::waiting::Waiting;
-use crate::parts::workers::Worker;
+use crate::model::{Action, Copying, EndedAttempt, Record, Span, State, command_line};
+use crate::parts::{Attempt, Parts, Waiting, Worker};
 
 /// A task fails once so many workers have died under it.
 const MAX_LOSSES: u32 = 4;

@@ -5,16 +5,11 @@ use std::time::Duration;
 use coaster_protocol::WorkerId;
 
 use super::placement::suits;
-use crate::model::events::SiteId;
-use crate::model::problem::Problem;
-use crate::model::site::SchedulerKind;
-use crate::model::status::{PilotCounts, RunningTask, SiteStatus, SlotCounts, Status, Tally};
-use crate::model::text::count;
-use crate::model::units::{Bytes, Span};
-use crate::parts::Parts;
-use crate::parts::sites::Stage;
-use crate::parts::waiting::Waiting;
-use crate::parts::workers::Worker;
+use crate::model::{
+    Bytes, PilotCounts, Problem, RunningTask, SchedulerKind, SiteId, SiteStatus, SlotCounts, Span,
+    Status, Tally, count,
+};
+use crate::parts::{Parts, Stage, Waiting, Worker};
 
 pub(crate) fn status(parts: &Parts) -> Status {
     Status {

@@ -89,7 +89,7 @@ impl Agent {
         &self,
         Survey { site, queue, warnings, .. }: Survey,
     ) -> Result<SiteCapacity> {
-        let capacity = SiteCapacity { warnings, ..site.offer(&queue.facts)? };
+        let capacity = SiteCapacity { warnings, ..site.capacity(&queue.facts)? };
         self.site.replace(Rc::new(site));
         self.cores.set(capacity.cores.or(Some(1)));
         Ok(capacity)

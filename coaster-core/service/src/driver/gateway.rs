@@ -52,11 +52,11 @@ impl Gateways {
 }
 
 /// What a site offers, for programs that have no run.
-pub async fn offer_of(settings: &Settings) -> Result<SiteCapacity> {
+pub async fn capacity_of(settings: &Settings) -> Result<SiteCapacity> {
     let site = settings.site()?;
     if site.ssh.is_none() {
         let found = survey(&site, &Surroundings::now()).await?;
-        return found.site.offer(&found.queue.facts);
+        return found.site.capacity(&found.queue.facts);
     }
     let ((inbox, _inputs), name) =
         (Inbox::new(OUTPUT_IN_FLIGHT), format!("survey-{:06x}-", fastrand::u32(..1 << 24)));

@@ -16,7 +16,7 @@ mod vacant;
 use coaster_engine::problem::Result;
 pub use dry_run::SitePlan;
 pub use event_loop::{Core, Message};
-pub use gateway::offer_of;
+pub use gateway::capacity_of;
 pub use opening::{Note, Opening};
 pub use serving::Handle;
 pub use signals::{Signals, catch_interrupt};

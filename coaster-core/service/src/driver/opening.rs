@@ -83,8 +83,8 @@ impl Opening {
     }
 
     pub fn add(&mut self, origin: &Origin, tasks: Vec<NewTask>) -> Result<()> {
-        for alike in tasks.chunk_by(|a, b| a.wants == b.wants) {
-            self.samples.add(&alike[0].wants.or(&origin.defaults), alike[0].line);
+        for alike in tasks.chunk_by(|a, b| a.requirements == b.requirements) {
+            self.samples.add(&alike[0].requirements.or(&origin.defaults), alike[0].line);
         }
         self.store.add_tasks(origin, tasks, &mut self.added).map(drop)
     }

@@ -17,8 +17,8 @@ impl Bulk {
     /// Fails once no run could take them.
     pub fn add(&mut self, tasks: &[NewTask], defaults: &Requirements) -> Result<()> {
         self.tasks += tasks.len() as u64;
-        let firsts = tasks.chunk_by(|a, b| a.wants == b.wants).map(|alike| &alike[0]);
-        self.shapes.extend(firsts.map(|task| task.wants.or(defaults).shape()));
+        let firsts = tasks.chunk_by(|a, b| a.requirements == b.requirements).map(|alike| &alike[0]);
+        self.shapes.extend(firsts.map(|task| task.requirements.or(defaults).shape()));
         check_limits(self.tasks, self.shapes.len())
     }
 }

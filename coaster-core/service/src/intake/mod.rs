@@ -31,10 +31,10 @@ mod as_json {
     use serde::{Deserialize, Deserializer, Serializer, de, ser};
 
     pub(super) fn serialize<S: Serializer>(
-        wants: &super::Requirements,
+        requirements: &super::Requirements,
         to: S,
     ) -> Result<S::Ok, S::Error> {
-        to.serialize_str(&serde_json::to_string(wants).map_err(ser::Error::custom)?)
+        to.serialize_str(&serde_json::to_string(requirements).map_err(ser::Error::custom)?)
     }
 
     pub(super) fn deserialize<'a, D: Deserializer<'a>>(
@@ -49,7 +49,7 @@ pub struct NewTask {
     pub name: Option<String>,
     pub program: Program,
     #[serde(with = "as_json")]
-    pub wants: Requirements,
+    pub requirements: Requirements,
     /// The line or item that it came from, for messages.
     pub line: u64,
 }
@@ -69,7 +69,7 @@ impl NewTask {
                 .remedy("put it into a script, and give the script as the task"));
         }
         let program = Program { command, cwd: None, env: Vec::new(), files: None };
-        Ok(NewTask { name: None, program, wants: Requirements::default(), line })
+        Ok(NewTask { name: None, program, requirements: Requirements::default(), line })
     }
 
     /// Roughly the bytes that it takes in memory.
@@ -82,7 +82,7 @@ impl NewTask {
         let paths = files.iter().flat_map(|files| files.inputs.iter().chain(&files.outputs));
         let variables = env.iter().flat_map(|(name, value)| [name, value]);
         let texts = words.iter().chain(cwd).chain(paths).chain(variables).map(|text| text.len());
-        let labels = self.name.iter().chain(&self.wants.sites).map(String::len);
+        let labels = self.name.iter().chain(&self.requirements.sites).map(String::len);
         size_of::<NewTask>() + texts.chain(labels).map(|length| length + 48).sum::<usize>()
     }
 

@@ -10,7 +10,7 @@ use super::as_json;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Sample {
     #[serde(with = "as_json")]
-    wants: Requirements,
+    requirements: Requirements,
     /// Its line, or its id.
     line: u64,
 }
@@ -23,17 +23,19 @@ pub struct Samples {
 }
 
 impl Samples {
-    pub fn add(&mut self, wants: &Requirements, line: u64) {
-        if self.last.as_ref() == Some(wants) {
+    pub fn add(&mut self, requirements: &Requirements, line: u64) {
+        if self.last.as_ref() == Some(requirements) {
             return;
         }
-        let sample = Sample { wants: self.last.insert(wants.clone()).clone(), line };
-        let [by_memory, by_time] =
-            self.largest.entry(wants.shape()).or_insert_with(|| [sample.clone(), sample.clone()]);
-        if wants.memory > by_memory.wants.memory {
+        let sample = Sample { requirements: self.last.insert(requirements.clone()).clone(), line };
+        let [by_memory, by_time] = self
+            .largest
+            .entry(requirements.shape())
+            .or_insert_with(|| [sample.clone(), sample.clone()]);
+        if requirements.memory > by_memory.requirements.memory {
             by_memory.clone_from(&sample);
         }
-        if wants.time > by_time.wants.time {
+        if requirements.time > by_time.requirements.time {
             *by_time = sample;
         }
     }
@@ -55,8 +57,8 @@ pub struct Demands {
 impl Demands {
     /// Refuses the first task that does not fit.
     pub fn check(&self, misfit: impl Fn(&Requirements) -> Option<Problem>) -> Result<()> {
-        let place = |Sample { wants, line }: &Sample| {
-            Some(misfit(wants)?.at(format_args!("{}{line}", self.origin)))
+        let place = |Sample { requirements, line }: &Sample| {
+            Some(misfit(requirements)?.at(format_args!("{}{line}", self.origin)))
         };
         self.samples.iter().find_map(place).map_or(Ok(()), Err)
     }

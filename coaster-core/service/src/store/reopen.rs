@@ -199,20 +199,20 @@ impl Store {
             }
             for (id, submission, old_shape, mut extra) in page {
                 after = id;
-                let own = changes.or(&extra.wants);
-                if extra.wants != Requirements::default() && extra.wants != own {
-                    extra.wants = own.clone();
+                let own = changes.or(&extra.requirements);
+                if extra.requirements != Requirements::default() && extra.requirements != own {
+                    extra.requirements = own.clone();
                     self.write(
                         "UPDATE tasks SET extra = ? WHERE id = ?",
                         params![serde_json::to_string(&extra)?, id],
                     )?;
                 }
-                let wants = own.or(&self.submission(submission)?.1);
-                let shape = self.shape_id(wants.shape())?;
+                let requirements = own.or(&self.submission(submission)?.1);
+                let shape = self.shape_id(requirements.shape())?;
                 if shape != old_shape {
                     self.write("UPDATE tasks SET shape = ? WHERE id = ?", params![shape.0, id])?;
                 }
-                visit(&wants, TaskId(id));
+                visit(&requirements, TaskId(id));
                 *added.entry(shape).or_default() += 1;
             }
         }

@@ -42,7 +42,8 @@ pub(super) struct Extra {
     cwd: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     env: Vec<(String, String)>,
-    pub(super) wants: Requirements,
+    #[serde(rename = "wants")]
+    pub(super) requirements: Requirements,
     /// The inputs and the outputs. A name that is not UTF-8 is a list of bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     files: Option<[Vec<Name>; 2]>,
@@ -139,15 +140,15 @@ impl Store {
     ) -> Result<TaskId> {
         self.begin()?;
         let mut shapes = Vec::with_capacity(tasks.len());
-        for alike in tasks.chunk_by(|a, b| a.wants == b.wants) {
-            let shape = self.shape_id(alike[0].wants.or(&origin.defaults).shape())?;
+        for alike in tasks.chunk_by(|a, b| a.requirements == b.requirements) {
+            let shape = self.shape_id(alike[0].requirements.or(&origin.defaults).shape())?;
             shapes.resize(shapes.len() + alike.len(), shape);
         }
         let (submission, first) = (self.submission_id(origin)?, self.tally.total() + 1);
         let mut insert = self.db.prepare_cached(
             "INSERT INTO tasks (id, submission, shape, command, extra) VALUES (?, ?, ?, ?, ?)",
         )?;
-        for (NewTask { name, program, wants, .. }, shape) in tasks.into_iter().zip(shapes) {
+        for (NewTask { name, program, requirements, .. }, shape) in tasks.into_iter().zip(shapes) {
             let extra = Extra {
                 name,
                 files: program.files.map(|files| [files.inputs, files.outputs].map(names)),
@@ -157,7 +158,7 @@ impl Store {
                     .iter()
                     .map(|(name, value)| (name.to_string(), value.to_string()))
                     .collect(),
-                wants,
+                requirements,
             };
             let extra =
                 (extra != Extra::default()).then(|| serde_json::to_string(&extra)).transpose()?;
@@ -264,7 +265,8 @@ impl Store {
                     .map(|(name, value)| (name.into(), value.into()))
                     .collect(),
             };
-            let own = (extra.wants != Requirements::default()).then(|| Box::new(extra.wants));
+            let own = (extra.requirements != Requirements::default())
+                .then(|| Box::new(extra.requirements));
             Ok(Some((
                 TaskId(row.get(0)?),
                 QueueKey(row.get(7)?),

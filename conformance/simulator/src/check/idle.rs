@@ -74,9 +74,9 @@ impl<'a> Idleness<'a> {
 
     fn size_on(&self, batch: usize, worker: &Worker) -> Option<Size> {
         let (batch, place) = (&self.scenario.batches[batch], &self.scenario.places[worker.site]);
-        let sites = &batch.wants.sites;
+        let sites = &batch.requirements.sites;
         let may_run = sites.is_empty() || sites.contains(&place.site.name);
-        may_run.then(|| batch.wants.size())
+        may_run.then(|| batch.requirements.size())
     }
 
     fn lacks_room_on(&self, batch: usize, worker: &Worker) -> bool {
@@ -185,10 +185,11 @@ impl<'a> Idleness<'a> {
 
     /// The most that the engine may believe a task of the batch's shape to need.
     fn time_needed(&self, batch: usize, worker: &Worker) -> Duration {
-        let shape = self.scenario.batches[batch].wants.shape();
-        let alike = self.scenario.batches.iter().filter(|other| other.wants.shape() == shape);
+        let shape = self.scenario.batches[batch].requirements.shape();
+        let alike =
+            self.scenario.batches.iter().filter(|other| other.requirements.shape() == shape);
         let longest = alike
-            .map(|other| other.wants.time.unwrap_or_default().max(*other.duration.end()))
+            .map(|other| other.requirements.time.unwrap_or_default().max(*other.duration.end()))
             .max()
             .unwrap_or_default();
         // One that was cut off has its estimate doubled.

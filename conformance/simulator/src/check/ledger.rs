@@ -217,7 +217,7 @@ impl<'a> Ledger<'a> {
         match state {
             State::Done => attempt.is_whole && attempt.is_output_stored,
             State::Cancelled => cancelled.is_some(),
-            _ if has_failed(outcome) => failures > batch.wants.retries.unwrap_or(0),
+            _ if has_failed(outcome) => failures > batch.requirements.retries.unwrap_or(0),
             _ => *attempts >= FEWEST_LOSSES || (attempt.had_whole_pilot && attempt.is_cut_off),
         }
     }
@@ -265,7 +265,7 @@ impl<'a> Ledger<'a> {
         require!(Stop, !is_stopped && !worker.is_leaving, "task {task} starts");
         let has_inputs = batch.files.is_none() || ready_on.remove(&index);
         require!(Verdict, has_inputs, "task {task} starts without its inputs");
-        let (sites, earlier) = (&batch.wants.sites, host.replace(index));
+        let (sites, earlier) = (&batch.requirements.sites, host.replace(index));
         let site = &self.scenario.places[worker.site].site.name;
         require!(Limits, sites.is_empty() || sites.contains(site), "task {task} starts on {site}");
 

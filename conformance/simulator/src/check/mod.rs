@@ -84,7 +84,7 @@ pub(crate) struct Checker<'a> {
     scenario: &'a Scenario,
     pub(crate) violation: Option<Violation>,
     now: Duration,
-    /// Events since the engine's books were checked, but for those that only show that time passes.
+    /// Steps since the engine's books were checked.
     unaudited: usize,
     /// 1, unless the run is too large for that.
     audit_interval: usize,
@@ -165,6 +165,7 @@ impl<'a> Checker<'a> {
     }
 
     pub(crate) fn check_books(&mut self, engine: &Engine) {
+        self.unaudited += 1;
         if self.tasks.is_some() && self.unaudited >= self.audit_interval {
             self.unaudited = 0;
             self.note(engine.check_invariants().map_err(|flaw| (Invariant::Books, flaw)));
@@ -220,9 +221,6 @@ impl Checker<'_> {
     }
 
     pub(crate) fn engine_hears(&mut self, event: &Event) {
-        let is_routine =
-            matches!(event, Event::Received(_, FromWorker::Pong) | Event::Inspected(..));
-        self.unaudited += usize::from(!is_routine);
         if let Some(TaskChecks { ledger, waiting, .. }) = &mut self.tasks {
             ledger.engine_hears(event);
             waiting.engine_hears(event);

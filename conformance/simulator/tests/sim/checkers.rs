@@ -13,7 +13,7 @@ fn each_checker_catches_a_bug_planted_for_it() {
     sound.places[0].latency = SECOND / 10;
     sound.places.push(place("late", "slurm delays.queue_wait=600", ""));
     sound.batches.push(Batch { failure: 1.0, ..Batch::new(1, SECOND) });
-    sound.batches[1].wants.retries = Some(1);
+    sound.batches[1].requirements.retries = Some(1);
     sound.faults.push((3 * SECOND, Fault::CancelTasks(10..=100)));
     run(&sound);
     type Bug = fn(Action) -> Vec<Action>;

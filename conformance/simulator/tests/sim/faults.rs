@@ -13,7 +13,7 @@ fn an_input_or_an_output_that_fails_spends_a_retry() {
     ];
     for (files, error, starts) in files {
         let mut batch = Batch { files: Some(files), ..Batch::new(4, SECOND) };
-        batch.wants.retries = Some(2);
+        batch.requirements.retries = Some(2);
         let outcome = run(&scenario("slurm", "ssh=login", batch));
         assert_eq!(outcome.errors, [(error.to_owned(), 4)].into());
         assert_eq!(outcome.sites[0].tasks_started, starts);

@@ -48,7 +48,7 @@ fn run(scenario: &Scenario) -> Outcome {
 
 fn declared(count: u32, time: Duration) -> Batch {
     let mut batch = Batch::new(count, time);
-    batch.wants.time = Some(time);
+    batch.requirements.time = Some(time);
     batch
 }
 

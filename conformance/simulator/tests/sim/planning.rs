@@ -118,7 +118,7 @@ fn a_site_with_gpus_orders_only_for_tasks_that_want_one() {
     two.places.push(place("gpu", "slurm nodes.gpus=2", "gpus_per_node=2"));
     assert_eq!(run(&two).sites[1].pilots, []);
     two.batches.push(Batch::new(2, MINUTE));
-    two.batches[1].wants.gpus = Some(1);
+    two.batches[1].requirements.gpus = Some(1);
     assert_eq!(run(&two).sites[1].pilots.len(), 1);
 }
 
@@ -126,7 +126,7 @@ fn a_site_with_gpus_orders_only_for_tasks_that_want_one() {
 fn pilots_ask_for_the_memory_that_tasks_need() {
     let mut stingy = scenario("slurm", "", Batch::new(16, MINUTE));
     stingy.places[0].default_memory = Some(256 << 20);
-    stingy.batches[0].wants.memory = Some(1 << 30);
+    stingy.batches[0].requirements.memory = Some(1 << 30);
     assert!(run(&stingy).duration < 2 * MINUTE);
 }
 
@@ -134,7 +134,7 @@ fn pilots_ask_for_the_memory_that_tasks_need() {
 fn pilots_that_run_no_task_stop_their_site_with_the_reason() {
     let mut capped = scenario("slurm", "", Batch::new(6, MINUTE));
     capped.places[0].defects.memory_cap = Some(1 << 30);
-    capped.batches[0].wants.memory = Some(4 << 30);
+    capped.batches[0].requirements.memory = Some(4 << 30);
     let outcome = run(&capped);
     let said = "needs 4G of memory, and node";
     assert!(

@@ -98,7 +98,7 @@ fn tasks_are_not_recalled_again_and_again_for_room_that_is_kept() {
     let mut story = scenario("slurm", settings, Batch::new(1, MINUTE));
     let short = Batch { duration: SECOND / 20..=SECOND / 5, ..Batch::new(50, SECOND) };
     story.batches.extend([short.clone(), Batch::new(1, SECOND), short]);
-    story.batches[2].wants.cores = Some(2);
+    story.batches[2].requirements.cores = Some(2);
     for seed in 0..10 {
         story.seed = seed;
         let mut recalls = 0;

@@ -60,7 +60,7 @@ pub struct SiteCapacity {
 }
 
 impl Site {
-    pub fn offer(&self, facts: &Facts) -> Result<SiteCapacity> {
+    pub fn capacity(&self, facts: &Facts) -> Result<SiteCapacity> {
         let fit = self.fit(facts)?;
         let cores = fit.cores;
         let for_cores = |bytes: u64| bytes.saturating_mul(cores.unwrap_or(1).into());
@@ -109,7 +109,12 @@ impl Site {
 
     /// What a worker may run at once: granted, not assumed. `ordered` is the memory that its pilot
     /// asked for, where the site's keys do not say.
-    pub fn capacity(&self, capacity: &SiteCapacity, grant: &Grant, ordered: Option<u64>) -> Size {
+    pub(crate) fn worker_capacity(
+        &self,
+        capacity: &SiteCapacity,
+        grant: &Grant,
+        ordered: Option<u64>,
+    ) -> Size {
         let cores = grant.cores.or(capacity.cores).unwrap_or(grant.affinity);
         let key = self.memory_per_node.map(|bytes| bytes.0);
         let for_slots = |memory: u64| match capacity.cores.filter(|&asked| asked > cores) {

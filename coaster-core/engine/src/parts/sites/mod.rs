@@ -23,12 +23,9 @@ use super::effects::Effects;
 use super::waiting::{Needs, Waiting};
 use super::workers::Worker;
 use super::{Check, require};
-use crate::model::events::{Action, Config, SiteId};
-use crate::model::problem::Problem;
-use crate::model::records::WorkerRecord;
-use crate::model::site::{SchedulerKind, Site, SiteCapacity};
-use crate::model::task::Task;
-use crate::model::units::Time;
+use crate::model::{
+    Action, Config, Problem, SchedulerKind, Site, SiteCapacity, SiteId, Task, Time, WorkerRecord,
+};
 
 /// A remote site whose link is down. Its relay and workers carry on unseen.
 pub(crate) struct Outage {

@@ -5,9 +5,7 @@ use std::time::Duration;
 use coaster_protocol::PilotId;
 
 use super::{Pilot, SiteState, Sites, Stage};
-use crate::model::events::{Action, SiteId};
-use crate::model::jobs::{Order, Refusal, RefusalKind};
-use crate::model::records::{PilotRecord, Record};
+use crate::model::{Action, Order, PilotRecord, Record, Refusal, RefusalKind, SiteId};
 use crate::parts::effects::{AfterCommit, Effects};
 
 /// Within every scheduler's default limit.

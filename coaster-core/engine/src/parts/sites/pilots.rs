@@ -6,11 +6,9 @@ use std::time::Duration;
 use coaster_protocol::{Hello, PilotId, WorkerId};
 
 use super::{SiteState, Sites};
-use crate::model::events::SiteId;
-use crate::model::jobs::{JobRef, Refusal, RefusalKind};
-use crate::model::problem::Problem;
-use crate::model::records::{PilotRecord, Record, WorkerRecord};
-use crate::model::units::Time;
+use crate::model::{
+    JobRef, PilotRecord, Problem, Record, Refusal, RefusalKind, SiteId, Time, WorkerRecord,
+};
 use crate::parts::effects::Effects;
 
 /// A running pilot's further nodes are expected for this long.

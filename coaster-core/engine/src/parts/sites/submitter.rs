@@ -6,12 +6,7 @@ use std::time::Duration;
 use coaster_protocol::PilotId;
 
 use super::{Pilot, Sites, Stage};
-use crate::model::events::SiteId;
-use crate::model::jobs::RefusalKind;
-use crate::model::problem::Problem;
-use crate::model::site::Site;
-use crate::model::text::brief;
-use crate::model::units::Time;
+use crate::model::{Problem, RefusalKind, Site, SiteId, Time, brief};
 use crate::parts::effects::Effects;
 
 const CONCURRENT_CALLS: usize = 16;

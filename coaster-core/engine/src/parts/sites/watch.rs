@@ -7,10 +7,7 @@ use coaster_protocol::PilotId;
 use rustc_hash::FxHashMap;
 
 use super::{Pilot, Sites, Stage};
-use crate::model::events::{Action, SiteId};
-use crate::model::jobs::{JobRef, JobState, Listing, Poll, Trace};
-use crate::model::problem::Problem;
-use crate::model::units::Time;
+use crate::model::{Action, JobRef, JobState, Listing, Poll, Problem, SiteId, Time, Trace};
 use crate::parts::effects::Effects;
 
 /// Polls soon after a burst of submissions find a bad request without waiting a whole interval.

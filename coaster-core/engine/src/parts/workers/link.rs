@@ -5,8 +5,7 @@ use std::time::Duration;
 use coaster_protocol::{HEARTBEAT, Hello, Report, SILENCE, ToWorker, WorkerId};
 
 use super::{Presence, Worker, Workers};
-use crate::model::events::SiteId;
-use crate::model::units::Time;
+use crate::model::{SiteId, Time};
 use crate::parts::effects::{AfterCommit, Effects};
 
 /// How long a worker whose connection broke may take to come back for its tasks.

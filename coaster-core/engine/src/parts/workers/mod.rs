@@ -14,9 +14,7 @@ pub(crate) use quarantine::Quarantine;
 use rustc_hash::FxHashMap;
 
 use super::{Check, require};
-use crate::model::events::SiteId;
-use crate::model::records::WorkerRecord;
-use crate::model::units::Time;
+use crate::model::{SiteId, Time, WorkerRecord};
 
 /// A worker that leaves this near its deadline has reached it.
 const DEADLINE_SLACK: Duration = Duration::from_secs(2);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use coaster_protocol::{TaskId, WorkerId};
 
 use super::{Worker, Workers};
-use crate::model::units::Time;
+use crate::model::Time;
 
 const DOUBTFUL_STREAK: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);

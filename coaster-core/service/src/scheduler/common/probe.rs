@@ -39,7 +39,7 @@ impl Probe<'_> {
     /// Lowers the queue's limits to the cores and the memory that a node can really be asked for.
     /// If no size is taken, nothing changes, and the first submission tells why.
     pub(crate) fn narrow(&self, site: &Site, queue: &mut Queue) -> Asking<()> {
-        let Ok(mut capacity) = site.offer(&queue.facts) else { return Ok(()) };
+        let Ok(mut capacity) = site.capacity(&queue.facts) else { return Ok(()) };
         let Some(cores) = capacity.cores else { return Ok(()) };
         let takes_cores = |cores| {
             let capacity = SiteCapacity { cores: Some(cores as u32), ..capacity.clone() };

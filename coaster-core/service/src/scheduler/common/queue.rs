@@ -27,7 +27,7 @@ impl Queue {
     ) -> Option<&'a Queue> {
         queues.rev().max_by_key(|queue| {
             let capacity =
-                site.offer(&queue.facts).ok().filter(|capacity| capacity.cores.is_some());
+                site.capacity(&queue.facts).ok().filter(|capacity| capacity.cores.is_some());
             capacity.map(|capacity| {
                 let is_raised = capacity.max_nodes > site.max_nodes.get()
                     || capacity.pilot_time > Some(site.pilot_time.0);

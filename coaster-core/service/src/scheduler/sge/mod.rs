@@ -203,7 +203,7 @@ impl Scheduler for Sge {
         // The later `-w` counts.
         let command: [&[&str]; 2] = [&["qsub"], &["-w", "v", "-b", "y", "true"]];
         let probe = Probe { scheduler: self, command, replies };
-        if let Ok(capacity) = site.offer(&queue.facts) {
+        if let Ok(capacity) = site.capacity(&queue.facts) {
             // Verification sees no load values, such as `mem_free`, and says so only without a PE.
             let said = probe.ask(&Site { pe: None, ..site.clone() }, &capacity, None)?.words();
             if said.contains("job requests unknown resource") {
