@@ -102,6 +102,7 @@ impl Engine {
         parts.effects.seal();
     }
 
+    #[inline]
     pub fn poll_action(&mut self) -> Option<Action> {
         self.0.effects.pop()
     }

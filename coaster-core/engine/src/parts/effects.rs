@@ -67,18 +67,22 @@ impl Effects {
         is_due
     }
 
+    #[inline]
     pub(crate) fn push(&mut self, action: Action) {
         self.actions.push_back(action);
     }
 
+    #[inline]
     pub(crate) fn pop(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }
 
+    #[inline]
     pub(crate) fn send(&mut self, worker: WorkerId, message: ToWorker) {
         self.push(Action::Send(worker, message));
     }
 
+    #[inline]
     pub(crate) fn record(&mut self, record: Record) {
         self.needs_commit = true;
         self.push(Action::Record(record));

@@ -54,6 +54,8 @@ pub struct Core {
     /// They wait here while the store's queue is full. With no loads and no acknowledgements
     /// coming back, they soon stop growing.
     jobs: Vec<Job>,
+    /// They go last, since a load may commit, and a commit must not fall within one turn's records.
+    loads: Vec<Job>,
     ownership: Ownership,
     fence: Fence,
     messages: Messages,
@@ -87,6 +89,7 @@ impl Core {
             connections: Connections::default(),
             writer,
             jobs: Vec::new(),
+            loads: Vec::new(),
             fence: ownership.fence(),
             ownership,
             messages,
@@ -155,8 +158,7 @@ impl Core {
             self.act(action);
         }
         self.connections.flush();
-        // A load may commit, and a commit must not fall within one turn's records.
-        self.jobs.sort_by_key(|job| matches!(job, Job::Load { .. }));
+        self.jobs.append(&mut self.loads);
         self.publish_if_due();
         self.jobs.extend(last);
         self.writer.offer(&mut self.jobs);
@@ -202,6 +204,7 @@ impl Core {
         None
     }
 
+    #[inline]
     fn act(&mut self, action: Action) {
         // The others hold users' variables and output.
         if !matches!(
@@ -217,7 +220,7 @@ impl Core {
             Action::Send(worker, message) => self.connections.send(worker, &message),
             Action::Hangup(worker) => self.connections.hang_up(worker),
             Action::Load { queue, after, limit } => {
-                self.jobs.push(Job::Load { queue, after, limit })
+                self.loads.push(Job::Load { queue, after, limit })
             }
             Action::Find(worker, tasks) => self.jobs.push(Job::Find(worker, tasks)),
             Action::ListInputs(copying) => self.stager.list_inputs(copying),
@@ -254,6 +257,7 @@ impl Core {
     }
 }
 
+#[inline]
 fn tell(engine: &mut Engine, now: Time, event: Event) {
     // The others hold users' variables and output.
     if !matches!(event, Event::Received(..) | Event::Loaded { .. } | Event::Found(..)) {

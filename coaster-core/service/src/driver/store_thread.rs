@@ -112,7 +112,7 @@ impl Writer {
         if !jobs.is_empty()
             && let Ok(room) = self.0.try_reserve()
         {
-            room.send(std::mem::take(jobs));
+            room.send(std::mem::replace(jobs, Vec::with_capacity(jobs.len())));
         }
     }
 

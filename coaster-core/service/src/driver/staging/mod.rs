@@ -56,6 +56,7 @@ impl Stager {
     }
 
     /// Takes what is for the stager alone, and returns what is for the engine.
+    #[inline]
     pub(super) fn intercept(&self, event: Event) -> Option<Event> {
         use coaster_protocol::FromWorker::Transfer as Sent;
         match event {
