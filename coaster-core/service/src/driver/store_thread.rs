@@ -9,6 +9,7 @@ use coaster_engine::task::{Position, QueueKey};
 use coaster_engine::{Ending, Event, Record};
 use coaster_protocol::{TaskId, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
+use tokio::time::timeout_at;
 
 use super::submission::Submission;
 use crate::api::messages::{self, Error, refused, unanswered};
@@ -181,20 +182,17 @@ struct StoreThread {
 
 impl StoreThread {
     fn run(mut self, mut jobs: mpsc::Receiver<Vec<Job>>, timer: &tokio::runtime::Runtime) {
-        let mut batches = Vec::new();
         loop {
-            // What is waiting already joins this commit, within bounds.
-            let next = jobs.recv_many(&mut batches, 64);
-            let received = timer.block_on(async {
+            let first = timer.block_on(async {
                 match self.due {
-                    Some(due) => tokio::time::timeout_at(due.into(), next).await.ok(),
-                    None => Some(next.await),
+                    Some(due) => timeout_at(due.into(), jobs.recv()).await.unwrap_or(Some(vec![])),
+                    None => jobs.recv().await,
                 }
             });
-            if received == Some(0) {
-                return std::mem::forget((self.store, self.reader));
-            }
-            for job in batches.drain(..).flatten() {
+            let Some(first) = first else { return std::mem::forget((self.store, self.reader)) };
+            // What comes meanwhile joins this commit, within bounds: each costs every worker a message.
+            let later = std::iter::from_fn(|| jobs.try_recv().ok()).take(64);
+            for job in first.into_iter().chain(later.flatten()) {
                 if let Job::Close(done) = job {
                     let _ = done.send(self.close());
                     return;

@@ -14,6 +14,9 @@ use tokio::time::{sleep, timeout};
 use super::inbox::{ConnectionId, Inbox, Traffic};
 use super::queues::Outlet;
 
+/// Bytes. It saves growing the buffer step by step for each batch of tasks.
+const USUAL_WRITE: usize = 1000;
+
 struct Connection {
     id: ConnectionId,
     writer: Outlet<Vec<u8>>,
@@ -57,6 +60,7 @@ impl Connections {
         if let Some(connection) = self.by_worker.get_mut(&worker) {
             if connection.unsent.is_empty() {
                 self.with_unsent.push(worker);
+                connection.unsent.reserve(USUAL_WRITE);
             }
             link::encode(message, &mut connection.unsent);
         }

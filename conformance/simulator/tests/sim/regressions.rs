@@ -2,7 +2,7 @@
 
 use coaster_engine::{Ending, Event};
 use coaster_protocol::FromWorker;
-use simulator::{Batch, Fault, observe};
+use simulator::{Batch, Fault, Scenario, observe};
 
 use crate::{HOUR, MINUTE, SECOND, declared, place, run, scenario, with_files};
 
@@ -101,11 +101,29 @@ fn tasks_are_not_recalled_again_and_again_for_room_that_is_kept() {
     story.batches[2].requirements.cores = Some(2);
     for seed in 0..10 {
         story.seed = seed;
-        let mut recalls = 0;
-        let mut count = |event: &Event| {
-            recalls += u32::from(matches!(event, Event::Received(_, FromWorker::Returned(_))));
-        };
-        observe(&story, &mut count).unwrap();
+        let recalls = recalls_in(&story);
         assert!(recalls < 10, "{recalls} recalls");
     }
+}
+
+/// The second site's node is too small for the wide task, so it holds later ones ahead.
+#[test]
+fn later_tasks_are_not_recalled_to_a_core_that_is_kept_for_a_wide_one() {
+    let one_node = "allocation=static max_pilots=1 max_nodes=1";
+    let mut story =
+        scenario("slurm", &format!("{one_node} cores_per_node=2"), Batch::new(1, MINUTE));
+    let settings = format!("{one_node} cores_per_node=1");
+    story.places.push(place("small", "slurm delays.queue_wait=10", &settings));
+    story.batches.extend([Batch::new(1, SECOND), Batch::new(50, SECOND / 10)]);
+    story.batches[1].requirements.cores = Some(2);
+    assert_eq!(recalls_in(&story), 0);
+}
+
+fn recalls_in(story: &Scenario) -> u32 {
+    let mut recalls = 0;
+    let mut count = |event: &Event| {
+        recalls += u32::from(matches!(event, Event::Received(_, FromWorker::Returned(_))));
+    };
+    observe(story, &mut count).unwrap();
+    recalls
 }
