@@ -13,7 +13,7 @@ use super::{Check, require};
 use crate::model::{Action, Position, QueueKey, Ticket, bucket};
 
 /// Shared among the queues. At the fastest dispatch it outlasts a disk sync.
-const WINDOW_TASKS: usize = 16_384;
+const WINDOW_TASKS: usize = 32_768;
 const WINDOW_BYTES: usize = 8 << 20;
 const SMALLEST_WINDOW: usize = 8;
 
