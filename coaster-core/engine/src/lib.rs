@@ -96,7 +96,7 @@ impl Engine {
                 review(parts);
                 dispatch(parts);
             }
-            parts.backlog.request_loads(&mut parts.effects);
+            parts.backlog.request_loads(parts.workers.len(), &mut parts.effects);
         }
         closing::close_if_finished(parts);
         parts.effects.seal();

@@ -13,7 +13,9 @@ use super::{Check, require};
 use crate::model::{Action, Position, QueueKey, Ticket, bucket};
 
 /// Shared among the queues. At the fastest dispatch it outlasts a disk sync.
-const WINDOW_TASKS: usize = 32_768;
+const WINDOW_TASKS: usize = 16_384;
+/// With fewer, a crowd of workers gets its tasks in many small messages.
+const WINDOW_PER_WORKER: usize = 32;
 const WINDOW_BYTES: usize = 8 << 20;
 const SMALLEST_WINDOW: usize = 8;
 
@@ -99,16 +101,17 @@ impl Backlog {
         self.change((key, Lane::Main), |queue| queue.in_store += count);
     }
 
-    pub(crate) fn request_loads(&mut self, effects: &mut Effects) {
+    pub(crate) fn request_loads(&mut self, workers: usize, effects: &mut Effects) {
         if self.may_need_load.is_empty() {
             return;
         }
         let shares = self.queues.values().filter(|queue| queue.len() > 0).count().max(1);
+        let by_count = WINDOW_TASKS.max(workers * WINDOW_PER_WORKER);
         for key in std::mem::take(&mut self.may_need_load) {
             let Some(queue) = self.queues.get_mut(&(key, Lane::Main)) else { continue };
             // The first load is small, so that the first task starts soon.
             let by_bytes = WINDOW_BYTES.checked_div(queue.mean_bytes).unwrap_or(256 * shares);
-            let target = (WINDOW_TASKS.min(by_bytes) / shares).max(SMALLEST_WINDOW);
+            let target = (by_count.min(by_bytes) / shares).max(SMALLEST_WINDOW);
             if !queue.is_loading && queue.in_store > 0 && queue.window.len() <= target / 2 {
                 queue.is_loading = true;
                 let limit = (target - queue.window.len()).min(queue.in_store as usize);
