@@ -144,6 +144,17 @@ fn a_run_whose_database_cannot_be_locked_is_still_read_while_it_lives() {
     assert_eq!(json_lines(&sandbox.ok("coaster resume r --failed"))[0]["id"], 1);
 }
 
+/// As under `coaster results | less`, which holds it up after its first page of 2,000 rows.
+#[test]
+fn a_reader_that_is_overtaken_by_a_resume_goes_on_with_the_new_results() {
+    let sandbox = Sandbox::new();
+    sandbox.write("tasks", "true\n".repeat(2000) + &"test -e again\n".repeat(200));
+    sandbox.sh("coaster run -q -j2 --dir r tasks").exits(1);
+    let rows = json_lines(&sandbox.ok("set -o pipefail; touch again
+        coaster results r | { read -r _; coaster resume r -q --failed && cat; }"));
+    assert_eq!(rows.iter().filter(|row| row["state"] == "done").count(), 2199);
+}
+
 #[test]
 fn the_debug_log_has_each_command_of_the_scheduler_and_no_variable() {
     let sandbox = Sandbox::new();

@@ -33,7 +33,11 @@ enum Way {
     Live(Box<Link>),
     /// Its core is in this process.
     Here(Reader),
-    Ended(Box<Store>),
+    /// The files are read without a lock, so they hold only until there is a later owner.
+    Ended {
+        store: Box<Store>,
+        last_owner: Option<u32>,
+    },
 }
 
 /// Makes a request, and takes the value out of the one kind of reply that it has.
@@ -91,7 +95,7 @@ impl Run {
     }
 
     pub fn is_live(&self) -> bool {
-        !matches!(self.way, Way::Ended(_))
+        !matches!(self.way, Way::Ended { .. })
     }
 
     pub async fn status(&mut self) -> Result<RunStatus> {
@@ -234,9 +238,19 @@ impl Run {
                 (Way::Here(reader), Request::Query(query)) => {
                     return reader.answer(query.clone()).await;
                 }
-                (Way::Ended(store), Request::Query(query)) => return query.answer(store, None),
-                (Way::Ended(_), Request::CancelTasks(_)) => return Ok(Reply::Cancelled(0)),
-                (Way::Ended(_), Request::CancelRun | Request::Settle | Request::Stop { .. }) => {
+                (Way::Ended { store, last_owner }, Request::Query(query)) => {
+                    let answer = query.answer(store, None);
+                    if newest_owner(&self.dir) <= *last_owner {
+                        return answer;
+                    }
+                    self.reconnect(self.waits).await?;
+                    continue;
+                }
+                (Way::Ended { .. }, Request::CancelTasks(_)) => return Ok(Reply::Cancelled(0)),
+                (
+                    Way::Ended { .. },
+                    Request::CancelRun | Request::Settle | Request::Stop { .. },
+                ) => {
                     return Ok(Reply::Done(()));
                 }
                 _ => {
@@ -264,7 +278,14 @@ impl Way {
     async fn find(dir: &RunDir, waits: bool) -> problem::Result<Way> {
         let access = dir.access();
         let (mut tries, began) = (0, Instant::now());
-        while let Some(owner) = living_owner(dir).await? {
+        loop {
+            let last_owner = newest_owner(dir);
+            let Some(owner) = living_owner(dir).await? else {
+                match Store::read(dir) {
+                    Err(_) if newest_owner(dir) > last_owner => continue,
+                    store => return Ok(Way::Ended { store: Box::new(store?), last_owner }),
+                }
+            };
             match reach(&owner, &access).await {
                 Ok(mut link) => {
                     let caller = if waits { Caller::Waiter } else { Caller::Client };
@@ -286,6 +307,10 @@ impl Way {
             }
             tokio::time::sleep(Duration::from_millis(fastrand::u64(50..150))).await;
         }
-        Ok(Way::Ended(Box::new(Store::read(dir)?)))
     }
+}
+
+/// Absent if the run was copied without its private folder.
+fn newest_owner(dir: &RunDir) -> Option<u32> {
+    dir.access().newest().ok().flatten()
 }

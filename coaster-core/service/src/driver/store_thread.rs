@@ -336,7 +336,7 @@ impl StoreThread {
         let was_evicted = self.is_evicted;
         self.check_tenure();
         if self.is_evicted {
-            // SQLite would remove its journal by name.
+            // Dropping it would write out what its log has buffered.
             std::mem::forget(self.store);
             return if was_evicted { Ok(()) } else { Err(self.fence.gone()) };
         }

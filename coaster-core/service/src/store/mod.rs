@@ -29,6 +29,7 @@ pub use output::{Cursor, Page};
 pub use printing::{PrintOrder, Selection};
 pub use rows::{Row, Warnings};
 pub use run_dir::{RunDir, is_part_of_record};
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -175,10 +176,14 @@ impl Store {
         if !self.owned.as_ref().is_some_and(|owned| owned.is_locked) {
             return Ok(None);
         }
-        // One that is opened read-only would let go of the process's lock.
-        let db = connect(&self.dir.database(), OpenFlags::SQLITE_OPEN_READ_WRITE, true)?;
-        db.execute_batch("PRAGMA query_only = ON")?;
-        let reader = Store::new(db, &self.dir, File::open(self.dir.output_log())?)?;
+        let log = File::open(self.dir.output_log()).at(self.dir.output_log().display())?;
+        let open = || {
+            // One that is opened read-only would let go of the process's lock.
+            let db = connect(&self.dir.database(), OpenFlags::SQLITE_OPEN_READ_WRITE, true)?;
+            db.execute_batch("PRAGMA query_only = ON")?;
+            Store::new(db, &self.dir, log)
+        };
+        let reader = open().at(self.dir.database().display())?;
         Ok(Some(Store { owned: self.owned.clone(), overflows: self.overflows.clone(), ..reader }))
     }
 
@@ -285,6 +290,9 @@ fn connect(path: &Path, flags: OpenFlags, is_locked: bool) -> Result<Connection>
     let vfs = if is_locked { c"unix-excl" } else { c"unix-none" };
     let db =
         Connection::open_with_flags_and_vfs(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX, vfs)?;
+    // Only `Store::close` may remove the journal. A reader, which takes no lock, would think itself
+    // the last connection, and remove that of an owner who has come meanwhile.
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     if !is_locked {
         db.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
     }
@@ -318,6 +326,28 @@ mod tests {
     use super::*;
     use crate::intake::{NewTask, Origin};
 
+    fn add_task(store: &mut Store) {
+        let origin = Origin { context: Default::default(), defaults: Default::default() };
+        let task = NewTask::new(Command::Shell("true".into()), 1).unwrap();
+        store.add_tasks(&origin, vec![task], &mut Added::new()).unwrap();
+    }
+
+    #[test]
+    fn a_reader_that_overlaps_a_new_owner_leaves_it_its_journal() {
+        let scratch = tempfile::tempdir().unwrap();
+        let dir = RunDir::create(Some(&scratch.path().join("run"))).unwrap();
+        Store::create(&dir, &RunRecord::default()).unwrap().close().unwrap();
+        let mut owner = Store::open(&dir).unwrap();
+        let early_reader = Store::read(&dir).unwrap();
+        add_task(&mut owner);
+        owner.commit().unwrap();
+        drop(early_reader);
+
+        // This is what a successor would find if the owner were killed now.
+        assert_eq!(Store::read(&dir).unwrap().tally().unwrap().total(), 1);
+        assert_eq!(owner.reader().unwrap().unwrap().tally().unwrap().total(), 1);
+    }
+
     #[test]
     fn a_reader_sees_the_last_commit_while_the_next_is_being_written() {
         let scratch = tempfile::tempdir().unwrap();
@@ -325,10 +355,8 @@ mod tests {
         let mut store = Store::create(&dir, &RunRecord::default()).unwrap();
         store.start_journal().unwrap();
         let mut reader = store.reader().unwrap().unwrap();
-        let origin = Origin { context: Default::default(), defaults: Default::default() };
         for committed in 0..3 {
-            let task = NewTask::new(Command::Shell("true".into()), 1).unwrap();
-            store.add_tasks(&origin, vec![task], &mut Added::new()).unwrap();
+            add_task(&mut store);
             reader.view(|seen| {
                 let seen = seen.unwrap();
                 store.commit().unwrap();
