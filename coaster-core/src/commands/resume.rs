@@ -55,7 +55,7 @@ pub(super) async fn resume(
             _ => "",
         };
         say(format_args!("{dir} has finished{hint}"));
-        return run.verify().await.map(|()| Exit::of(tally));
+        return run.verify().map(|()| Exit::of(tally));
     }
     if run.note(Note::IsService)? == Some(true) {
         let dir = quote(dir.to_string());
@@ -80,7 +80,7 @@ pub(super) async fn take_over(
     changes: &Changes,
     takes_environment: bool,
 ) -> Result<Prepared> {
-    run.verify().await?;
+    run.verify()?;
     let (earlier, will_run) = (run.record()?, changes.purpose != Purpose::Cancel);
     let mut invocation: Invocation =
         run.note(Note::Invocation)?.ok_or(Problem::new("the run was never started"))?;

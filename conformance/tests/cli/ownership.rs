@@ -34,6 +34,17 @@ fn a_core_that_cannot_be_dialled_is_known_by_its_heartbeat() {
 }
 
 #[test]
+fn a_reader_stops_trusting_the_files_when_a_frozen_core_wakes() {
+    let script = format!(
+        r#"coaster run -q --scheduler manual --dir r --range 1-2100 -- echo >/dev/null 2>&1 & core=$!
+        await 'coaster status r | grep running$'; kill -STOP $core; {ELSEWHERE}; touch before
+        coaster results r | {{ read -r _; kill -CONT $core; await '[ r/access/owner.1 -nt before ]'
+            coaster cancel r --task 2100; tail -n 1; }}; coaster cancel r"#
+    );
+    assert_eq!(json_lines(&Sandbox::new().ok(&script))[0]["state"], "cancelled");
+}
+
+#[test]
 fn a_core_whose_directory_is_deleted_fails_and_leaves_its_namesake_alone() {
     let script = "coaster run --scheduler slurm --max-output 1K --dir r -- 'touch up; await \"[ -e go ]\"; seq 9999' & core=$!
         await '[ -e up ]'; kill -STOP $core; rm -r r; coaster serve -j1 --dir r --detach >/dev/null

@@ -1,6 +1,6 @@
 //! The run's record: when the disk fills, when it is damaged, its size, and old formats.
 
-use crate::support::{Sandbox, json_lines, sorted};
+use crate::support::{Sandbox, at_once, json_lines, sorted};
 
 #[test]
 fn a_full_disk_stops_the_run_and_no_task_runs_twice() {
@@ -134,14 +134,59 @@ fn every_attempt_is_stored_and_the_report_accounts_for_it() {
     assert_eq!(json_lines(&sandbox.ok("coaster results r"))[0]["attempts"], 6);
 }
 
-/// As on a file system that has no locks.
+/// Gives this thread's programs the answer of a file system that has no locks.
+fn refuse_locks() {
+    use seccompiler::{SeccompAction as Action, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition};
+    let sets_lock =
+        SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, libc::F_SETLK as u64);
+    let rule = seccompiler::SeccompRule::new(vec![sets_lock.unwrap()]).unwrap();
+    let filter = seccompiler::SeccompFilter::new(
+        [(libc::SYS_fcntl, vec![rule])].into(),
+        Action::Allow,
+        Action::Errno(libc::ENOLCK as u32),
+        std::env::consts::ARCH.try_into().unwrap(),
+    );
+    let program = seccompiler::BpfProgram::try_from(filter.unwrap()).unwrap();
+    seccompiler::apply_filter(&program).unwrap();
+}
+
 #[test]
 fn a_run_whose_database_cannot_be_locked_is_still_read_while_it_lives() {
+    at_once([Sandbox::new()], |sandbox| {
+        refuse_locks();
+        let task =
+            "[ -e again ] && cat /proc/$(cat core)/task/*/comm >threads && coaster results r";
+        sandbox.sh(&format!("coaster run --dir r -- '{task}'")).exits(1);
+        let rows = sandbox.ok("touch again; echo $$ >core; exec coaster resume r --failed");
+        assert_eq!(json_lines(&rows)[0]["id"], 1);
+        let threads = sandbox.read("threads");
+        assert!(threads.contains("store") && !threads.contains("reader"), "{threads}");
+    });
+}
+
+#[test]
+fn a_database_that_is_open_in_another_program_is_resumed_safely() {
     let sandbox = Sandbox::new();
-    sandbox.sh("coaster run --dir r -- '[ -e again ] && coaster results r'; touch again");
-    let held = std::fs::File::open(sandbox.path("r/run.db")).unwrap();
-    rustix::fs::fcntl_lock(&held, rustix::fs::FlockOperation::LockShared).unwrap();
-    assert_eq!(json_lines(&sandbox.ok("coaster resume r --failed"))[0]["id"], 1);
+    let serve = "coaster serve --scheduler manual --dir r >/dev/null 2>&1 & echo $! >core
+        await 'coaster status r | grep running$'";
+    let submit_and_kill =
+        "coaster submit --dir r -- true && kill -9 $(cat core) && await 'gone $(cat core)'";
+    sandbox.ok(&format!("{serve}; {submit_and_kill}"));
+    let notebook = rusqlite::Connection::open(sandbox.path("r/run.db")).unwrap();
+    assert_eq!(notebook.query_one("SELECT count(*) FROM tasks", [], |row| row.get(0)), Ok(1));
+    sandbox.ok(serve);
+    notebook.close().unwrap();
+    sandbox.ok(submit_and_kill);
+    assert_eq!(sandbox.json("coaster status r --json")["tasks"]["queued"], 2);
+}
+
+#[test]
+fn a_slow_reader_gets_one_attempts_output_although_the_task_runs_again() {
+    let again = "coaster resume r -q --task 1";
+    let run = "coaster run -q -j1 --dir r -- 'yes $COASTER_ATTEMPT | head -n 1500000'";
+    let script =
+        format!("{run}; coaster output r --task 1 | {{ read -r _; {again}; uniq -c | xargs; }}");
+    assert_eq!(Sandbox::new().ok(&script), "1499999 1\n");
 }
 
 /// As under `coaster results | less`, which holds it up after its first page of 2,000 rows.
@@ -169,7 +214,7 @@ fn the_debug_log_has_each_command_of_the_scheduler_and_no_variable() {
 fn a_run_of_format_1_opens_whole_and_goes_on() {
     let sandbox = read_fixture(1);
     sandbox.on("slurm", "coaster resume r --cores 99").exits(2);
-    assert_eq!(sandbox.ok("od -An -tu1 -j63 -N1 r/run.db | xargs"), "1\n");
+    assert_eq!(sandbox.ok("[ ! -s r/run.db-wal ] && od -An -tu1 -j63 -N1 r/run.db | xargs"), "1\n");
     let printed = sandbox.on("slurm", "coaster resume r --failed").exits(1).stdout;
     assert_eq!(sorted(&printed), ["a b", "attempt 1 in /usr with x"]);
     assert_eq!(sandbox.ok("coaster output r --task 1"), "hello é\n");

@@ -12,7 +12,7 @@ use coaster_protocol::{PilotId, Stream, TaskId};
 use super::messages::{ErrorKind, Query, Reply, Request, Result, RunState, RunStatus, unanswered};
 use super::reading::Reader;
 use crate::intake::{Demands, NewTask, Origin};
-use crate::net::presence::{living_owner, reach};
+use crate::net::presence::{Sighting, Vacancy, living_owner, reach, sight};
 use crate::store::{Cursor, Overview, Page, Row, RunDir, Selection, Stint, Store, Warnings};
 
 const PAUSE: Duration = Duration::from_millis(50);
@@ -25,7 +25,7 @@ pub struct Run {
     pub dir: RunDir,
     way: Way,
     waits: bool,
-    /// Tells it from a later run of the same name.
+    /// Tells it from a later run of the same name. A copy may lack one until it is resumed.
     key: Option<String>,
 }
 
@@ -33,11 +33,8 @@ enum Way {
     Live(Box<Link>),
     /// Its core is in this process.
     Here(Reader),
-    /// The files are read without a lock, so they hold only until there is a later owner.
-    Ended {
-        store: Box<Store>,
-        last_owner: Option<u32>,
-    },
+    /// The files are read without a lock, so they can be trusted only while the vacancy lasts.
+    Ended(Box<Store>, Vacancy),
 }
 
 /// Makes a request, and takes the value out of the one kind of reply that it has.
@@ -86,7 +83,7 @@ impl Run {
 
     pub async fn reconnect(&mut self, waits: bool) -> Result<()> {
         let way = Way::find(&self.dir, waits).await;
-        if self.dir.access().pem().ok() != self.key {
+        if self.key.is_some() && self.dir.access().pem().ok() != self.key {
             return Err(Problem::new(format!("{} was deleted or replaced", self.dir)).into());
         }
         self.way = way?;
@@ -95,7 +92,7 @@ impl Run {
     }
 
     pub fn is_live(&self) -> bool {
-        !matches!(self.way, Way::Ended { .. })
+        !matches!(self.way, Way::Ended(..))
     }
 
     pub async fn status(&mut self) -> Result<RunStatus> {
@@ -238,19 +235,16 @@ impl Run {
                 (Way::Here(reader), Request::Query(query)) => {
                     return reader.answer(query.clone()).await;
                 }
-                (Way::Ended { store, last_owner }, Request::Query(query)) => {
+                (Way::Ended(store, vacancy), Request::Query(query)) => {
                     let answer = query.answer(store, None);
-                    if newest_owner(&self.dir) <= *last_owner {
+                    if !vacancy.is_over(&self.dir) {
                         return answer;
                     }
                     self.reconnect(self.waits).await?;
                     continue;
                 }
-                (Way::Ended { .. }, Request::CancelTasks(_)) => return Ok(Reply::Cancelled(0)),
-                (
-                    Way::Ended { .. },
-                    Request::CancelRun | Request::Settle | Request::Stop { .. },
-                ) => {
+                (Way::Ended(..), Request::CancelTasks(_)) => return Ok(Reply::Cancelled(0)),
+                (Way::Ended(..), Request::CancelRun | Request::Settle | Request::Stop { .. }) => {
                     return Ok(Reply::Done(()));
                 }
                 _ => {
@@ -279,12 +273,12 @@ impl Way {
         let access = dir.access();
         let (mut tries, began) = (0, Instant::now());
         loop {
-            let last_owner = newest_owner(dir);
-            let Some(owner) = living_owner(dir).await? else {
-                match Store::read(dir) {
-                    Err(_) if newest_owner(dir) > last_owner => continue,
-                    store => return Ok(Way::Ended { store: Box::new(store?), last_owner }),
-                }
+            let owner = match sight(dir).await? {
+                Sighting::Alive(owner) => owner,
+                Sighting::Gone(vacancy) => match Store::read(dir) {
+                    Err(_) if vacancy.is_over(dir) => continue,
+                    store => return Ok(Way::Ended(Box::new(store?), vacancy)),
+                },
             };
             match reach(&owner, &access).await {
                 Ok(mut link) => {
@@ -308,9 +302,4 @@ impl Way {
             tokio::time::sleep(Duration::from_millis(fastrand::u64(50..150))).await;
         }
     }
-}
-
-/// Absent if the run was copied without its private folder.
-fn newest_owner(dir: &RunDir) -> Option<u32> {
-    dir.access().newest().ok().flatten()
 }

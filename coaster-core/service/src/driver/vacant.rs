@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::opening::{Note, Opening};
 use crate::config::Settings;
 use crate::net::ownership::Ownership;
-use crate::net::presence::Vacancy;
+use crate::net::presence::{Vacancy, just_taken};
 use crate::store::{RunDir, RunRecord, Store};
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -41,16 +41,13 @@ impl Vacant {
     /// Fails if the run's owner lives.
     pub async fn confirm(dir: &RunDir) -> Result<Vacant> {
         let vacancy = Vacancy::confirm(dir).await?;
-        Ok(Vacant { dir: dir.clone(), vacancy, store: Store::read(dir)? })
+        let store = unless_taken(dir, &vacancy, Store::read(dir))?;
+        Ok(Vacant { dir: dir.clone(), vacancy, store })
     }
 
     /// Reads all of it, and fails if any is damaged.
-    pub async fn verify(&self) -> Result<()> {
-        match self.store.verify() {
-            // A rival that has just won would make the files seem damaged.
-            Err(damage) => Vacancy::confirm(&self.dir).await.and(Err(damage)),
-            whole => whole,
-        }
+    pub fn verify(&self) -> Result<()> {
+        unless_taken(&self.dir, &self.vacancy, self.store.verify())
     }
 
     pub fn record(&self) -> Result<RunRecord> {
@@ -97,7 +94,7 @@ impl Vacant {
 
     /// Leaves its workers waiting for a core.
     fn edit<T>(self, change: impl FnOnce(&mut Store) -> Result<T>) -> Result<T> {
-        self.store.verify()?;
+        self.verify()?;
         let dir = self.dir.clone();
         let (ownership, mut store) = self.claim(&RunRecord::default())?;
         let changed = change(&mut store).at(dir)?;
@@ -139,6 +136,11 @@ impl Vacant {
         opening.origin = "task ".to_owned();
         Ok(opening)
     }
+}
+
+/// A rival that has just won would make the files seem damaged.
+fn unless_taken<T>(dir: &RunDir, vacancy: &Vacancy, read: Result<T>) -> Result<T> {
+    read.map_err(|damage| if vacancy.is_over(dir) { just_taken(dir) } else { damage })
 }
 
 /// Another scheduler would take our jobs' ids for those of its own.

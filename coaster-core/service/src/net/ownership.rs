@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 use super::fence::{Fence, Loss};
 use super::listener::Reception;
-use super::presence::Vacancy;
+use super::presence::{Vacancy, just_taken};
 use super::socket::{addresses, listen};
 use crate::store::{RunDir, Store};
 
@@ -39,7 +39,6 @@ impl Ownership {
     /// Takes the next number. Of two that try at once, one fails.
     pub(crate) fn claim(dir: &RunDir, vacancy: Vacancy, sites: &[Site]) -> Result<Ownership> {
         let (access, number) = (dir.access(), vacancy.number + 1);
-        let taken = || Problem::new(format!("another process has just taken {dir}"));
         if !access.0.join("key").exists() {
             access.write_key(&Key::generate_pem()?).at(access.0.display())?;
         }
@@ -56,11 +55,11 @@ impl Ownership {
             reason: None,
         };
         let (key, fence) = (access.key()?, Fence::new(&access, number)?);
-        if vacancy.last_beat.is_some() && vacancy.last_beat != access.heartbeat() {
-            return Err(taken());
+        if vacancy.is_over(dir) {
+            return Err(just_taken(dir));
         }
         access.claim(number, &owner).map_err(|error| match error.kind() {
-            std::io::ErrorKind::AlreadyExists => taken(),
+            std::io::ErrorKind::AlreadyExists => just_taken(dir),
             _ => Problem::new(error).at(access.0.display()),
         })?;
         // On its own thread, since a long input or a password prompt may hold this one up.
@@ -83,7 +82,7 @@ impl Ownership {
     }
 
     pub(crate) fn open_store(&self, dir: &RunDir) -> Result<Store> {
-        if self.may_have_rival {
+        if self.may_have_rival || Store::is_held(dir) {
             Store::disown_files(dir)?;
         }
         Store::open(dir)

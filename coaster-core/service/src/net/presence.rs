@@ -30,19 +30,35 @@ pub(crate) struct Vacancy {
     pub(crate) reason: Option<String>,
 }
 
-enum Sighting {
+pub(crate) enum Sighting {
     Alive(Owner),
     Gone(Vacancy),
 }
 
+/// Sure enough for reading the run.
+pub(crate) async fn sight(dir: &RunDir) -> Result<Sighting> {
+    look(&dir.access(), BEATS_TO_READ).await
+}
+
 pub(crate) async fn living_owner(dir: &RunDir) -> Result<Option<Owner>> {
-    Ok(match look(&dir.access(), BEATS_TO_READ).await? {
+    Ok(match sight(dir).await? {
         Sighting::Alive(owner) => Some(owner),
         Sighting::Gone(_) => None,
     })
 }
 
+pub(crate) fn just_taken(dir: &RunDir) -> Problem {
+    Problem::new(format!("another process has just taken {dir}"))
+}
+
 impl Vacancy {
+    /// Whether a new owner has come or the old one has woken, so that the files may have changed.
+    pub(crate) fn is_over(&self, dir: &RunDir) -> bool {
+        let access = dir.access();
+        access.newest().is_ok_and(|newest| newest > Some(self.number))
+            || (self.last_beat.is_some() && self.last_beat != access.heartbeat())
+    }
+
     /// Fails if the owner lives.
     pub(crate) async fn confirm(dir: &RunDir) -> Result<Vacancy> {
         let access = dir.access();

@@ -254,8 +254,14 @@ impl Store {
     pub fn close(mut self) -> Result<()> {
         self.keep_overflow(false);
         self.commit()?;
+        let database = self.dir.database();
+        self.db.execute_batch("PRAGMA wal_checkpoint").at(database.display())?;
+        // If the disk held us up for long, the journal's name may be a successor's by now.
+        if self.is_displaced() {
+            return Err(Problem::new("it was replaced as the run ended").at(database.display()));
+        }
         // Any other mode would write a journal that a kill could leave for readers to trip on.
-        self.db.execute_batch("PRAGMA journal_mode = OFF").at(self.dir.database().display())
+        self.db.execute_batch("PRAGMA journal_mode = OFF").at(database.display())
     }
 
     fn begin(&self) -> Result<()> {
@@ -303,10 +309,13 @@ fn connect(path: &Path, flags: OpenFlags, is_locked: bool) -> Result<Connection>
 /// A curious `sqlite3` would wreck the journal. Where locks work, it is told that the file is busy.
 fn own(path: &Path) -> Result<(Connection, Option<Arc<Owned>>)> {
     let file = OpenOptions::new().write(true).open(path)?;
-    let is_locked =
-        rustix::fs::fcntl_lock(&file, rustix::fs::FlockOperation::NonBlockingLockExclusive).is_ok();
+    let is_locked = lock(&file).is_ok();
     let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE, is_locked)?;
     Ok((db, Some(Arc::new(Owned { file, is_locked }))))
+}
+
+fn lock(file: &File) -> rustix::io::Result<()> {
+    rustix::fs::fcntl_lock(file, rustix::fs::FlockOperation::NonBlockingLockExclusive)
 }
 
 fn damaged(flaw: impl std::fmt::Display) -> Problem {
@@ -346,6 +355,21 @@ mod tests {
         // This is what a successor would find if the owner were killed now.
         assert_eq!(Store::read(&dir).unwrap().tally().unwrap().total(), 1);
         assert_eq!(owner.reader().unwrap().unwrap().tally().unwrap().total(), 1);
+    }
+
+    #[test]
+    fn an_owner_that_was_replaced_leaves_its_successor_its_journal() {
+        let scratch = tempfile::tempdir().unwrap();
+        let dir = RunDir::create(Some(&scratch.path().join("run"))).unwrap();
+        Store::create(&dir, &RunRecord::default()).unwrap().close().unwrap();
+        let frozen = Store::open(&dir).unwrap();
+        Store::disown_files(&dir).unwrap();
+        let mut successor = Store::open(&dir).unwrap();
+        add_task(&mut successor);
+        successor.commit().unwrap();
+
+        assert!(frozen.close().is_err());
+        assert_eq!(Store::read(&dir).unwrap().tally().unwrap().total(), 1);
     }
 
     #[test]

@@ -36,6 +36,8 @@ pub struct Cursor {
     pub(super) key: i64,
     /// The next stream and position in the task after it.
     pub(super) within: (u8, i64),
+    /// The attempt in which a page ended. It is read to its end, even if the task has run again.
+    pub(super) begun: Option<Source>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -56,8 +58,9 @@ impl Page {
         Page { next, ..Page::default() }
     }
 
-    fn has_room(&mut self) -> bool {
+    fn has_room_for(&mut self, source: Source) -> bool {
         self.is_full = self.bytes >= PAGE_BYTES;
+        self.next.begun = self.is_full.then_some(source);
         !self.is_full
     }
 
@@ -216,7 +219,7 @@ impl Store {
             found => found,
         };
         let mut page = Page::at(from);
-        if let Some(source) = source {
+        if let Some(source) = from.begun.or(source) {
             self.read_into(&mut page, source, stream, false)?;
         }
         Ok(page)
@@ -249,7 +252,7 @@ impl Store {
         let last = limit - i64::from(overflow.is_some());
         let mut chunks = select.query(params![source.0, source.1, source.2, ours, start, last])?;
         while let Some(chunk) = chunks.next()? {
-            if !page.has_room() {
+            if !page.has_room_for(source) {
                 return Ok(());
             }
             let (position, offset, length, sum): (i64, i64, u32, Option<i64>) = chunk.try_into()?;
@@ -271,7 +274,7 @@ impl Store {
         }
         if let Some((file, size)) = overflow {
             for offset in ((start - limit).max(0) as u64..size).step_by(PAGE_BYTES) {
-                if !page.has_room() {
+                if !page.has_room_for(source) {
                     break;
                 }
                 let mut piece = vec![0; PAGE_BYTES.min((size - offset) as usize)];

@@ -68,8 +68,12 @@ impl Store {
             if selection.order == PrintOrder::ById && awaited.is_none_or(|id| id < key) {
                 break;
             }
-            if row.get(4)? && selection.first_from(task.into()) == Some(task.into()) {
-                let source = (task, row.get(2)?, row.get(3)?);
+            let is_due = row.get(4)? && selection.first_from(task.into()) == Some(task.into());
+            let source = match page.next.begun {
+                None if is_due => Some((task, row.get(2)?, row.get(3)?)),
+                begun => begun,
+            };
+            if let Some(source) = source {
                 for stream in [Stream::Stdout, Stream::Stderr] {
                     self.read_into(&mut page, source, stream, true)?;
                 }
@@ -79,7 +83,7 @@ impl Store {
                 self.forget_overflow(task);
             }
             tasks += 1;
-            page.next = Cursor { key, within: (0, 0) };
+            page.next = Cursor { key, ..Cursor::default() };
             page.is_full = tasks >= PAGE_TASKS;
         }
         Ok(page)

@@ -8,9 +8,10 @@ use coaster_engine::task::{QueueKey, Requirements};
 use coaster_engine::{Past, Tally};
 use coaster_protocol::{AttemptId, Context, TaskId, WorkerId};
 use rusqlite::params;
+use rustix::io::Errno;
 
 use super::tasks::{Extra, SubmissionId, stored_env};
-use super::{Added, RunDir, Store, damaged, own, private_file};
+use super::{Added, RunDir, Store, damaged, lock, own, private_file};
 
 const PAGE_ROWS: i64 = 4096;
 
@@ -57,8 +58,14 @@ impl Store {
         open().at(dir.database().display())
     }
 
-    /// Puts copies in the place of the database's files. An earlier owner that was only frozen
-    /// then holds files that nobody reads, even if it wakes in the middle of a write.
+    /// Whether another program, such as `sqlite3`, has a lock on the database.
+    pub(crate) fn is_held(dir: &RunDir) -> bool {
+        let file = File::options().write(true).open(dir.database());
+        file.is_ok_and(|file| matches!(lock(&file), Err(Errno::AGAIN | Errno::ACCESS)))
+    }
+
+    /// Puts copies in the place of the database's files. Whoever has them open, be it `sqlite3` or
+    /// an earlier owner that was only frozen, then holds files that nobody reads.
     pub(crate) fn disown_files(dir: &RunDir) -> Result<()> {
         let copy = dir.path().join("run.db.new");
         for path in [dir.database(), dir.journal()].iter().filter(|path| path.exists()) {
