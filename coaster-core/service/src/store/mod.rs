@@ -335,6 +335,13 @@ mod tests {
     use super::*;
     use crate::intake::{NewTask, Origin};
 
+    fn new_run() -> (tempfile::TempDir, RunDir, Store) {
+        let scratch = tempfile::tempdir().unwrap();
+        let dir = RunDir::create(Some(&scratch.path().join("run"))).unwrap();
+        let store = Store::create(&dir, &RunRecord::default()).unwrap();
+        (scratch, dir, store)
+    }
+
     fn add_task(store: &mut Store) {
         let origin = Origin { context: Default::default(), defaults: Default::default() };
         let task = NewTask::new(Command::Shell("true".into()), 1).unwrap();
@@ -343,9 +350,8 @@ mod tests {
 
     #[test]
     fn a_reader_that_overlaps_a_new_owner_leaves_it_its_journal() {
-        let scratch = tempfile::tempdir().unwrap();
-        let dir = RunDir::create(Some(&scratch.path().join("run"))).unwrap();
-        Store::create(&dir, &RunRecord::default()).unwrap().close().unwrap();
+        let (_scratch, dir, first) = new_run();
+        first.close().unwrap();
         let mut owner = Store::open(&dir).unwrap();
         let early_reader = Store::read(&dir).unwrap();
         add_task(&mut owner);
@@ -359,9 +365,8 @@ mod tests {
 
     #[test]
     fn an_owner_that_was_replaced_leaves_its_successor_its_journal() {
-        let scratch = tempfile::tempdir().unwrap();
-        let dir = RunDir::create(Some(&scratch.path().join("run"))).unwrap();
-        Store::create(&dir, &RunRecord::default()).unwrap().close().unwrap();
+        let (_scratch, dir, first) = new_run();
+        first.close().unwrap();
         let frozen = Store::open(&dir).unwrap();
         Store::disown_files(&dir).unwrap();
         let mut successor = Store::open(&dir).unwrap();
@@ -374,9 +379,7 @@ mod tests {
 
     #[test]
     fn a_reader_sees_the_last_commit_while_the_next_is_being_written() {
-        let scratch = tempfile::tempdir().unwrap();
-        let dir = RunDir::create(Some(&scratch.path().join("run"))).unwrap();
-        let mut store = Store::create(&dir, &RunRecord::default()).unwrap();
+        let (_scratch, _, mut store) = new_run();
         store.start_journal().unwrap();
         let mut reader = store.reader().unwrap().unwrap();
         for committed in 0..3 {

@@ -209,20 +209,27 @@ impl Store {
     /// One stream of a task's final attempt, or of its latest while it has no result.
     pub fn output(&self, task: TaskId, stream: Stream, from: Cursor) -> Result<Page> {
         self.check_id(task)?;
-        let latest = |sql| self.db.query_row(sql, [task.0], |row| row.try_into()).optional();
-        let source = match latest(
-            "SELECT task, attempts, worker FROM results WHERE task = ? AND worker NOT NULL",
-        )? {
-            None => latest(
-                "SELECT task, attempt, worker FROM output WHERE task = ? ORDER BY attempt DESC",
-            )?,
-            found => found,
+        let source = match from.begun {
+            None => self.latest_source(task)?,
+            begun => begun,
         };
         let mut page = Page::at(from);
-        if let Some(source) = from.begun.or(source) {
+        if let Some(source) = source {
             self.read_into(&mut page, source, stream, false)?;
         }
         Ok(page)
+    }
+
+    fn latest_source(&self, task: TaskId) -> Result<Option<Source>> {
+        let first = |sql| self.db.query_row(sql, [task.0], |row| row.try_into()).optional();
+        let of_result =
+            "SELECT task, attempts, worker FROM results WHERE task = ? AND worker NOT NULL";
+        let of_output =
+            "SELECT task, attempt, worker FROM output WHERE task = ? ORDER BY attempt DESC";
+        Ok(match first(of_result)? {
+            None => first(of_output)?,
+            found => found,
+        })
     }
 
     /// Goes on from the page's cursor to the stream's end, or until the page is full.
