@@ -6,7 +6,7 @@
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr))]
 
 pub mod commands;
-mod decoding;
+pub mod decoding;
 pub mod input;
 pub mod report;
 pub mod site_file;

@@ -1,6 +1,7 @@
 //! `forecast`: a workload in the simulator. The limiting factor is the limit whose lifting helps most.
 
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use coaster_core::commands::SiteArgs;
@@ -16,6 +17,8 @@ use lrm_mocks::{Profile, profile};
 use simulator::{Batch, Outcome, Place, Scenario, simulate};
 
 use crate::mock::MockArgs;
+use crate::report::document::Report;
+use crate::report::reading;
 
 const START_OF_A_TASK: Duration = Duration::from_millis(2);
 const LARGEST_CLUSTER: u32 = 50_000;
@@ -31,6 +34,9 @@ pub(crate) struct ForecastArgs {
     /// How long a pilot waits in the queue [default: 0s, or the mock's]
     #[arg(long, value_name = "D")]
     queue_wait: Option<Span>,
+    /// Take the site's delays and rates from this --json of the suite's
+    #[arg(long, value_name = "FILE")]
+    measured: Option<PathBuf>,
     #[command(flatten)]
     sites: SiteArgs,
     #[command(flatten)]
@@ -88,6 +94,25 @@ fn real_place(settings: &Settings) -> Result<Place> {
     Ok(Place::new(site, profile))
 }
 
+/// Gives the place what the suite measured there, at scale if it went that far. Returns the most tasks
+/// a second that its nodes were seen to take.
+fn adopt(place: &mut Place, report: &Report) -> Result<Option<f64>> {
+    let name = &place.site.name;
+    if report.sites.iter().all(|site| site.name != *name) {
+        return Err(Problem::new(format!("--measured: it is from another site than {name}"))
+            .remedy("name a --json of this site"));
+    }
+    let span = |check, figure| {
+        Some(profile::Span(Duration::try_from_secs_f64(report.figure(name, check, figure)?).ok()?))
+    };
+    let delays = &mut place.profile.delays;
+    delays.submit = span("submit-rate", "submit_seconds").unwrap_or(delays.submit);
+    delays.queue_wait = span("ramp-up", "queue_seconds").unwrap_or(delays.queue_wait);
+    let start = span("scale", "callback_seconds").or(span("ramp-up", "worker_start_seconds"));
+    delays.boot = start.unwrap_or(delays.boot);
+    Ok(report.figure(name, "scale", "tasks_a_second").filter(|&rate| rate >= 1.0))
+}
+
 fn assumptions(Place { site, profile, .. }: &Place) -> String {
     let (Site { name, .. }, delays) = (site, &profile.delays);
     format!(
@@ -101,7 +126,8 @@ fn assumptions(Place { site, profile, .. }: &Place) -> String {
 }
 
 pub(crate) fn forecast(arguments: &ForecastArgs) -> Result<String> {
-    let mut places = Vec::new();
+    let measured = arguments.measured.as_deref().map(reading::read).transpose()?;
+    let (mut places, mut rates) = (Vec::new(), Vec::new());
     for settings in arguments.mock.sites(&arguments.sites)? {
         let mut place = match arguments.mock.profile()? {
             Some(profile) => Place::new(settings.site()?, profile),
@@ -117,6 +143,7 @@ pub(crate) fn forecast(arguments: &ForecastArgs) -> Result<String> {
             .iter()
             .position(|queue| Some(&queue.name) == place.site.queue.as_ref());
         place.profile.queues.swap(0, queue.unwrap_or(0));
+        rates.push(measured.as_ref().map(|it| adopt(&mut place, it)).transpose()?.flatten());
         place.profile.delays.queue_wait = arguments
             .queue_wait
             .map_or(place.profile.delays.queue_wait, |wait| profile::Span(wait.0));
@@ -134,7 +161,7 @@ pub(crate) fn forecast(arguments: &ForecastArgs) -> Result<String> {
     let scenario =
         Scenario { places, batches: vec![batch], is_forecast: true, ..Scenario::default() };
     let run = |scenario: &Scenario| simulate(scenario).map_err(Problem::new);
-    let Outcome { ending, duration, tasks, sites, .. } = run(&scenario)?;
+    let Outcome { ending, mut duration, tasks, sites, .. } = run(&scenario)?;
 
     // A limit counts if lifting it saves a tenth, and a later one only if it saves a tenth more.
     let mut factor =
@@ -152,6 +179,15 @@ pub(crate) fn forecast(arguments: &ForecastArgs) -> Result<String> {
             );
         }
     }
+    let mut node_hours = sites.iter().map(|site| site.node_seconds).sum::<f64>() / 3600.0;
+    if let Some(rate) = rates.into_iter().sum::<Option<f64>>() {
+        let at_that_rate = Duration::from_secs_f64(f64::from(arguments.tasks) / rate);
+        if at_that_rate > duration {
+            node_hours *= at_that_rate.div_duration_f64(duration);
+            duration = at_that_rate;
+            factor.0 = format!("dispatch, which `scale` measured at {rate:.0} tasks a second");
+        }
+    }
     if tasks.done < tasks.total() {
         let why = if let Ending::Stopped(problem) = ending {
             problem.one_line()
@@ -165,7 +201,7 @@ pub(crate) fn forecast(arguments: &ForecastArgs) -> Result<String> {
         Span(duration),
         duration.as_secs_f64(),
         sites.iter().map(|site| site.pilots_started).sum::<u32>(),
-        sites.iter().map(|site| site.node_seconds).sum::<f64>() / 3600.0,
+        node_hours,
         factor.0,
         arguments.time,
         Span(START_OF_A_TASK),

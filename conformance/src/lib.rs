@@ -10,6 +10,7 @@ mod cli;
 pub mod fake_worker;
 mod forecast;
 mod mock;
+mod record;
 mod report;
 mod suite;
 

@@ -195,6 +195,9 @@ impl Cluster {
         if strikes(&mut self.profile.faults.pend_for_ever) {
             request.blocked = Some(Obstacle::Starved);
         }
+        if let Some(queue) = &self.profile.faults.reroute {
+            request.queue.clone_from(queue);
+        }
         let number = self.model.submit(request)?;
         self.submissions.insert(number, Arc::new(submission));
         if strikes(&mut self.profile.faults.vanish) {

@@ -1,12 +1,22 @@
 //! Profiles: the data that makes a cluster one site or another.
 
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
 use std::time::Duration;
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use toml::{Table, Value};
 
 use crate::model::{self, NodeSpec, Policy};
+
+/// Raised when an earlier release would misread a profile.
+pub const FORMAT: u32 = 1;
+
+const LARGEST_FILE: u64 = 1 << 20;
+pub const MOST_NODES: u32 = 1_000_000;
 
 macro_rules! embed {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../profiles/", $name, ".toml")))),*] };
@@ -19,6 +29,8 @@ const BUILT_IN: [(&str, &str); 10] = embed![
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Profile {
+    /// See [`FORMAT`].
+    pub format: Option<u32>,
     pub description: String,
     pub dialect: DialectName,
     pub nodes: Nodes,
@@ -36,6 +48,9 @@ pub struct Profile {
     /// Keys that only the dialect knows.
     #[serde(default)]
     pub extra: Table,
+    /// The keys of Coaster's site that was recorded. The mock does not read them.
+    #[serde(default)]
+    pub site: Table,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -118,6 +133,8 @@ pub struct Limits {
     pub node_multiple: Option<u32>,
     /// Every job is stopped after this, whatever walltime it was promised.
     pub cut_walltime: Option<Span>,
+    /// The least time between the answers to two submissions, however many are made at once.
+    pub submit_gap: Span,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -158,6 +175,12 @@ pub struct Faults {
     pub vanish: u32,
     pub lose_node: Option<String>,
     pub lose_node_after: Span,
+    pub reroute: Option<String>,
+    pub address_space_mb: Option<u64>,
+    pub one_cpu: bool,
+    pub same_gpus: bool,
+    pub leak_rank: bool,
+    pub tmpdir: Option<String>,
 }
 
 /// A duration, written as seconds or as `250ms`, `90s`, `30m`, `2h`.
@@ -190,12 +213,12 @@ impl Profile {
     ) -> Result<Self, String> {
         let text = match BUILT_IN.iter().find(|(known, _)| *known == name) {
             Some((_, text)) => (*text).to_owned(),
-            None if name.ends_with(".toml") => {
-                std::fs::read_to_string(name).map_err(|error| format!("{name}: {error}"))?
+            None if name.ends_with(".toml") || name.contains('/') || Path::new(name).is_file() => {
+                read_file(name).map_err(|error| format!("profile {name}: {error}"))?
             }
             None => {
                 let known = Self::names().collect::<Vec<_>>().join(", ");
-                return Err(format!("no profile `{name}`; use a .toml file or one of {known}"));
+                return Err(format!("no profile `{name}`; use a file or one of {known}"));
             }
         };
         let checked =
@@ -204,13 +227,37 @@ impl Profile {
     }
 
     fn parse(text: &str, overrides: &[&str]) -> Result<Self, String> {
-        let mut root = Value::Table(text.parse::<Table>().map_err(|error| error.to_string())?);
+        let damaged = |error: toml::de::Error| {
+            format!("{}\n  help: mend it, or record it again", error.to_string().trim())
+        };
+        if text.trim_start().starts_with('{') {
+            return Err("this is JSON, as a report is; --record writes a profile".into());
+        }
+        let table = text.parse::<Table>().map_err(damaged)?;
+        let format = table.get("format").and_then(Value::as_integer).unwrap_or_default();
+        if format > FORMAT.into() {
+            return Err(format!(
+                "a later release wrote it, in format {format}, and this one reads {FORMAT}; upgrade Coaster"
+            ));
+        } else if table.contains_key("site") && !table.contains_key("dialect") {
+            return Err("this is a site file; --record writes a profile".into());
+        }
+        let mut root = Value::Table(table);
         for setting in overrides {
             set(&mut root, setting).ok_or(format!("cannot set `{setting}`: expected KEY=VALUE"))?;
         }
-        let profile: Self = root.try_into().map_err(|error| error.to_string())?;
+        // Only the text knows the line of a mistake.
+        let profile: Self = root.try_into().map_err(|error: toml::de::Error| {
+            toml::from_str::<Self>(text).map_or_else(damaged, |_| error.to_string())
+        })?;
         if profile.nodes.count == 0 || profile.nodes.cores == 0 || profile.queues.is_empty() {
             return Err("a cluster needs a node, a core and a queue".into());
+        } else if profile.nodes.count > MOST_NODES || profile.nodes.cores > 4096 {
+            return Err(format!("a cluster has at most {MOST_NODES} nodes of 4096 cores"));
+        } else if let Some(name) = &profile.faults.reroute
+            && profile.queues.iter().all(|queue| queue.name != *name)
+        {
+            return Err(format!("faults.reroute: there is no queue `{name}`"));
         }
         Ok(profile)
     }
@@ -255,6 +302,15 @@ impl Profile {
         };
         ((1..=count).map(node).collect(), self.queues.iter().map(queue).collect(), policy)
     }
+}
+
+fn read_file(path: &str) -> io::Result<String> {
+    let decoded = DecodeReaderBytesBuilder::new().strip_bom(true).build(File::open(path)?);
+    let text = io::read_to_string(decoded.take(LARGEST_FILE + 1))?;
+    if text.len() as u64 > LARGEST_FILE {
+        return Err(io::Error::other("larger than the limit of 1 MiB for a profile"));
+    }
+    Ok(text)
 }
 
 /// Applies `a.b=value`. In a list of tables, a key picks the one with that `name`, or adds it.

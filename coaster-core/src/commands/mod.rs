@@ -162,7 +162,7 @@ fn start_debug_log() -> Result<Option<WorkerGuard>> {
         "" => return Ok(None),
         name => name
             .parse::<LevelFilter>()
-            .map_err(|_| unknown("level", name, ["debug", "off"]).at("COASTER_LOG"))?,
+            .map_err(|_| unknown("level", name, ["info", "debug", "off"]).at("COASTER_LOG"))?,
     };
     let (writer, guard) = tracing_appender::non_blocking(io::stderr());
     tracing_subscriber::fmt().with_max_level(level).with_writer(writer).init();

@@ -15,6 +15,8 @@ th, td { text-align: left; vertical-align: top; padding: .3rem .6rem; border-bot
 pre { white-space: pre-wrap; overflow-wrap: anywhere; margin: .3rem 0; font-size: 13px }
 figure { margin: .6rem 0 } svg { width: 100%; font-size: 12px } .note { color: #5a6572 }
 .key { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 1em }
+.facts th { width: 6rem; font-weight: 400; color: #5a6572 } .facts td { overflow-wrap: anywhere } .facts th.fail { color: #b3261e; font-weight: 600 }
+.wide { overflow-x: auto } .upright { writing-mode: vertical-rl; rotate: 180deg; white-space: nowrap; font-weight: 600 }
 .pass { color: #14703a } .warn, .skip { color: #8a6100 } .fail { color: #b3261e; font-weight: 600 }
 ";
 

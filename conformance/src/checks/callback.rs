@@ -1,10 +1,13 @@
-use std::net::Ipv4Addr;
+use std::collections::BTreeSet;
 
 use super::{Check, Finding, of_pool};
-use crate::suite::{Halt, Subject, Suite, Trial};
+use crate::suite::footprint::socket_address;
+use crate::suite::{Halt, Need, Subject, Suite, Trial};
 
-pub(super) const CHECK: Check =
-    of_pool("callback", "a worker reaches the core, and by which address", judge);
+pub(super) const CHECK: Check = Check {
+    needs: &[Need::Pool, Need::Facts],
+    ..of_pool("callback", "a worker reaches the core, and by which address", judge)
+};
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let pool = match suite.pool(subject) {
@@ -18,17 +21,9 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         }
         pool => pool?,
     };
-    // The kernel prints an address as a number in the machine's byte order.
-    let decode = |peer: &String| {
-        let (address, port) = peer.split_once(':')?;
-        Some(format!(
-            "{}:{}",
-            Ipv4Addr::from(u32::from_str_radix(address, 16).ok()?.to_ne_bytes()),
-            u16::from_str_radix(port, 16).ok()?
-        ))
-    };
-    let peers: Vec<String> =
-        pool.facts.get("peer").into_iter().flatten().filter_map(decode).collect();
+    let peers = pool.facts()?.iter().flat_map(|sight| sight.all("peer"));
+    let peers = BTreeSet::from_iter(peers.filter_map(|peer| socket_address(peer)));
+    let peers = Vec::from_iter(peers.iter().map(ToString::to_string));
     let by = if peers.is_empty() {
         "an address that the nodes hide".to_owned()
     } else {
@@ -50,7 +45,20 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
                 pool.nodes_of(pilot.id.0),
                 pilot.nodes
             )])
-            .fail("try another `launcher`"),
+            .because(
+                pool.jobs
+                    .iter()
+                    .filter(|job| job.pilot == Some(pilot.id.0))
+                    .map(|job| job.record.clone()),
+            )
+            .because(
+                pool.record
+                    .workers
+                    .iter()
+                    .filter(|worker| worker.pilot == Some(pilot.id))
+                    .map(|worker| format!("a worker came from {}", worker.node)),
+            )
+            .fail("try another `launcher`, and see that `setup` ends on the other nodes"),
         None => finding.because([format!(
             "{} probe tasks ran, and read this from their worker's socket",
             pool.probes.len()

@@ -1,13 +1,11 @@
 use std::time::Duration;
 
 use super::{Check, Finding, of_pool};
-use crate::suite::driver::{Driver, cost};
-use crate::suite::{Cost, Halt, Shape, Subject, Suite, Trial, pool, probe};
+use crate::suite::driver::Driver;
+use crate::suite::{Halt, Shape, Subject, Suite, Trial, pool, probe};
 
 pub(super) const CHECK: Check = Check {
-    own_cost: |_, subject| {
-        dialects(subject).iter().map(|_| cost(shape(subject))).fold(Cost::default(), Cost::plus)
-    },
+    own_runs: |_, subject| vec![(shape(subject), 0); dialects(subject).len()],
     ..of_pool("emission", "what was asked is what the scheduler recorded and granted", judge)
 };
 
@@ -65,7 +63,8 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
                 .min()
                 .ok_or(Halt::CouldNotRun("the scheduler listed no running pilot".to_owned()))?;
             let finding = Finding::new(format!("{least} granted of {asked} cores asked"), expected)
-                .because(pool.jobs.iter().take(3).map(|job| job.record.clone()));
+                .because(pool.jobs.iter().map(|job| job.record.clone()))
+                .figure("cores_a_node", f64::from(least) / f64::from(pool.shape.nodes));
             if least >= asked || subject.site.exclusive {
                 return Ok(finding);
             }
@@ -75,7 +74,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     for dialect in dialects(subject) {
         match try_dialect(suite, subject, dialect, asked) {
             Ok(Some(record)) => {
-                return Ok(finding
+                return Ok(Finding { advice: None, cures: Vec::new(), ..finding }
                     .because([format!("with \"{dialect}\": {record}")])
                     .fail("the scheduler does not honour this `request`, and does honour another")
                     .set("request", dialect));

@@ -1,9 +1,11 @@
 use coaster_engine::site::Staging;
 
-use super::{Check, Finding, of_pool};
-use crate::suite::{Subject, Suite, Trial};
+use super::{Check, Finding, filesystem, of_pool};
+use crate::suite::nodes::Sight;
+use crate::suite::{Need, Subject, Suite, Trial};
 
 pub(super) const CHECK: Check = Check {
+    needs: &[Need::Pool, Need::Facts],
     owns: &["`setup` failed", "no probe task succeeded"],
     ..of_pool(
         "environment",
@@ -14,35 +16,48 @@ pub(super) const CHECK: Check = Check {
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let pool = suite.pool(subject)?;
-    let values = |name: &str| pool.facts.get(name).into_iter().flatten();
-    let is = |name, value| values(name).next().is_some() && values(name).all(|seen| seen == value);
-    let least =
-        |name| values(name).filter_map(|limit| limit.parse::<u32>().ok()).min().unwrap_or(u32::MAX);
-    let lead = pool.probes.iter().map(|probe| probe.lead.abs()).fold(0.0, f64::max);
-    let slots = subject.capacity.node.slots;
+    let (facts, slots) = (pool.facts()?, subject.capacity.node.slots);
+    let (files, processes) = (2 * slots + 32, 2 * slots + 8);
+    let lacks = |name, wanted| facts.iter().find(|sight| sight.text(name) != Some(wanted));
+    let under =
+        |name, least| facts.iter().find(|it| it.number(name).is_some_and(|n: u32| n < least));
+    let skewed = pool.probes.iter().max_by(|a, b| a.lead.abs().total_cmp(&b.lead.abs()));
+    let (lead, apart) = (skewed.map_or(0.0, |probe| probe.lead.abs()), lacks("shared", "yes"));
     let measured = format!(
         "directory {}shared, clocks within {:.0} s",
-        if is("shared", "yes") { "" } else { "not " },
+        if apart.is_some() { "not " } else { "" },
         lead.max(3.0)
     );
     let expected = format!(
-        "setup ran; clocks within 60 s; {} open files and {} processes allowed",
-        2 * slots + 32,
-        2 * slots + 8
+        "setup ran; clocks within 60 s; {files} open files and {processes} processes allowed"
     );
-    let finding = Finding::new(measured, expected).because(
-        pool.facts
-            .iter()
-            .filter(|fact| fact.0 != "peer")
-            .map(|(name, seen)| format!("{name}: {}", Vec::from_iter(seen.clone()).join(", "))),
-    );
-    Ok(match () {
-        () if !is("setup", "ran") => finding.fail("what `setup` exports does not reach the tasks; remove any `exec` or `exit` from it"),
-        () if least("open_files") < 2 * slots + 32 => finding.fail("`ulimit -n` is too low for a full node; have it raised, or lower `tasks_per_node`"),
-        () if least("processes") < 2 * slots + 8 => finding.fail("`ulimit -u` is too low for a full node; have it raised, or lower `tasks_per_node`"),
-        () if !is("tmp", "yes") => finding.fail("$TMPDIR on the nodes cannot be written; export another in `setup`"),
-        () if lead > 60.0 => finding.warn("the nodes' clocks are wrong, and so will be the times in results"),
-        () if !is("shared", "yes") && subject.site.staging() == Staging::Shared => finding.warn("the nodes do not see this directory, so declared files are not found unless they are there already"),
-        () => finding,
+    let finding = Finding::new(measured, expected).because(facts.iter().map(|sight| {
+        let seen = ["setup", "shared", "open_files", "processes", "tmp"]
+            .map(|name| format!("{name} {}", sight.text(name).unwrap_or("unknown")));
+        format!("{}: {}", sight.node, seen.join(", "))
+    }));
+    Ok(if let Some(Sight { node, .. }) = lacks("setup", "ran") {
+        finding.fail(format!("on {node}, what `setup` exports does not reach the tasks; remove any `exec` or `exit` from it"))
+    } else if let Some(Sight { node, .. }) = under("open_files", files) {
+        finding.fail(format!("on {node}, `ulimit -n` is too low for a full node; have it raised, or lower `tasks_per_node`"))
+    } else if let Some(Sight { node, .. }) = under("processes", processes) {
+        finding.fail(format!("on {node}, `ulimit -u` is too low for a full node; have it raised, or lower `tasks_per_node`"))
+    } else if let Some(sight) = lacks("tmp", "yes") {
+        let finding = finding.fail(format!(
+            "$TMPDIR on {} cannot be written; export another in `setup`",
+            sight.node
+        ));
+        filesystem::move_tmpdir(finding, subject, sight)
+    } else if let Some(probe) = skewed.filter(|_| lead > 60.0) {
+        finding.warn(format!(
+            "the clock of {} is wrong, and so will be the times in results",
+            probe.node
+        ))
+    } else if let Some(Sight { node, .. }) =
+        apart.filter(|_| subject.site.staging() == Staging::Shared)
+    {
+        finding.warn(format!("{node} does not see this directory, so declared files are not found unless they are there already"))
+    } else {
+        finding
     })
 }

@@ -1,8 +1,10 @@
 use super::{Check, Finding, of_pool};
 use crate::suite::{Subject, Suite, Trial};
 
-pub(super) const CHECK: Check =
-    of_pool("fill", "the share of granted core time that ran tasks", judge);
+pub(super) const CHECK: Check = Check {
+    is_timed: true,
+    ..of_pool("fill", "the share of granted core time that ran tasks", judge)
+};
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let (pool, site) = (suite.pool(subject)?, &subject.site);

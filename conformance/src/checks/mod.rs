@@ -1,13 +1,22 @@
 //! The checks, one small file each. `docs/adding-a-check.md` says how to add one.
 
+mod accounting;
+mod binding;
 mod callback;
 mod cleanup;
 mod emission;
 mod environment;
+mod filesystem;
 mod fill;
+mod finding;
+mod gpus;
+mod isolation;
+mod memory;
 mod multi_site;
 pub(crate) mod packing;
 mod ramp_up;
+mod recovery;
+mod scale;
 mod staging;
 mod static_pool;
 mod submit;
@@ -15,11 +24,13 @@ mod submit_rate;
 mod throughput;
 mod walltime;
 
-use serde::Serialize;
+use std::time::Duration;
 
-use crate::suite::{Cost, Halt, Subject, Suite, Trial, direct, driver, pool};
+pub(crate) use finding::{Finding, Row, Verdict};
 
-pub(crate) const CHECKS: [&Check; 14] = [
+use crate::suite::{Cost, Halt, Need, Shape, Subject, Suite, Trial, admission, direct, pool};
+
+pub(crate) const CHECKS: [&Check; 22] = [
     &submit::CHECK,
     &callback::CHECK,
     &environment::CHECK,
@@ -32,21 +43,33 @@ pub(crate) const CHECKS: [&Check; 14] = [
     &static_pool::CHECK,
     &multi_site::CHECK,
     &staging::CHECK,
+    &memory::CHECK,
+    &binding::CHECK,
+    &gpus::CHECK,
+    &isolation::CHECK,
+    &accounting::CHECK,
+    &filesystem::CHECK,
+    &recovery::CHECK,
     &walltime::CHECK,
+    &scale::CHECK,
     &cleanup::CHECK,
 ];
 
 pub(crate) struct Check {
     pub(crate) name: &'static str,
     pub(crate) shows: &'static str,
-    /// The shared trials that it draws on, and what it may spend beyond them.
-    uses_pool: bool,
-    uses_direct: bool,
-    own_cost: fn(&Suite, &Subject) -> Cost,
+    /// The shared evidence that it draws on, and the runs that it may make beyond that.
+    pub(crate) needs: &'static [Need],
+    own_runs: fn(&Suite, &Subject) -> Vec<Run>,
+    /// Its warnings are about speed, and so come and go with the load.
+    pub(crate) is_timed: bool,
     /// A run that breaks with one of these phrases is this check's failure.
     owns: &'static [&'static str],
     judge: fn(&Suite, &Subject) -> Trial<Finding>,
 }
+
+/// A run's pilots, and the seconds that it usually takes on an empty queue.
+type Run = (Shape, u64);
 
 /// A check that only reads the shared pool.
 const fn of_pool(
@@ -54,122 +77,57 @@ const fn of_pool(
     shows: &'static str,
     judge: fn(&Suite, &Subject) -> Trial<Finding>,
 ) -> Check {
-    Check {
-        name,
-        shows,
-        uses_pool: true,
-        uses_direct: false,
-        own_cost: |_, _| Cost::default(),
-        owns: &[],
-        judge,
-    }
+    let needs = &[Need::Pool];
+    Check { name, shows, needs, own_runs: |_, _| Vec::new(), is_timed: false, owns: &[], judge }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Verdict {
-    Pass,
-    Warn,
-    Fail,
-    Skip,
+/// What a phase of the pool found, which is there for every check that declares the need.
+fn gathered<T>(found: Option<T>) -> Trial<T> {
+    found.ok_or(Halt::CouldNotRun("its evidence was not gathered".to_owned()))
 }
 
-#[derive(Clone, Debug, Serialize)]
-pub(crate) struct Finding {
-    pub(crate) verdict: Verdict,
-    pub(crate) measured: String,
-    pub(crate) expected: String,
-    pub(crate) evidence: Vec<String>,
-    pub(crate) advice: Option<String>,
-    /// Keys to set, or with no value to remove.
-    #[serde(skip)]
-    pub(crate) cures: Vec<(&'static str, Option<toml::Value>)>,
+/// What some checks can come to.
+#[derive(Default)]
+pub(crate) struct Plan {
+    pub(crate) cost: Cost,
+    /// On an empty queue.
+    pub(crate) time: Duration,
+    pub(crate) queue_waits: u32,
 }
 
-impl Finding {
-    fn new(measured: impl Into<String>, expected: impl Into<String>) -> Finding {
-        Finding {
-            verdict: Verdict::Pass,
-            measured: measured.into(),
-            expected: expected.into(),
-            evidence: Vec::new(),
-            advice: None,
-            cures: Vec::new(),
+/// A shared trial counts once.
+pub(crate) fn plan(suite: &Suite, checks: &[&Check]) -> Plan {
+    let mut plan = Plan::default();
+    for subject in &suite.subjects {
+        let shared = [
+            (Need::Admission, (admission::shape(subject), 3)),
+            (Need::Pool, (pool::shape(subject), 10 + suite.options.needs.len() as u64)),
+            (Need::Direct, (direct::shape(subject), 20)),
+        ];
+        let shared = shared.into_iter().filter(|(need, _)| suite.needs(*need)).map(|(_, run)| run);
+        let own = checks.iter().flat_map(|check| (check.own_runs)(suite, subject));
+        for (shape, seconds) in shared.chain(own) {
+            plan.time += Duration::from_secs(seconds);
+            if subject.site.is_batch() {
+                plan.cost = plan.cost.plus(shape.cost());
+                plan.queue_waits += 1;
+            }
         }
     }
-
-    fn because(mut self, evidence: impl IntoIterator<Item = String>) -> Finding {
-        self.evidence.extend(evidence.into_iter().take(12));
-        self
-    }
-
-    fn fail(self, advice: impl Into<String>) -> Finding {
-        Finding { verdict: Verdict::Fail, advice: Some(advice.into()), ..self }
-    }
-
-    fn warn(self, advice: impl Into<String>) -> Finding {
-        Finding { verdict: Verdict::Warn, ..self.fail(advice) }
-    }
-
-    fn set(mut self, key: &'static str, value: impl Into<toml::Value>) -> Finding {
-        self.cures.push((key, Some(value.into())));
-        self
-    }
-
-    fn remove(mut self, key: &'static str) -> Finding {
-        self.cures.push((key, None));
-        self
-    }
-
-    /// The failure of a run that went wrong, with the remedy that it gave.
-    fn broken(words: &str, expected: &str) -> Finding {
-        let remedy = words.lines().rev().find_map(|line| line.trim().strip_prefix("help: "));
-        let first = words
-            .lines()
-            .find(|line| line.contains("error: ") || line.contains("warning: "))
-            .or(words.lines().next());
-        let first =
-            first.unwrap_or_default().trim_start_matches("error: ").trim_start_matches("warning: ");
-        Finding::new(first, expected)
-            .because(words.lines().map(String::from))
-            .fail(remedy.unwrap_or("see the evidence for the cause"))
-    }
-}
-
-#[derive(Serialize)]
-pub(crate) struct Row {
-    pub(crate) name: &'static str,
-    pub(crate) site: String,
-    /// A check that does not apply is skipped without harm.
-    pub(crate) applies: bool,
-    #[serde(flatten)]
-    pub(crate) finding: Finding,
-}
-
-/// What the checks can come to, within the budget. A shared trial counts once.
-pub(crate) fn most_cost(suite: &Suite, checks: &[&Check]) -> Cost {
-    let uses_pool = checks.iter().any(|check| check.uses_pool);
-    let uses_direct = checks.iter().any(|check| check.uses_direct);
-    let mut costs = Vec::new();
-    for subject in suite.subjects.iter().filter(|subject| subject.site.is_batch()) {
-        costs.extend(checks.iter().map(|check| (check.own_cost)(suite, subject)));
-        costs.extend(uses_pool.then(|| driver::cost(pool::shape(subject))));
-        costs.extend(uses_direct.then(|| direct::shape(subject).cost()));
-    }
-    suite.within_budget(costs.into_iter().fold(Cost::default(), Cost::plus))
+    plan
 }
 
 /// Returns nothing if it was interrupted.
 pub(crate) fn run(suite: &Suite, checks: &[&Check]) -> Option<Vec<Row>> {
-    let mut rows = Vec::new();
+    let (mut rows, total) = (Vec::new(), checks.len() * suite.subjects.len());
     for (check, subject) in
         checks.iter().flat_map(|check| suite.subjects.iter().map(move |subject| (check, subject)))
     {
-        eprintln!("checking {} on {}", check.name, subject.site.name);
+        let (name, site) = (check.name.to_owned(), subject.site.name.clone());
+        suite.announce(&format!("{name} on {site} ({} of {total})", rows.len() + 1));
         let skip =
             |why: String| Finding { verdict: Verdict::Skip, ..Finding::new(why, check.shows) };
-        let judged =
-            suite.pause(std::time::Duration::ZERO).and_then(|()| (check.judge)(suite, subject));
+        let judged = suite.pause(Duration::ZERO).and_then(|()| (check.judge)(suite, subject));
         let applies = !matches!(judged, Err(Halt::DoesNotApply(_)));
         let finding = match judged {
             Ok(finding) => finding,
@@ -183,15 +141,22 @@ pub(crate) fn run(suite: &Suite, checks: &[&Check]) -> Option<Vec<Row>> {
                     .rev()
                     .find(|other| other.owns.iter().any(|phrase| words.contains(phrase)))
                     .unwrap_or(&callback::CHECK);
-                if owner.name == check.name {
-                    Finding::broken(&words, check.shows)
+                let failure = Finding::broken(&words, check.shows);
+                let has_passed = |row: &Row| {
+                    row.name == owner.name
+                        && row.site == site
+                        && row.finding.verdict == Verdict::Pass
+                };
+                // An owner that has passed cannot answer for it.
+                if owner.name == name || rows.iter().any(has_passed) {
+                    failure
                 } else {
-                    skip(format!("it needs working pilots; see `{}`", owner.name))
-                        .because(words.lines().map(String::from))
+                    let why = format!("it needs working pilots; see `{}`", owner.name);
+                    skip(why).because(failure.evidence)
                 }
             }
         };
-        rows.push(Row { name: check.name, site: subject.site.name.clone(), applies, finding });
+        rows.push(Row { name, site, applies, finding });
     }
     Some(rows)
 }

@@ -1,13 +1,12 @@
 use super::{Check, Finding, of_pool};
-use crate::suite::driver::cost;
 use crate::suite::probe::peak;
 use crate::suite::together::{Together, shape};
-use crate::suite::{Cost, Halt, Subject, Suite, Trial};
+use crate::suite::{Halt, Subject, Suite, Trial};
 
 pub(super) const CHECK: Check = Check {
-    uses_pool: false,
-    own_cost: |suite, subject| {
-        if suite.subjects.len() > 1 { cost(shape(subject)) } else { Cost::default() }
+    needs: &[],
+    own_runs: |suite, subject| {
+        Vec::from_iter((suite.subjects.len() > 1).then(|| (shape(subject), 5)))
     },
     ..of_pool(
         "multi-site",

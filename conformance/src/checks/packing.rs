@@ -1,12 +1,18 @@
 use std::collections::BTreeMap;
 
-use super::{Check, Finding, of_pool};
+use super::{Check, Finding, binding, of_pool};
 use crate::suite::pool::Pool;
 use crate::suite::probe::{Probe, peak};
-use crate::suite::{Subject, Suite, Trial};
+use crate::suite::{Need, Subject, Suite, Trial};
 
-pub(super) const CHECK: Check =
-    of_pool("packing", "tasks at once on each physical node equal the grant, across pilots", judge);
+pub(super) const CHECK: Check = Check {
+    needs: &[Need::Pool, Need::Facts],
+    ..of_pool(
+        "packing",
+        "tasks at once on each physical node equal the grant, across pilots",
+        judge,
+    )
+};
 
 /// Each node's probes, and the cores that all pilots were granted there.
 pub(crate) fn nodes<'a>(
@@ -35,7 +41,8 @@ pub(crate) fn nodes<'a>(
 }
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
-    let (site, nodes) = (&subject.site, nodes(suite.pool(subject)?, subject));
+    let pool = suite.pool(subject)?;
+    let (site, nodes) = (&subject.site, nodes(pool, subject));
     let physical = subject.capacity.facts.most_cores.unwrap_or(u32::MAX);
     let mut counts: Vec<_> = nodes
         .into_iter()
@@ -49,6 +56,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         format!("{most} at once on {node}, which granted {granted}"),
         format!("{granted} at once"),
     )
+    .figure("tasks_a_node", f64::from(most))
     .because(
         counts
             .iter()
@@ -58,6 +66,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         () if most == granted => finding,
         () if most > granted && site.oversubscribe => finding.fail("`oversubscribe` lets each pilot run `tasks_per_node` tasks whatever it was granted, and pilots share nodes").remove("oversubscribe"),
         () if most > granted && site.exclusive => finding.fail("pilots share nodes, although `exclusive` takes each for a whole one").remove("exclusive"),
+        () if most > granted && binding::queue_shares_cores(subject, pool) => finding.fail(binding::SHARED_CORES),
         () if most > granted => finding.fail("pilots get fewer cores than `cores_per_node` says; lower it, or ask for them in `submit`"),
         () if site.max_tasks.is_some() => finding.fail("`max_tasks` leaves granted cores idle").remove("max_tasks"),
         () if site.tasks_per_node.is_some() => finding.warn("`tasks_per_node` leaves granted cores idle, which is right only if tasks need the room"),

@@ -2,8 +2,10 @@ use super::{Check, Finding, of_pool, submit_rate};
 use crate::suite::probe::{levels, peak};
 use crate::suite::{Halt, Subject, Suite, Trial};
 
-pub(super) const CHECK: Check =
-    of_pool("ramp-up", "the time to the first, half and all slots, and whose it is", judge);
+pub(super) const CHECK: Check = Check {
+    is_timed: true,
+    ..of_pool("ramp-up", "the time to the first, half and all slots, and whose it is", judge)
+};
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let pool = suite.pool(subject)?;
@@ -39,10 +41,15 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         last.start - last.job_began,
     ]
     .map(|time| time.max(0.0));
+    let node = &last.node;
     let finding = Finding::new(format!("1 slot in {first:.1} s, half in {half:.1} s, all {all} in {full:.1} s"), "Coaster's own part under 5 s, the worker's start under 10 s")
-        .because([format!("the last pilot: Coaster {own:.1} s, the submit command {command:.1} s, the queue {queue:.1} s, the worker's start {worker:.1} s")]);
+        .because([format!("the last pilot, on {node}: Coaster {own:.1} s, the submit command {command:.1} s, the queue {queue:.1} s, the worker's start {worker:.1} s")])
+        .figure("first_slot_seconds", first)
+        .figure("all_slots_seconds", full)
+        .figure("queue_seconds", queue)
+        .figure("worker_start_seconds", worker);
     Ok(match () {
-        () if own >= 5.0 && submit_rate::holds_back(subject, pool) => {
+        () if own >= 5.0 && submit_rate::holds_back(subject, pool.record.submission()) => {
             submit_rate::cure(subject, finding, true)
         }
         () if worker >= 10.0 && !subject.site.setup.is_empty() => {

@@ -1,11 +1,14 @@
 use coaster_engine::site::Staging;
 
 use super::{Check, Finding, of_pool};
-use crate::suite::pool::{FILE_SIZE, FILE_TASKS, FileTrip};
-use crate::suite::{Halt, Subject, Suite, Trial};
+use crate::suite::files::{FILE_SIZE, FILE_TASKS, FileTrip};
+use crate::suite::{Halt, Need, Subject, Suite, Trial};
 
-pub(super) const CHECK: Check =
-    of_pool("staging", "files arrive intact, and the cost per file", judge);
+pub(super) const CHECK: Check = Check {
+    needs: &[Need::Pool, Need::Files],
+    is_timed: true,
+    ..of_pool("staging", "files arrive intact, and the cost per file", judge)
+};
 
 const MOST_MILLIS: f64 = 40.0;
 
@@ -15,7 +18,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         .files
         .as_ref()
         .ok_or(Halt::DoesNotApply("nothing is copied to this remote site"))?;
-    let FileTrip { plain, staged, is_finished, errors } = trip;
+    let FileTrip { plain, staged, errors } = trip;
     let millis =
         1000.0 * (staged.seconds - plain.seconds).max(0.0) / f64::from(2 * staged.done.max(1));
     let rate = f64::from(staged.done) * FILE_SIZE as f64 / staged.seconds / 1000.0;
@@ -29,11 +32,12 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         staged.seconds,
         plain.seconds
     )])
-    .because(Some(errors.clone()).filter(|errors| !errors.is_empty()));
+    .because(errors.clone())
+    .figure("file_milliseconds", millis);
     let dominates = millis > MOST_MILLIS && staged.seconds > 2.0 * plain.seconds;
     Ok(match subject.site.staging() {
-        Staging::Shared if staged.done < FILE_TASKS && *is_finished => finding.fail("files do not pass through the shared directory in time").set("staging", "copy"),
-        Staging::Copy if staged.done < FILE_TASKS && *is_finished => finding.fail("files are lost or damaged; check the space in $TMPDIR on the nodes"),
+        Staging::Shared if staged.done < FILE_TASKS && staged.is_whole => finding.fail("files do not pass through the shared directory in time").set("staging", "copy"),
+        Staging::Copy if staged.done < FILE_TASKS && staged.is_whole => finding.fail("files are lost or damaged; check the space in $TMPDIR on the nodes"),
         Staging::Copy if dominates => finding.fail(format!("staging dominates, since the link carries only {rate:.0} kB/s: keep the data on the cluster, in `workdir`")).set("staging", "shared"),
         Staging::Shared if dominates => finding.warn("the shared file system is slow for small files"),
         _ => finding,

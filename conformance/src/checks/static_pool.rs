@@ -2,12 +2,12 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::{Check, Finding, of_pool};
-use crate::suite::driver::{Driver, cost};
+use crate::suite::driver::Driver;
 use crate::suite::{Shape, Subject, Suite, Trial, probe};
 
 pub(super) const CHECK: Check = Check {
-    uses_pool: false,
-    own_cost: |_, subject| cost(shape(subject)),
+    needs: &[],
+    own_runs: |_, subject| vec![(shape(subject), 8)],
     ..of_pool("static-pool", "a static pool keeps its size", judge)
 };
 
@@ -19,7 +19,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     subject.needs_a_scheduler()?;
     // Most sites need no static pool, and are only shown that one would hold. The site's own word is
     // judged where pilots are whole partitions, or where the operator asks for this check by name.
-    let is_needed = subject.site.node_granularity.get() > 1 || suite.is_selective;
+    let is_needed = subject.site.node_granularity.get() > 1 || suite.options.is_selective;
     let allocation = subject
         .settings
         .keys

@@ -1,9 +1,11 @@
-use super::{Check, Finding, of_pool};
-use crate::suite::pool::{Batch, HELLOS};
-use crate::suite::{Subject, Suite, Trial};
+use super::{Check, Finding, gathered, of_pool};
+use crate::suite::nodes::Batch;
+use crate::suite::pool::HELLOS;
+use crate::suite::{FEWEST_SAMPLES, Need, Subject, Suite, Trial};
 
 pub(super) const CHECK: Check = Check {
-    uses_direct: true,
+    needs: &[Need::Pool, Need::Hellos, Need::Direct],
+    is_timed: true,
     ..of_pool(
         "throughput",
         "1,000 hello-worlds through pilots, beside a small sample submitted directly",
@@ -12,8 +14,9 @@ pub(super) const CHECK: Check = Check {
 };
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
-    let Batch { done, seconds } = suite.pool(subject)?.hellos;
+    let Batch { done, seconds, .. } = gathered(suite.pool(subject)?.hellos)?;
     let direct = subject.site.is_batch().then(|| suite.direct(subject)).transpose()?;
+    let direct = direct.filter(|direct| direct.jobs as usize >= FEWEST_SAMPLES);
     let (ours, theirs) =
         (f64::from(done) / seconds, direct.map(|direct| f64::from(direct.jobs) / direct.seconds));
     let beside = theirs.map(|rate| format!("; {rate:.1} as plain jobs")).unwrap_or_default();
@@ -21,6 +24,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         format!("{ours:.0} tasks a second{beside}"),
         format!("all {HELLOS} within 20 s, and faster than plain jobs"),
     )
+    .figure("tasks_a_second", ours)
     .because([format!("{done} hello-worlds took {seconds:.1} s on pilots that were running")])
     .because(direct.map(|direct| {
         format!("{} plain jobs took {:.1} s from the first submission", direct.jobs, direct.seconds)

@@ -4,20 +4,20 @@ use coaster_engine::WorkerRecord;
 use coaster_engine::units::Span;
 
 use super::{Check, Finding, of_pool};
-use crate::suite::driver::{Driver, cost, settings};
+use crate::suite::driver::{Driver, settings};
 use crate::suite::{Halt, Shape, Subject, Suite, Trial, probe};
 
 pub(super) const CHECK: Check = Check {
-    uses_pool: false,
-    own_cost: |suite, subject| cost(shape(suite, subject)),
+    needs: &[],
+    own_runs: |suite, subject| vec![(shape(suite, subject), shape(suite, subject).time.as_secs())],
     ..of_pool("walltime", "a pilot's end loses no task", judge)
 };
 
-/// Two pilots, one after the other, and the node-hours for a third. Real schedulers count minutes.
+/// Two pilots, one after the other, and a third to spare. Real schedulers count minutes.
 fn shape(suite: &Suite, subject: &Subject) -> Shape {
     Shape {
         pilots: 3,
-        ..subject.shape(1, Duration::from_secs(if suite.is_mock { 18 } else { 60 }))
+        ..subject.shape(1, Duration::from_secs(if suite.options.is_mock { 18 } else { 60 }))
     }
 }
 

@@ -4,25 +4,56 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use coaster_engine::text::{quote, quote_all};
+use coaster_engine::text::quote_all;
 use regex_lite::Regex;
 
-use super::driver::{prepare, settings};
-use super::{Halt, Shape, Subject, Suite, Trial};
+use super::driver::settings;
+use super::script::{self, Script};
+use super::{Cost, FEWEST_SAMPLES, Halt, Shape, Subject, Suite, Trial, median};
 
-const SINGLES: u32 = 3;
-const GROUP: u32 = 4;
+const SINGLES: u32 = 7;
+pub(crate) const GROUP: u32 = 4;
 
 /// How a run's jobs' names begin. On PBS they are shorter.
 static JOB_PREFIX: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("co(aster-)?[0-9a-f]{6}-").expect("the pattern is valid"));
 
+/// `timed COMMAND…` prints when it began and ended, if it succeeds.
+pub(crate) const TIMED: &str = r#"timed() { local start=${EPOCHREALTIME:-$(date +%s.%N)}
+"$@" >/dev/null 2>&1 && echo $start ${EPOCHREALTIME:-$(date +%s.%N)}; }"#;
+
+pub(crate) fn seconds_timed(printed: &str) -> Vec<f64> {
+    let spans = printed.lines().filter_map(|line| line.split_once(' '));
+    spans
+        .filter_map(|(start, end)| Some(end.parse::<f64>().ok()? - start.parse::<f64>().ok()?))
+        .collect()
+}
+
+/// Times are in seconds, and absent where the site refused.
 pub(crate) struct Direct {
-    /// Jobs a second, for each way that the site took: singly, concurrently, as an array.
-    pub(crate) rates: [Option<f64>; 3],
-    /// How many ran, and the seconds until the last had left the queue.
+    /// Of each call that was made alone.
+    pub(crate) singles: Vec<f64>,
+    /// Of a [`GROUP`] of jobs.
+    pub(crate) together: Option<f64>,
+    pub(crate) array: Option<f64>,
+    /// A single job was refused while others were in the queue.
+    pub(crate) has_met_a_limit: bool,
+    /// How many ran, and the time until the last had left the queue.
     pub(crate) jobs: u32,
     pub(crate) seconds: f64,
+}
+
+impl Direct {
+    /// What a submission usually takes, if there were enough to tell.
+    pub(crate) fn single(&self) -> Option<f64> {
+        median(&self.singles).filter(|_| self.singles.len() >= FEWEST_SAMPLES)
+    }
+
+    /// Jobs a second: singly, concurrently, and as an array.
+    pub(crate) fn rates(&self) -> [Option<f64>; 3] {
+        let of_group = |seconds: Option<f64>| Some(f64::from(GROUP) / seconds?);
+        [self.single().map(f64::recip), of_group(self.together), of_group(self.array)]
+    }
 }
 
 pub(crate) fn shape(subject: &Subject) -> Shape {
@@ -31,29 +62,22 @@ pub(crate) fn shape(subject: &Subject) -> Shape {
 
 /// Shell text that writes a hello-world job for `count` pilots, and the command that submits it.
 fn job(suite: &Suite, subject: &Subject, count: u32) -> Trial<Option<(String, String)>> {
-    let changes = [("allocation", "static".into()), ("arrays", true.into())];
-    let (_, mut command) =
-        prepare(suite, &[settings(subject, Shape { pilots: count, ..shape(subject) }, &changes)?])?;
-    let output = command.args(["--dry-run", "--", "true"]).output()?;
-    let shown = String::from_utf8_lossy(&output.stdout);
-    let [_, first] = shown.split("\n$ ").collect::<Vec<_>>()[..] else { return Ok(None) };
-    let mut lines = first.lines();
-    let (submit, path) = (
-        lines.next().and_then(shlex::split).unwrap_or_default(),
-        lines.next().unwrap_or_default().trim_start_matches("--- "),
-    );
-    let header: Vec<&str> = lines.take_while(|line| !line.starts_with("# ")).collect();
+    let site = settings(subject, Shape { pilots: count, ..shape(subject) }, &[])?;
+    let Some(Script { command, path, header, .. }) = script::of(suite, site)? else {
+        return Ok(None);
+    };
     let submit: Vec<String> =
-        submit.iter().map(|word| word.replace(path, &format!("./job{count}"))).collect();
+        command.iter().map(|word| word.replace(&path, &format!("./job{count}"))).collect();
     // A job whose name we don't know could be neither waited for nor cancelled.
-    let mut words = header.iter().copied().chain(submit.iter().map(String::as_str));
-    let Some(prefix) = words.find_map(|word| JOB_PREFIX.find(word)) else { return Ok(None) };
+    let Some(prefix) = header.iter().chain(&submit).find_map(|word| JOB_PREFIX.find(word)) else {
+        return Ok(None);
+    };
     subject.prefixes.borrow_mut().push(prefix.as_str().to_owned());
     let write = format!(
         "printf '%s\\n' {} \"mktemp $(printf %q \"$PWD\")/ran.XXXXXX\" >job{count}; chmod +x job{count}",
         quote_all(&header)
     );
-    Ok(Some((write, format!("{} >/dev/null 2>&1", quote_all(&submit)))))
+    Ok(Some((write, quote_all(&submit))))
 }
 
 pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Direct> {
@@ -64,43 +88,60 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Direct> {
         .ok_or(Halt::CouldNotRun("no job script with a name could be made".to_owned()))?;
     let (write_array, submit_array) =
         job(suite, subject, GROUP)?.unwrap_or(("true".to_owned(), "false".to_owned()));
-    let prefixes = subject.prefixes.borrow()[known..].to_vec();
-    let name = format!("direct-{:06x}", fastrand::u32(..1 << 24));
-    let folder = quote(if subject.site.ssh.is_some() {
-        format!(".coaster/{name}")
-    } else {
-        suite.scratch.path().join(name).display().to_string()
-    });
+    let (prefixes, folder) = (subject.prefixes.borrow()[known..].to_vec(), subject.folder(suite)?);
+    let in_folder = |calls: u32, script: &str| {
+        subject.ask(calls as usize, &format!("cd {} || exit; {TIMED}; {script}; true", folder.path))
+    };
+    let time = |calls, script: &str| {
+        suite.pause(Duration::ZERO)?;
+        Trial::Ok(seconds_timed(&in_folder(calls, script)?).pop())
+    };
+    let await_empty_queue = || {
+        suite.note_progress("waiting for plain jobs to run");
+        let have_left =
+            suite.ask_until(suite.options.wait, || Ok(subject.jobs_of(&prefixes)?.is_empty()));
+        if !matches!(have_left, Ok(true)) {
+            subject.cancel(&subject.jobs_of(&prefixes)?)?;
+        }
+        if have_left? { Ok(()) } else { Err(suite.busy(subject)) }
+    };
+    in_folder(0, &format!("{write}; {write_array}"))?;
+
     let began = Instant::now();
-    let times = subject.shell(&format!(
-        "mkdir -p {folder} && cd {folder} || exit; {write}; {write_array}
-        timed() {{ start=$(date +%s.%N); \"$1\" && echo $start $(date +%s.%N) || echo refused; }}
-        singly() {{ for _ in $(seq {SINGLES}); do {submit} || return; done; }}
-        together() {{ for _ in $(seq {GROUP}); do {{ {submit} || : >refused; }} & done; wait; [ ! -e refused ]; }}
-        array() {{ {submit_array}; }}
-        timed singly; timed together; timed array"
-    ));
-    let left = || subject.jobs_of(&prefixes);
-    let have_left = suite.ask_until(suite.wait, || Ok(left()?.is_empty()));
+    let (mut singles, mut has_met_a_limit) = (Vec::new(), false);
+    suite.note_progress("submitting plain jobs");
+    for _ in 0..SINGLES {
+        match time(1, &format!("timed {submit}"))? {
+            Some(seconds) => singles.push(seconds),
+            None => {
+                has_met_a_limit = true;
+                await_empty_queue()?;
+            }
+        }
+    }
+    let of_group = |calls, script: &str| {
+        let seconds = time(calls, script)?;
+        has_met_a_limit.then(await_empty_queue).transpose()?;
+        Trial::Ok(seconds)
+    };
+    let together = format!(
+        "together() {{ for _ in {{1..{GROUP}}}; do {{ {submit} || : >refused; }} & done; wait; [ ! -e refused ]; }}
+        timed together"
+    );
+    let together = of_group(GROUP, &together)?;
+    let array = of_group(1, &format!("timed {submit_array}"))?;
+    let waited = await_empty_queue();
     let seconds = began.elapsed().as_secs_f64();
-    if !matches!(have_left, Ok(true)) {
-        subject.cancel(&left()?)?;
-    }
-    let ran = subject.shell(&format!("ls {folder} | grep -c '^ran'; rm -r {folder}"))?;
-    if !have_left? {
-        return Err(suite.busy(subject));
-    }
-    let (times, jobs) = (times?, ran.trim().parse().unwrap_or(0));
+    let jobs: u32 = in_folder(0, "ls | grep -c '^ran'")?.trim().parse().unwrap_or(0);
+    let accepted = singles.len() as u32 + GROUP * together.iter().chain(&array).count() as u32;
+    // No scheduler counts less than a second.
+    let ran = Shape { pilots: jobs, time: Duration::from_secs(1), ..shape(subject) };
+    subject.note_spent(Cost { jobs: jobs.max(accepted), ..ran.cost() });
+    waited?;
     if jobs == 0 {
         return Err(Halt::CouldNotRun(
             "no plain job ran, so there is nothing to compare with".to_owned(),
         ));
     }
-    let mut spans = times.lines().map(|line| {
-        line.split_once(' ')
-            .and_then(|(start, end)| Some(end.parse::<f64>().ok()? - start.parse::<f64>().ok()?))
-    });
-    let rates = [SINGLES, GROUP, GROUP]
-        .map(|jobs| spans.next().flatten().map(|span| f64::from(jobs) / span));
-    Ok(Direct { rates, jobs, seconds })
+    Ok(Direct { singles, together, array, has_met_a_limit, jobs, seconds })
 }

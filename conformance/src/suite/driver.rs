@@ -1,30 +1,28 @@
 //! A real `coaster run`, fed on stdin and watched from outside.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
+use std::num::NonZeroU32;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use coaster_engine::problem::Result;
-use coaster_engine::{PilotRecord, Status, WorkerRecord};
+use coaster_engine::text::count;
+use coaster_engine::{PilotCounts, PilotRecord, Status, WorkerRecord};
 use coaster_service::api::{Run, RunDir};
 use coaster_service::config::Settings;
 use coaster_service::driver::block_on;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
+use super::footprint::CALL;
 use super::{Cost, Halt, Shape, Subject, Suite, Trial, probe};
 
-/// A pilot that ends early may be replaced before the run is stopped.
-pub(crate) fn cost(shape: Shape) -> Cost {
-    Cost { jobs: shape.pilots + 2, ..shape.cost() }
-}
-
-/// A site's settings, cut down to a shape. The run cannot ask for more node-hours than that has.
+/// A site's settings, cut down to a shape. The core keeps the run within that shape's cost.
 pub(crate) fn settings(
     subject: &Subject,
     shape: Shape,
@@ -35,12 +33,13 @@ pub(crate) fn settings(
         settings.keys.remove(key);
     }
     settings.set("max_pilots", shape.pilots)?;
+    settings.set("max_total_pilots", shape.pilots)?;
     settings.set("max_nodes", shape.nodes)?;
     settings.set("node_granularity", shape.nodes)?;
     settings.set("pilot_time", format!("{}s", shape.time.as_secs()))?;
     settings.set("max_node_hours", shape.cost().node_hours + 1e-6)?;
     settings.set("idle_timeout", "5m")?;
-    settings.set("setup", probe::around_setup(&subject.site))?;
+    settings.set("setup", probe::around_setup(&subject.site, ""))?;
     changes.iter().try_for_each(|(key, value)| settings.set(key, value.clone()))?;
     Ok(settings)
 }
@@ -57,9 +56,27 @@ pub(crate) fn site_file(sites: &[Settings]) -> Result<String> {
 pub(crate) fn prepare(suite: &Suite, sites: &[Settings]) -> Trial<(PathBuf, Command)> {
     let folder = tempfile::Builder::new().prefix("trial-").tempdir_in(&suite.scratch)?.keep();
     fs::write(folder.join("sites.toml"), site_file(sites)?)?;
-    let mut command = coaster()?;
-    command.current_dir(&folder).args(["run", "--sites", "sites.toml", "--dir", "run"]);
+    let mut command = core(&folder)?;
+    command.args(["run", "--sites", "sites.toml", "--dir", "run"]);
     Ok((folder, command))
+}
+
+/// It logs its calls of the scheduler.
+fn core(folder: &Path) -> Trial<Command> {
+    let mut command = coaster()?;
+    command.current_dir(folder).env("COASTER_LOG", "info");
+    Ok(command)
+}
+
+/// Starts a core, and passes on each line that it prints, with its time.
+fn spawn(mut command: Command, folder: &Path) -> Trial<(Child, Receiver<(f64, String)>)> {
+    let stderr = File::options().create(true).append(true).open(folder.join("stderr"))?;
+    let mut child = command.stdout(Stdio::piped()).stderr(stderr).spawn()?;
+    let ((sender, lines), stdout) = (channel(), child.stdout.take().map(BufReader::new));
+    std::thread::spawn(move || {
+        stdout?.lines().map_while(Result::ok).try_for_each(|line| sender.send((now(), line)).ok())
+    });
+    Ok((child, lines))
 }
 
 fn coaster() -> Trial<Command> {
@@ -80,14 +97,49 @@ pub(crate) struct Record {
     pub(crate) workers: Vec<WorkerRecord>,
 }
 
+/// So many pilots took so many calls, and so long from the first order to the last answer.
+#[derive(Clone, Copy)]
+pub(crate) struct Submission {
+    pub(crate) pilots: usize,
+    pub(crate) calls: usize,
+    pub(crate) seconds: f64,
+}
+
+impl Submission {
+    pub(crate) fn rate(self) -> f64 {
+        self.pilots as f64 / self.seconds.max(1e-3)
+    }
+}
+
+impl Record {
+    pub(crate) fn submission(&self) -> Submission {
+        let pilots = || self.pilots.iter().filter(|pilot| pilot.submitted.is_some());
+        let last = pilots().filter_map(|pilot| pilot.submitted).max();
+        let span = last.zip(pilots().map(|pilot| pilot.ordered).min());
+        Submission {
+            pilots: pilots().count(),
+            calls: BTreeSet::from_iter(pilots().map(|pilot| pilot.first)).len(),
+            seconds: span.map_or(0.0, |(last, first)| last.since(first).as_secs_f64()),
+        }
+    }
+
+    pub(crate) fn worker(&self, pilot: u32, node: &str) -> Option<&WorkerRecord> {
+        let own = || self.workers.iter().filter(|it| it.pilot.is_some_and(|id| id.0 == pilot));
+        // A scheduler may know a node by another name than the kernel's.
+        own().find(|worker| worker.node == node).or(own().next())
+    }
+}
+
 pub(crate) struct Driver<'a> {
     suite: &'a Suite,
     subjects: Vec<&'a Subject>,
     child: Child,
     lines: Receiver<(f64, String)>,
-    most_jobs: u32,
+    is_accounted: bool,
     /// Pilots are meant to end, and to be replaced.
     pub(crate) expects_ends: bool,
+    /// At once, by the sites' `max_tasks`.
+    pub(crate) most_tasks: u32,
     pub(crate) folder: PathBuf,
     pub(crate) began: f64,
     pub(crate) prefix: String,
@@ -103,29 +155,22 @@ impl<'a> Driver<'a> {
         suite: &'a Suite,
         sites: &[(&'a Subject, Shape, Settings)],
     ) -> Trial<Driver<'a>> {
-        sites.iter().try_for_each(|(subject, shape, _)| suite.spend(subject, cost(*shape)))?;
+        sites.iter().try_for_each(|(subject, shape, _)| suite.spend(subject, shape.cost()))?;
         let (folder, mut command) =
             prepare(suite, &sites.iter().map(|site| site.2.clone()).collect::<Vec<_>>())?;
-        command
-            .args(["--max-failures", "1000000", "--jsonl", "-"])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
+        command.args(["--max-failures", "1000000", "--jsonl", "-"]).stdin(Stdio::piped());
         let began = now();
-        let mut child = command.stderr(File::create(folder.join("stderr"))?).spawn()?;
-        let ((sender, lines), stdout) = (channel(), child.stdout.take().map(BufReader::new));
-        std::thread::spawn(move || {
-            stdout?
-                .lines()
-                .map_while(Result::ok)
-                .try_for_each(|line| sender.send((now(), line)).ok())
-        });
+        let (child, lines) = spawn(command, &folder)?;
         Ok(Driver {
             suite,
             subjects: sites.iter().map(|site| site.0).collect(),
             child,
             lines,
-            most_jobs: sites.iter().map(|site| cost(site.1).jobs).sum(),
+            is_accounted: false,
             expects_ends: false,
+            most_tasks: (sites.iter())
+                .map(|site| site.0.site.max_tasks.map_or(u32::MAX, NonZeroU32::get))
+                .fold(0, u32::saturating_add),
             folder,
             began,
             prefix: String::new(),
@@ -161,7 +206,24 @@ impl<'a> Driver<'a> {
         }
     }
 
-    fn ask(&self, command: &str, more: &[&str]) -> Trial<String> {
+    pub(crate) fn close_input(&mut self) {
+        self.child.stdin = None;
+    }
+
+    /// As a login node's reboot would.
+    pub(crate) fn kill_core(&mut self) -> Trial<()> {
+        self.child.kill()?;
+        Ok(self.child.wait().map(drop)?)
+    }
+
+    pub(crate) fn resume(&mut self) -> Trial<()> {
+        let mut command = core(&self.folder)?;
+        command.args(["resume", "run"]);
+        (self.child, self.lines) = spawn(command, &self.folder)?;
+        Ok(())
+    }
+
+    pub(crate) fn ask(&self, command: &str, more: &[&str]) -> Trial<String> {
         let output =
             coaster()?.current_dir(&self.folder).args([command, "run"]).args(more).output()?;
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
@@ -172,8 +234,48 @@ impl<'a> Driver<'a> {
         Ok(rows.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
     }
 
+    /// The first error on each node.
+    pub(crate) fn failures(&self) -> Trial<Vec<String>> {
+        let rows = self.results(&["--failed"])?;
+        let mut by_node = BTreeMap::new();
+        for row in &rows {
+            let (node, error) = (row["host"].as_str(), row["error"].as_str().unwrap_or_default());
+            by_node.entry(node.unwrap_or("no node")).or_insert(error);
+        }
+        Ok(by_node.into_iter().map(|(node, error)| format!("on {node}: {error}")).collect())
+    }
+
     pub(crate) fn is_drained(&self) -> bool {
         self.status.tasks.finished() >= self.sent.into()
+    }
+
+    pub(crate) fn pilots(&self) -> PilotCounts {
+        let sites = self.status.sites.iter().map(|site| site.pilots);
+        sites.fold(PilotCounts::default(), |all, one| PilotCounts {
+            queued: all.queued + one.queued,
+            running: all.running + one.running,
+            ended: all.ended + one.ended,
+        })
+    }
+
+    pub(crate) fn workers(&self) -> u32 {
+        self.status.sites.iter().map(|site| site.workers).sum()
+    }
+
+    pub(crate) fn slots(&self) -> u32 {
+        self.status.sites.iter().map(|site| site.slots.total).sum()
+    }
+
+    pub(crate) fn is_at_job_limit(&self) -> bool {
+        self.said().contains("takes no more jobs")
+    }
+
+    /// For a custom scheduler, whose states cannot be read. A job's script begins by making its log.
+    pub(crate) fn has_a_pilot_begun(&self) -> bool {
+        let files = fs::read_dir(self.folder.join("run/pilots")).into_iter().flatten().flatten();
+        let mut paths = files.map(|file| file.path());
+        paths.any(|path| path.extension().is_some_and(|it| it == "log"))
+            || (self.subjects[0].site.ssh.is_some() && self.pilots().running > 0)
     }
 
     /// Cancels the tasks so far, and waits until their slots are free.
@@ -196,17 +298,16 @@ impl<'a> Driver<'a> {
         let began = Instant::now();
         loop {
             let has_ended = self.child.try_wait()?.is_some();
+            if !has_ended {
+                self.suite.footprint.borrow_mut().sample(self.child.id());
+            }
             self.read_status()?;
             self.heard.extend(self.lines.try_iter());
             if is_done(self)? {
                 return Ok(true);
             }
-            let said = self.said();
-            let pilots = self.status.sites.iter().map(|site| site.pilots);
-            let (ordered, ended) = pilots.fold((0, 0), |(all, ended), site| {
-                (all + site.queued + site.running + site.ended, ended + site.ended)
-            });
-            let is_churning = ordered >= self.most_jobs || (ended > 0 && !self.expects_ends);
+            self.suite.note_progress(self.progress());
+            let (said, is_churning) = (self.said(), self.pilots().ended > 0 && !self.expects_ends);
             if has_ended || said.contains("before a worker connected") || is_churning {
                 return Err(Halt::Broken(if said.is_empty() {
                     "its pilots end early".to_owned()
@@ -222,20 +323,32 @@ impl<'a> Driver<'a> {
         }
     }
 
+    fn progress(&self) -> String {
+        let PilotCounts { queued, running, .. } = self.pilots();
+        let why = self.status.sites.iter().filter_map(|site| site.waiting.as_ref());
+        format!(
+            "{} queued and {running} running, {}, {} finished{}",
+            count(queued, "pilot"),
+            count(self.workers(), "worker"),
+            count(self.status.tasks.finished(), "task"),
+            why.filter(|_| queued > 0).map(|why| format!("; {why}")).collect::<String>()
+        )
+    }
+
     /// The same, for what takes as long as the queue does.
     pub(crate) fn await_queue(
         &mut self,
         mut is_done: impl FnMut(&mut Self) -> Trial<bool>,
     ) -> Trial<()> {
         // Only time in the queue counts against `--wait`.
-        let is_out = |run: &Self| run.status.sites.iter().any(|site| site.pilots.running > 0);
         let mut was_done = false;
-        let has_started = self.until(self.suite.wait, |run| {
+        let has_started = self.until(self.suite.options.wait, |run| {
             was_done = is_done(run)?;
-            Ok(was_done || is_out(run))
+            Ok(was_done || run.pilots().running > 0)
         })?;
         if was_done
-            || (has_started && self.until(self.suite.wait.max(Duration::from_mins(2)), is_done)?)
+            || (has_started
+                && self.until(self.suite.options.wait.max(Duration::from_mins(2)), is_done)?)
         {
             Ok(())
         } else {
@@ -243,11 +356,15 @@ impl<'a> Driver<'a> {
         }
     }
 
+    fn stderr(&self) -> String {
+        fs::read_to_string(self.folder.join("stderr")).unwrap_or_default()
+    }
+
+    /// What the core said of the site. The budget is the suite's own doing.
     pub(crate) fn said(&self) -> String {
-        let said = fs::read_to_string(self.folder.join("stderr")).unwrap_or_default();
-        let lines = said
-            .lines()
-            .filter(|line| !line.contains(" done") && !line.contains("the queue's limit"));
+        let (said, noise) =
+            (self.stderr(), [" done", "the queue's limit", "max_total_pilots", CALL]);
+        let lines = said.lines().filter(|line| !noise.iter().any(|words| line.contains(words)));
         lines.map(|line| line.trim_start_matches("coaster: ")).collect::<Vec<_>>().join("\n")
     }
 
@@ -263,7 +380,11 @@ impl<'a> Driver<'a> {
                 subject.prefixes.borrow_mut().push(prefix.to_owned());
             }
         }
+        let had_workers = self.workers() > 0;
         self.status = serde_json::from_value(status)?;
+        if !had_workers && self.workers() > 0 {
+            self.suite.footprint.borrow_mut().note_listeners(self.child.id());
+        }
         Ok(())
     }
 
@@ -280,15 +401,33 @@ impl<'a> Driver<'a> {
         if self.prefix.is_empty() {
             self.read_status()?;
         }
-        Ok(block_on(async {
+        let record = block_on(async {
             let mut run = Run::open(RunDir::at(&self.folder.join("run"))?).await?;
             Ok(Record { pilots: run.pilots().await?, workers: run.workers().await? })
-        })?)
+        })?;
+        if !std::mem::replace(&mut self.is_accounted, true) {
+            self.account(&record);
+        }
+        Ok(record)
+    }
+
+    fn account(&self, record: &Record) {
+        let mut footprint = self.suite.footprint.borrow_mut();
+        footprint.note_calls(&self.stderr());
+        footprint.note_files(&self.folder.join("run"));
+        for subject in self.subjects.iter().filter(|subject| subject.site.is_batch()) {
+            let own = record.pilots.iter().filter(|pilot| pilot.site == subject.site.name);
+            let jobs = own.filter(|pilot| pilot.job.is_some());
+            let shapes = jobs.map(|job| Shape { pilots: 1, nodes: job.nodes, time: job.ran() });
+            subject.note_spent(Cost::sum(shapes.map(Shape::cost)));
+        }
     }
 }
 
 impl Drop for Driver<'_> {
     fn drop(&mut self) {
-        let _ = self.end();
+        if !self.is_accounted {
+            let _ = self.end();
+        }
     }
 }

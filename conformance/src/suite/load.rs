@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use coaster_engine::SiteStatus;
 
 use super::driver::Driver;
-use super::{Trial, probe};
+use super::observer::Job;
+use super::{Subject, Trial, probe};
 
 /// A node is taken to be silent once no other has come for this long.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -45,12 +46,39 @@ impl Load {
         Ok(())
     }
 
+    /// Until no pilot waits, but for the site's limit on the user's own jobs. Returns whether so.
+    pub(crate) fn await_pilots(
+        &self,
+        run: &mut Driver,
+        subject: &Subject,
+        limit: Duration,
+    ) -> Trial<bool> {
+        let began = Instant::now();
+        while began.elapsed() < limit {
+            let a_while =
+                began.elapsed().max(Duration::from_secs(3)).min(limit - began.elapsed().min(limit));
+            self.keep_until(run, a_while, |run| run.pilots().queued == 0)?;
+            if run.pilots().queued == 0 {
+                return Ok(true);
+            }
+            let jobs = subject.jobs(&run.prefix)?;
+            let runs = |job: &Job| job.cores.is_some();
+            if jobs.iter().any(Job::is_held_by_a_limit)
+                && jobs.iter().filter(|job| runs(job)).count() as u32 == run.pilots().running
+                && jobs.iter().all(|job| runs(job) || job.is_held_by_a_limit())
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Until each running pilot has a worker on all its nodes. `nodes` is a pilot's, for each site.
     pub(crate) fn await_nodes(&self, run: &mut Driver, nodes: &[u32]) -> Trial<()> {
         let (mut most, mut last_came) = (0, Instant::now());
         self.keep_until(run, LONGEST_WAIT, |run| {
             let sites = &run.status.sites;
-            let workers = sites.iter().map(|site| site.workers).sum();
+            let workers = run.workers();
             if workers > most {
                 most = workers;
                 last_came = Instant::now();

@@ -1,11 +1,22 @@
 //! What the checks share: the sites under test, the budget, and the trials that several draw on.
 
+pub(crate) mod about;
+pub(crate) mod admission;
+mod budget;
 pub(crate) mod direct;
 pub(crate) mod driver;
+pub(crate) mod files;
+pub(crate) mod footprint;
+pub(crate) mod leftovers;
 pub(crate) mod load;
+pub(crate) mod nodes;
 pub(crate) mod observer;
 pub(crate) mod pool;
 pub(crate) mod probe;
+pub(crate) mod scale;
+pub(crate) mod script;
+mod shell;
+mod subject;
 pub(crate) mod together;
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -14,11 +25,25 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+pub(crate) use budget::{Cost, Shape};
 use coaster_engine::problem::{At, Problem, Result};
-use coaster_engine::site::{SchedulerKind, Site, SiteCapacity};
+use coaster_engine::text::{count, printable};
+use coaster_engine::units::Span;
 use coaster_service::config::Settings;
-use coaster_service::driver::{block_on, capacity_of};
+pub(crate) use subject::Subject;
 use tempfile::TempDir;
+
+/// Of a check that takes longer, the operator hears so often.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A rate is judged on no fewer.
+pub(crate) const FEWEST_SAMPLES: usize = 4;
+
+pub(crate) fn median(samples: &[f64]) -> Option<f64> {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted.get(sorted.len().checked_sub(1)? / 2).copied()
+}
 
 /// Why a check has no verdict of its own.
 #[derive(Clone, Debug)]
@@ -39,119 +64,54 @@ impl<E: Into<Problem>> From<E> for Halt {
 
 pub(crate) type Trial<T> = Result<T, Halt>;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Cost {
-    pub(crate) jobs: u32,
-    pub(crate) node_hours: f64,
+/// Evidence that several checks share. It is gathered once, and only if a chosen check needs it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Need {
+    Admission,
+    Direct,
+    Pool,
+    // The pool's later phases.
+    Facts,
+    Files,
+    Hellos,
+    Filesystem,
+    Gpus,
+    Leftovers,
 }
 
-impl Cost {
-    pub(crate) fn plus(self, other: Cost) -> Cost {
-        Cost { jobs: self.jobs + other.jobs, node_hours: self.node_hours + other.node_hours }
-    }
-}
-
-/// The pilots of one run.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
-    pub(crate) pilots: u32,
-    pub(crate) nodes: u32,
-    pub(crate) time: Duration,
-}
-
-impl Shape {
-    pub(crate) fn cost(self) -> Cost {
-        Cost {
-            jobs: self.pilots,
-            node_hours: f64::from(self.pilots * self.nodes) * self.time.as_secs_f64() / 3600.0,
-        }
-    }
-}
-
-/// A site under test.
-pub(crate) struct Subject {
-    /// As the operator gave them, and as the suite uses them.
-    pub(crate) given: Settings,
-    pub(crate) settings: Settings,
-    pub(crate) site: Site,
-    pub(crate) capacity: SiteCapacity,
-    pub(crate) pool: OnceCell<Trial<pool::Pool>>,
-    direct: OnceCell<Trial<direct::Direct>>,
-    /// The beginnings of our jobs' names.
-    pub(crate) prefixes: RefCell<Vec<String>>,
-    /// Set once the queue has outlasted `--wait`, so that no later check waits again.
-    is_busy: Cell<bool>,
-}
-
-impl Subject {
-    /// Up to `pilots` of the smallest size, as far as the cluster can run them at once.
-    pub(crate) fn shape(&self, pilots: u32, time: Duration) -> Shape {
-        let facts = &self.capacity.facts;
-        let nodes = self.capacity.min_nodes;
-        let share = facts
-            .cores
-            .zip(self.capacity.cores)
-            .filter(|_| !self.site.exclusive)
-            .map_or(1, |(all, ours)| (all / ours).max(1));
-        let room = facts.nodes.map_or(u32::MAX, |all| (all / nodes).saturating_mul(share).max(1));
-        Shape {
-            pilots: pilots.min(room),
-            nodes,
-            time: time
-                .max(self.capacity.min_time)
-                .min(facts.limits.time.most.unwrap_or(Duration::MAX)),
-        }
-    }
-
-    pub(crate) fn slots(&self, shape: Shape) -> u32 {
-        shape.pilots * shape.nodes * self.capacity.node.slots
-    }
-
-    pub(crate) fn needs_a_scheduler(&self) -> Trial<()> {
-        self.site.is_batch().then_some(()).ok_or(Halt::DoesNotApply("the site has no scheduler"))
-    }
-}
-
-/// Such a directive would replace a trial's own request, and so escape the budget.
-fn refuse_uncounted(site: &Site) -> Result<()> {
-    let time = r"(^|\s)(--time[= ]|-t *\d+:)|\b(walltime|h_rt)=";
-    let nodes = r"(\b(nodes|select)=|--nodes +|-N *)([2-9]|1\d)";
-    let uncounted = regex_lite::Regex::new(&format!("{time}|{nodes}"))?;
-    site.directives.iter().find(|line| uncounted.is_match(line)).map_or(Ok(()), |line| {
-        Err(Problem::new(format!("the directive `{line}` would take the suite beyond its budget"))
-            .remedy("say that with `pilot_time`, or with `max_nodes` and `node_granularity`"))
-    })
+pub(crate) struct Options {
+    pub(crate) needs: Vec<Need>,
+    pub(crate) wait: Duration,
+    pub(crate) scale: Option<u32>,
+    pub(crate) is_mock: bool,
+    /// The operator named the checks to run.
+    pub(crate) is_selective: bool,
 }
 
 pub(crate) struct Suite {
     pub(crate) subjects: Vec<Subject>,
-    pub(crate) wait: Duration,
-    pub(crate) is_mock: bool,
-    /// The operator named the checks to run.
-    pub(crate) is_selective: bool,
+    pub(crate) options: Options,
     /// In the current directory, since the nodes must see the runs.
     pub(crate) scratch: TempDir,
+    pub(crate) footprint: RefCell<footprint::Footprint>,
     together: OnceCell<Trial<together::Together>>,
     sockets: TempDir,
     budget: Cell<Cost>,
     is_interrupted: Arc<AtomicBool>,
+    /// What the present check waits for, when it began, and when that was last told.
+    doing: RefCell<String>,
+    check_began: Cell<Instant>,
+    last_told: Cell<Instant>,
 }
 
 impl Suite {
-    pub(crate) fn new(
-        sites: Vec<Settings>,
-        budget: Cost,
-        wait: Duration,
-        is_mock: bool,
-        is_selective: bool,
-    ) -> Result<Suite> {
+    pub(crate) fn new(sites: Vec<Settings>, options: Options) -> Result<Suite> {
         let scratch = tempfile::Builder::new()
             .prefix("conformance-")
             .tempdir_in(".")
             .at("cannot write in the current directory")?;
         let sockets = tempfile::tempdir()?;
         let subject = |given: Settings| {
-            refuse_uncounted(&given.site()?)?;
             let mut settings = given.clone();
             if given.keys.contains_key("ssh") {
                 // The suite's many runs share one login.
@@ -159,53 +119,38 @@ impl Suite {
                 let sharing = ["-o", "ControlMaster=auto", "-o", &path, "-o", "ControlPersist=30m"]
                     .map(String::from);
                 settings.set("ssh_command", [&given.site()?.ssh_command[..], &sharing].concat())?;
-                if is_mock && !given.keys.contains_key("workdir") {
+                if options.is_mock && !given.keys.contains_key("workdir") {
                     settings.set("workdir", scratch.path().join("far").display().to_string())?;
                 }
             }
-            let capacity = block_on(capacity_of(&settings))?;
-            if capacity.scheduler == SchedulerKind::Manual {
-                return Err(Problem::new("a manual site has no pilots to check")
-                    .remedy("choose others with --site"));
-            }
-            let mut site = settings.site()?;
-            site.adopt_scheduler(&capacity);
-            Ok(Subject {
-                given,
-                settings,
-                site,
-                capacity,
-                pool: OnceCell::new(),
-                direct: OnceCell::new(),
-                prefixes: RefCell::default(),
-                is_busy: Cell::new(false),
-            })
+            Subject::new(given, settings)
         };
         let subjects = sites
             .into_iter()
             .map(|site| subject(site.clone()).at(format_args!("site {}", site.name)))
-            .collect::<Result<_>>()?;
+            .collect::<Result<Vec<_>>>()?;
+        for subject in &subjects {
+            subject.about();
+        }
         // It is made again after the consent, since Ctrl-C at that question would leave it.
         let _ = std::fs::remove_dir(&scratch);
         Ok(Suite {
             subjects,
-            wait,
-            is_mock,
-            is_selective,
+            options,
             scratch,
+            footprint: RefCell::default(),
             together: OnceCell::new(),
             sockets,
-            budget: Cell::new(budget),
+            budget: Cell::default(),
             is_interrupted: Arc::default(),
+            doing: RefCell::default(),
+            check_began: Instant::now().into(),
+            last_told: Instant::now().into(),
         })
     }
 
-    pub(crate) fn within_budget(&self, wanted: Cost) -> Cost {
-        let budget = self.budget.get();
-        Cost {
-            jobs: wanted.jobs.min(budget.jobs),
-            node_hours: wanted.node_hours.min(budget.node_hours),
-        }
+    pub(crate) fn needs(&self, need: Need) -> bool {
+        self.options.needs.contains(&need)
     }
 
     /// From here on, no more is spent than was announced, and a signal leads to a clean end.
@@ -218,21 +163,28 @@ impl Suite {
         })?)
     }
 
-    pub(crate) fn can_afford(&self, cost: Cost) -> bool {
-        let left = self.budget.get();
-        cost.jobs <= left.jobs && cost.node_hours <= left.node_hours + 1e-9
+    /// As many of these pilots as the budget still allows, and at least one.
+    fn affordable(&self, subject: &Subject, mut shape: Shape) -> Shape {
+        while shape.pilots > 1
+            && subject.site.is_batch()
+            && !shape.cost().is_within(self.budget.get())
+        {
+            shape.pilots -= 1;
+        }
+        shape
     }
 
-    pub(crate) fn spend(&self, subject: &Subject, cost: Cost) -> Trial<()> {
+    /// Nothing comes back to the budget, so no doubt about a job can make it overrun.
+    fn spend(&self, subject: &Subject, cost: Cost) -> Trial<()> {
         let left = self.budget.get();
         if subject.is_busy.get() {
             return Err(self.busy(subject));
         } else if !subject.site.is_batch() {
             return Ok(());
-        } else if !self.can_afford(cost) {
+        } else if !cost.is_within(left) {
             return Err(Halt::CouldNotRun(format!(
-                "it needs {} jobs and {:.2} node-hours, and {} and {:.2} are left; raise --max-jobs or --max-node-hours",
-                cost.jobs,
+                "it needs {} and {:.2} node-hours, and {} and {:.2} are left; raise --max-jobs or --max-node-hours",
+                count(cost.jobs, "job"),
                 cost.node_hours,
                 left.jobs,
                 left.node_hours.max(0.0)
@@ -247,10 +199,19 @@ impl Suite {
 
     pub(crate) fn busy(&self, subject: &Subject) -> Halt {
         subject.is_busy.set(true);
-        Halt::CouldNotRun(format!(
-            "jobs waited in the queue for longer than --wait ({})",
-            coaster_engine::units::Span(self.wait)
-        ))
+        let wait = Span(self.options.wait);
+        Halt::CouldNotRun(format!("jobs waited in the queue for longer than --wait ({wait})"))
+    }
+
+    pub(crate) fn announce(&self, check: &str) {
+        eprintln!("checking {check}");
+        self.check_began.set(Instant::now());
+        self.last_told.set(Instant::now());
+        self.note_progress("working");
+    }
+
+    pub(crate) fn note_progress(&self, doing: impl Into<String>) {
+        self.doing.replace(doing.into());
     }
 
     /// Asks until the answer is yes or the time is up, ever less often, as a scheduler would want.
@@ -272,6 +233,11 @@ impl Suite {
     }
 
     pub(crate) fn pause(&self, time: Duration) -> Trial<()> {
+        if self.last_told.get().elapsed() >= PROGRESS_INTERVAL {
+            self.last_told.set(Instant::now());
+            let taken = Span(Duration::from_secs(self.check_began.get().elapsed().as_secs()));
+            eprintln!("    after {taken}: {}", printable(&self.doing.borrow()));
+        }
         let end = Instant::now() + time;
         while !self.is_interrupted.load(Ordering::Relaxed) {
             match end.checked_duration_since(Instant::now()) {
@@ -284,6 +250,18 @@ impl Suite {
 
     pub(crate) fn pool<'a>(&self, subject: &'a Subject) -> Trial<&'a pool::Pool> {
         subject.pool.get_or_init(|| pool::run(self, subject)).as_ref().map_err(Halt::clone)
+    }
+
+    pub(crate) fn admission<'a>(&self, subject: &'a Subject) -> Trial<&'a admission::Admission> {
+        subject
+            .admission
+            .get_or_init(|| admission::run(self, subject))
+            .as_ref()
+            .map_err(Halt::clone)
+    }
+
+    pub(crate) fn steps<'a>(&self, subject: &'a Subject) -> Trial<&'a Vec<scale::Step>> {
+        subject.steps.get_or_init(|| scale::run(self, subject)).as_ref().map_err(Halt::clone)
     }
 
     pub(crate) fn direct<'a>(&self, subject: &'a Subject) -> Trial<&'a direct::Direct> {

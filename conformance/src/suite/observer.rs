@@ -1,17 +1,14 @@
 //! The scheduler's own word, asked and parsed without any of the core's code.
 
-use std::io::Write;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::collections::BTreeSet;
 
-use coaster_engine::text::{brief, quote, quote_all};
+use coaster_engine::text::{quote, quote_all};
+use coaster_engine::units::Bytes;
 
-use super::{Halt, Subject, Trial};
-
-const MARK: &str = "conformance: output begins\n";
+use super::{Subject, Trial};
 
 /// A job, or an array's element, that has not ended.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Job {
     pub(crate) id: String,
     pub(crate) name: String,
@@ -19,53 +16,24 @@ pub(crate) struct Job {
     pub(crate) pilot: Option<u32>,
     /// On all its nodes together, once it runs.
     pub(crate) cores: Option<u32>,
+    /// On each node, where the scheduler tells it here and not to the job.
+    pub(crate) memory: Option<u64>,
+    pub(crate) account: Option<String>,
+    /// Why it waits.
+    pub(crate) reason: String,
     /// The scheduler's own words on what was asked and granted.
     pub(crate) record: String,
 }
 
-impl Subject {
-    /// Runs a bash script on the login node, and returns its stdout.
-    pub(crate) fn shell(&self, script: &str) -> Trial<String> {
-        let mut command = Command::new("timeout");
-        let mut start = format!("export LC_ALL=C; printf '{MARK}'");
-        match &self.site.ssh {
-            None => command.args(["120", "bash", "-s"]),
-            Some(host) => {
-                let workdir = self.site.workdir.as_deref().unwrap_or(".");
-                start += &format!(
-                    "; PATH=$PATH:$1; cd {}",
-                    quote(workdir.strip_prefix("~/").unwrap_or(workdir))
-                );
-                command.arg("120").args(&self.site.ssh_command).args([
-                    "-T",
-                    host,
-                    r#"exec /bin/sh -c 'exec bash -l -s -- "$PATH"'"#,
-                ])
-            }
-        };
-        let mut child = command
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()?;
-        if let Some(mut stdin) = child.stdin.take() {
-            let _ = writeln!(stdin, "{start}\n{{ {script}\n}} </dev/null");
-        }
-        let output = child.wait_with_output()?;
-        match String::from_utf8_lossy(&output.stdout)
-            .split_once(MARK)
-            .filter(|_| output.status.success())
-        {
-            Some((_, stdout)) => Ok(stdout.to_owned()),
-            None => Err(Halt::CouldNotRun(format!(
-                "`{}` failed: {}",
-                brief(script, 40),
-                brief(&String::from_utf8_lossy(&output.stderr), 300)
-            ))),
-        }
+impl Job {
+    /// It waits for the user's own jobs to end, and not for anyone else's.
+    pub(crate) fn is_held_by_a_limit(&self) -> bool {
+        let words = ["QOSMax", "QOSGrp", "AssocMax", "AssocGrp", "limit reached", "job limit"];
+        self.cores.is_none() && words.iter().any(|word| self.reason.contains(word))
     }
+}
 
+impl Subject {
     /// The jobs whose names begin with `prefix`.
     pub(crate) fn jobs(&self, prefix: &str) -> Trial<Vec<Job>> {
         self.jobs_of(&[prefix.to_owned()])
@@ -73,13 +41,15 @@ impl Subject {
 
     pub(crate) fn jobs_of(&self, prefixes: &[String]) -> Trial<Vec<Job>> {
         let mut jobs = match self.site.scheduler.name() {
-            "slurm" => slurm(&self.shell(r#"squeue -h -r -u "$(id -un)" -o '%i|%j|%T|%C|%D|%N'"#)?),
-            "sge" => sge(&self.shell("qstat -xml -g d")?),
+            "slurm" => {
+                slurm(&self.ask(1, r#"squeue -h -r -u "$(id -un)" -o '%i|%j|%T|%C|%D|%N|%r'"#)?)
+            }
+            "sge" => sge(&self.ask(1, "qstat -xml -g d")?),
             "custom" => custom(
-                &self.shell(&format!("{} || true", self.template(&self.site.status, "")))?,
+                &self.ask(1, &format!("{} || true", self.template(&self.site.status, "")))?,
                 prefixes,
             ),
-            _ if self.site.is_batch() => pbs(&self.shell("qstat -f -t")?),
+            _ if self.site.is_batch() => pbs(&self.ask(1, "qstat -f -t")?),
             _ => Vec::new(),
         };
         jobs.retain_mut(|job| {
@@ -113,8 +83,8 @@ impl Subject {
             "custom" => self.template(&self.site.cancel, &job.id),
             _ => format!("qdel {}", quote(&job.id)),
         });
-        self.shell(&calls.map(|call| call + "; ").chain(["true".to_owned()]).collect::<String>())
-            .map(drop)
+        let script: String = calls.map(|call| call + "; ").chain(["true".to_owned()]).collect();
+        self.ask(jobs.len(), &script).map(drop)
     }
 
     fn template(&self, template: &Option<String>, id: &str) -> String {
@@ -140,22 +110,21 @@ fn job(id: &str, name: &str, element: Option<&str>, cores: Option<u32>, record: 
         pilot: element.and_then(|index| index.parse().ok()),
         cores,
         record,
+        ..Job::default()
     }
 }
 
 fn slurm(listing: &str) -> Vec<Job> {
     let rows = listing.lines().filter_map(|row| {
-        let [id, name, state, cpus, nodes, hosts] = row.split('|').collect::<Vec<_>>()[..] else {
+        let [id, name, state, cpus, nodes, hosts, reason] = row.split('|').collect::<Vec<_>>()[..]
+        else {
             return None;
         };
         let cores = cpus.parse().ok().filter(|_| state == "RUNNING");
-        Some(job(
-            id,
-            name,
-            id.split_once('_').map(|parts| parts.1),
-            cores,
-            format!("job {id}: {state}, CPUs={cpus} Nodes={nodes} {hosts}"),
-        ))
+        let last = if state == "PENDING" { format!("({reason})") } else { hosts.to_owned() };
+        let record = format!("job {id}: {state}, CPUs={cpus} Nodes={nodes} {last}");
+        let element = id.split_once('_').map(|parts| parts.1);
+        Some(Job { reason: reason.to_owned(), ..job(id, name, element, cores, record) })
     });
     rows.collect()
 }
@@ -194,18 +163,22 @@ fn pbs(listing: &str) -> Vec<Job> {
             field(&format!("Resource_List.{name}")).map(|value| format!("{name}={value}"))
         });
         let hosts = field("exec_host").filter(|_| state == "R");
+        let reason = field("comment").filter(|_| hosts.is_none()).unwrap_or_default();
         let record = format!(
-            "job {id}: {state}, {}, exec_host={}",
+            "job {id}: {state}, {}, exec_host={} {reason}",
             asked.into_iter().flatten().collect::<Vec<_>>().join(" "),
-            brief(hosts.unwrap_or("none"), 80)
+            hosts.unwrap_or("none")
         );
-        Some(job(
-            id,
-            field("Job_Name")?,
-            id.split(['[', ']']).nth(1),
-            hosts.map(cores_in_exec_host),
-            record,
-        ))
+        let nodes = hosts.into_iter().flat_map(|hosts| hosts.split('+'));
+        let nodes = BTreeSet::from_iter(nodes.map(|host| host.split('/').next())).len() as u64;
+        let memory = field("Resource_List.mem").and_then(|size| size.parse::<Bytes>().ok());
+        let (element, cores) = (id.split(['[', ']']).nth(1), hosts.map(cores_in_exec_host));
+        Some(Job {
+            memory: memory.and_then(|Bytes(bytes)| bytes.checked_div(nodes)),
+            account: field("Account_Name").map(String::from),
+            reason: reason.to_owned(),
+            ..job(id, field("Job_Name")?, element, cores, record.trim_end().to_owned())
+        })
     });
     rows.collect()
 }
@@ -234,7 +207,7 @@ fn custom(listing: &str, prefixes: &[String]) -> Vec<Job> {
             name,
             None,
             None,
-            brief(&row.split_whitespace().collect::<Vec<_>>().join(" "), 80),
+            row.split_whitespace().collect::<Vec<_>>().join(" "),
         ))
     });
     rows.collect()

@@ -5,16 +5,24 @@ use std::time::Duration;
 use coaster_engine::site::Site;
 use serde_json::{Value, json};
 
-const NOW: &str = "${EPOCHREALTIME:-$(date +%s.%N)}";
+pub(super) const NOW: &str = "${EPOCHREALTIME:-$(date +%s.%N)}";
 
-/// The site's `setup`, between lines that tell the probes when the job began and that it all ran.
-pub(crate) fn around_setup(site: &Site) -> Vec<String> {
-    // The node script's first option is the pilot's number.
+/// The site's `setup`, between lines that tell the probes of their job, and that it all ran.
+/// `first` is further shell text, which ends in a line break.
+pub(crate) fn around_setup(site: &Site, first: &str) -> Vec<String> {
+    // The node script's first option is the pilot's number. If it fails, its log names the node.
     let before = format!(
-        "export PROBE_BEGAN={NOW} PROBE_PILOT=${{coaster_options[1]}} PROBE_SITE={}",
+        r#"export PROBE_BEGAN={NOW} PROBE_PILOT=${{coaster_options[1]}} PROBE_SITE={}
+export PROBE_NODE=${{LRM_MOCK_NODE:-$(</proc/sys/kernel/hostname)}} PROBE_OWNER=$BASHPID-$PROBE_BEGAN
+export PROBE_MEBIBYTES=${{SLURM_MEM_PER_NODE:-$((SLURM_MEM_PER_CPU * SLURM_CPUS_ON_NODE))}}
+unset COASTER_LOG; echo "on the node $PROBE_NODE:" >&2
+{first}"#,
         site.name
     );
-    [&[before], &site.setup[..], &["export PROBE_SETUP=ran".to_owned()]].concat()
+    let mut lines = [&site.setup[..], &["export PROBE_SETUP=ran".to_owned()]].concat();
+    // So the site's lines keep their numbers.
+    lines[0].insert_str(0, &before);
+    lines
 }
 
 pub(crate) fn task(time: Duration) -> Value {
@@ -23,7 +31,7 @@ pub(crate) fn task(time: Duration) -> Value {
 
 /// A probe that lasts as long as `command` does.
 pub(crate) fn around(command: &str) -> Value {
-    let fields = "$COASTER_TASK_ID $PROBE_SITE ${LRM_MOCK_NODE:-$(</proc/sys/kernel/hostname)} $PROBE_PILOT $COASTER_ATTEMPT $PROBE_BEGAN $start";
+    let fields = "$COASTER_TASK_ID $PROBE_SITE $PROBE_NODE $PROBE_PILOT $COASTER_ATTEMPT $PROBE_BEGAN $start";
     json!({ "command": format!("start={NOW}; {command}; echo probe {fields} {NOW}") })
 }
 

@@ -34,7 +34,7 @@ pub(super) fn run(suite: &Suite) -> Trial<Together> {
         site.slots.used > 0 || site.waiting.as_ref().is_some_and(|why| why.starts_with("stopped"))
     };
     let load = Load::on(suite.subjects.iter().map(|subject| subject.slots(shape(subject))).sum());
-    load.keep_until(&mut run, suite.wait, |run| {
+    load.keep_until(&mut run, suite.options.wait, |run| {
         !run.status.sites.is_empty() && run.status.sites.iter().all(is_settled)
     })?;
     let nodes = Vec::from_iter(suite.subjects.iter().map(|subject| shape(subject).nodes));

@@ -75,7 +75,7 @@ enum Cli {
 #[derive(Args)]
 struct Site {
     /// A built-in profile, or a file
-    #[arg(long, value_name = "NAME|FILE.toml")]
+    #[arg(long, value_name = "NAME|FILE")]
     profile: String,
     /// The number of nodes
     #[arg(long, value_name = "N")]

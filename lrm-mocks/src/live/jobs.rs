@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use rustix::process::Signal;
 
+use super::faults::misconfigure;
 use super::server::{Alarm, Peer, Server, Streams};
 use super::wire::{Order, Target};
 use crate::cluster::HEAD;
@@ -83,6 +84,7 @@ impl Server {
         if path.split(':').next() != Some(&bin) {
             *path = format!("{bin}:{path}");
         }
+        misconfigure(&mut process, &self.cluster.profile.faults);
         let stderr = process.stderr.as_ref().map(|path| process.cwd.join(path));
         self.running.insert(id, Running { stderr, ..Running::default() });
         self.spawn(process, Some(id), None, false, &Streams::default());
@@ -105,7 +107,10 @@ impl Server {
             return self.tell(peer, Order::Reply(reply));
         }
         self.launches.insert(peer, Launch { call, step, ends: vec![None; tasks.len()] });
-        for (rank, task) in tasks.into_iter().enumerate() {
+        for (rank, mut task) in tasks.into_iter().enumerate() {
+            if job.is_some() {
+                misconfigure(&mut task, &self.cluster.profile.faults);
+            }
             self.spawn(task, job, Some((peer, rank)), stdin && rank == 0, streams);
         }
     }

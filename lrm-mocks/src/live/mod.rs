@@ -7,6 +7,7 @@ pub(crate) mod agent;
 pub(crate) mod cli;
 pub(crate) mod client;
 mod control;
+mod faults;
 mod jobs;
 mod link;
 mod server;

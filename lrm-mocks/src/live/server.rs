@@ -54,6 +54,8 @@ pub(super) struct Server {
     delayed: BTreeMap<Peer, (Call, Streams)>,
     /// Submissions in progress, and whether each began during another.
     submitting: BTreeMap<Peer, bool>,
+    /// The earliest answer to a further one.
+    next_submission: Time,
     /// Clients that wait for the end of a job.
     waiting: BTreeMap<Peer, u64>,
     log: Option<File>,
@@ -81,6 +83,7 @@ pub(super) fn start(
         agents: BTreeMap::new(),
         delayed: BTreeMap::new(),
         submitting: BTreeMap::new(),
+        next_submission: Time::ZERO,
         waiting: BTreeMap::new(),
         log,
         inputs: inputs.clone(),
@@ -225,11 +228,14 @@ impl Server {
         if faults.hang.iter().any(hangs) && faults.hang_calls.as_mut().is_none_or(strikes) {
             return;
         }
-        let delays = &self.cluster.profile.delays;
+        let (delays, now) = (&self.cluster.profile.delays, self.cluster.model.now());
         let delay = match self.cluster.role(&call.command) {
             Some(Role::Submit) if probe.is_none() => {
                 self.submitting.insert(peer, self.submitting.values().any(|refused| !refused));
-                delays.submit.0
+                let delay = delays.submit.0.max(self.next_submission.saturating_sub(now));
+                let gap = self.cluster.profile.limits.submit_gap.0;
+                self.next_submission = now.saturating_add(delay).saturating_add(gap);
+                delay
             }
             Some(Role::Status) => delays.status.0,
             _ => Duration::ZERO,

@@ -20,6 +20,7 @@ fn environment(cluster: &Cluster, job: &Job, position: usize) -> Env {
     set(env, "NHOSTS NQUEUES", shares.len());
     set(env, "NSLOTS", shares.iter().map(|share| share.cores.len()).sum::<usize>());
     set(env, "QUEUE", &job.request.queue);
+    set(env, "SGE_ACCOUNT", submission.attr("A").unwrap_or("sge"));
     set(env, "SGE_CELL", "default");
     set(env, "SGE_ROOT", "/var/lib/gridengine");
     set(env, "SGE_TASK_FIRST SGE_TASK_ID SGE_TASK_LAST SGE_TASK_STEPSIZE", "undefined");

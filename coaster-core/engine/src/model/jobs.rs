@@ -43,6 +43,13 @@ pub struct Refusal {
     pub problem: Problem,
 }
 
+impl Refusal {
+    /// For a doubtful one. A scheduler's no gets a remedy; silence, or a yes with no id, has none.
+    pub(crate) fn may_hide_a_job(&self) -> bool {
+        self.problem.remedy.is_none()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RefusalKind {
     /// The user has too many jobs.

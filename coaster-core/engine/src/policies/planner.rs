@@ -2,6 +2,7 @@
 //! waiting work that it could run, so none that is slow or full holds a task back, and whatever
 //! proves surplus is cancelled.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use super::pilots::release;
@@ -149,6 +150,11 @@ fn order_nodes(
         let size = nodes.clamp(capacity.min_nodes, capacity.max_nodes).next_multiple_of(step);
         let mut count = (nodes / size).clamp(1, room.max(1));
         if room == 0 {
+            if parts.sites.pilots_left(site) == Some(0) {
+                let most = parts.sites[site].site.max_total_pilots.map_or(0, NonZeroU32::get);
+                let problem = Problem::new(format!("max_total_pilots ({most}) is used up"));
+                stop_once_empty(parts, site, problem.remedy("raise max_total_pilots"));
+            }
             return Err(limit);
         }
         let mut walltime = walltime(parts, site, capacity, demand, count * size);
@@ -214,14 +220,18 @@ fn node_seconds_left(parts: &Parts, site: SiteId) -> Option<f64> {
 }
 
 fn out_of_budget(parts: &mut Parts, site: SiteId) -> String {
-    // A live pilot may yet leave early and give time back.
-    if parts.sites.pilots_of(site).all(|pilot| pilot.stage == Stage::Gone) {
-        let hours = parts.sites[site].site.max_node_hours.unwrap_or_default();
-        let problem =
-            Problem::new(format!("too little is left of max_node_hours ({hours}) for a pilot"));
-        parts.sites.stop(site, problem.remedy("raise max_node_hours"), &mut parts.effects);
-    }
+    let hours = parts.sites[site].site.max_node_hours.unwrap_or_default();
+    let problem =
+        Problem::new(format!("too little is left of max_node_hours ({hours}) for a pilot"));
+    stop_once_empty(parts, site, problem.remedy("raise max_node_hours"));
     "at max_node_hours".to_owned()
+}
+
+/// A live pilot may yet do the work, or leave early and give time back.
+fn stop_once_empty(parts: &mut Parts, site: SiteId, problem: Problem) {
+    if parts.sites.pilots_of(site).all(|pilot| pilot.stage == Stage::Gone) {
+        parts.sites.stop(site, problem, &mut parts.effects);
+    }
 }
 
 /// Cancels the youngest queued pilots, as far as they fit into `surplus` nodes.

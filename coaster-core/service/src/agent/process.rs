@@ -20,7 +20,7 @@ pub(super) async fn run(argv: &[String]) -> Reply {
 
 pub(super) async fn run_with(argv: &[String], directory: Option<&str>, stdin: Stdio) -> Reply {
     let command = quote_all(argv);
-    tracing::debug!(command, "asking the scheduler");
+    tracing::info!(command, "asking the scheduler");
     let reply = execute(argv, directory, stdin).await;
     let Reply { code, stdout, stderr } = &reply;
     tracing::debug!(command, code, stdout = without_variables(stdout), stderr, "it replied");

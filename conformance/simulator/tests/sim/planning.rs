@@ -113,6 +113,16 @@ fn the_budget_of_node_hours_stops_the_run() {
 }
 
 #[test]
+fn the_budget_of_pilots_stops_the_run() {
+    let outcome = run(&scenario("slurm", "max_total_pilots=3", Batch::new(10_000, MINUTE)));
+    assert!(
+        matches!(&outcome.ending, Ending::Stopped(why) if why.what.contains("max_total_pilots"))
+    );
+    assert_eq!((outcome.sites[0].pilots.len(), outcome.tasks.failed), (3, 0), "{outcome:?}");
+    assert!(outcome.tasks.done > 3 * 8 * 55, "{outcome:?}");
+}
+
+#[test]
 fn a_site_with_gpus_orders_only_for_tasks_that_want_one() {
     let mut two = scenario("slurm", "", Batch::new(99, MINUTE));
     two.places.push(place("gpu", "slurm nodes.gpus=2", "gpus_per_node=2"));

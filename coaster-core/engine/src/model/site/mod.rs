@@ -51,6 +51,7 @@ pub struct Site {
     pub poll_interval: Span,
     pub max_queued_pilots: Option<NonZeroU32>,
     pub max_node_hours: Option<f64>,
+    pub max_total_pilots: Option<NonZeroU32>,
 
     pub launcher: Option<String>,
     pub directives: Vec<String>,
@@ -135,6 +136,7 @@ impl Default for Site {
             poll_interval: Span(Duration::from_mins(1)),
             max_queued_pilots: None,
             max_node_hours: None,
+            max_total_pilots: None,
             launcher: None,
             directives: Vec::new(),
             skip_directives: Vec::new(),

@@ -38,6 +38,8 @@ pub(super) struct Submitter {
     pub(super) is_probing: bool,
     /// The latest of those failures.
     last_told: Option<String>,
+    /// Pilots that were given up for lost, and whose jobs may exist all the same.
+    unaccounted: u32,
 }
 
 impl Submitter {
@@ -56,6 +58,7 @@ impl Submitter {
             resume_at: Time::default(),
             is_probing: false,
             last_told: None,
+            unaccounted: 0,
         }
     }
 
@@ -74,6 +77,14 @@ impl Submitter {
 }
 
 impl Sites {
+    /// What is left of `max_total_pilots`.
+    pub(crate) fn pilots_left(&self, site: SiteId) -> Option<u32> {
+        let state = &self[site];
+        let most = state.site.max_total_pilots.filter(|_| state.site.is_batch())?;
+        let live = self.pilots_of(site).filter(|pilot| pilot.stage != Stage::Gone).count() as u32;
+        Some(most.get().saturating_sub(live + state.pilots_ended + state.submitter.unaccounted))
+    }
+
     /// How many more pilots the site may have now, and the limit that says so.
     pub(crate) fn room_for_pilots(
         &self,
@@ -103,6 +114,7 @@ impl Sites {
             ((now < submitter.resume_at).then_some(0), &*backing_off),
             (awaits_turn.then_some(0), "at max_submit_rate"),
             (Some(max_pilots.saturating_sub(live)), "at max_pilots"),
+            (self.pilots_left(site), "at max_total_pilots"),
             (queued_cap.map(|cap| cap.saturating_sub(on_order)), "at max_queued_pilots"),
             (ceiling.map(|(most, _)| most.saturating_sub(live)), &*at_limit),
             (
@@ -158,6 +170,7 @@ impl Sites {
             return self.set_stage(id, Stage::Unclear(refusal, 1), effects);
         }
         let was_array = pilot.record.element.is_some();
+        self.all[pilot.site.0].submitter.unaccounted += u32::from(refusal.may_hide_a_job());
         if refusal.kind == RefusalKind::Outage {
             self.fail(id, refusal.problem, OUTAGE_PATIENCE, effects);
         } else if !self.all[pilot.site.0].submitter.try_plain_job(was_array) {

@@ -1,0 +1,113 @@
+//! A site under test, and what has been learnt of it so far.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::time::Duration;
+
+use coaster_engine::problem::{Problem, Result};
+use coaster_engine::site::{SchedulerKind, Site, SiteCapacity};
+use coaster_service::config::Settings;
+use coaster_service::driver::{block_on, capacity_of};
+
+use super::about::About;
+use super::admission::Admission;
+use super::direct::Direct;
+use super::pool::Pool;
+use super::scale::Step;
+use super::{Cost, Halt, Shape, Trial};
+
+pub(crate) struct Subject {
+    /// As the operator gave them, and as the suite uses them.
+    pub(crate) given: Settings,
+    pub(crate) settings: Settings,
+    pub(crate) site: Site,
+    pub(crate) capacity: SiteCapacity,
+    pub(crate) pool: OnceCell<Trial<Pool>>,
+    pub(crate) direct: OnceCell<Trial<Direct>>,
+    pub(crate) steps: OnceCell<Trial<Vec<Step>>>,
+    pub(super) admission: OnceCell<Trial<Admission>>,
+    pub(super) about: OnceCell<About>,
+    /// The beginnings of our jobs' names.
+    pub(crate) prefixes: RefCell<Vec<String>>,
+    pub(crate) spent: Cell<Cost>,
+    /// The scheduler's commands that the suite ran itself.
+    pub(crate) own_calls: Cell<u32>,
+    /// Set once the queue has outlasted `--wait`, so that no later check waits again.
+    pub(super) is_busy: Cell<bool>,
+}
+
+impl Subject {
+    pub(super) fn new(given: Settings, settings: Settings) -> Result<Subject> {
+        refuse_uncounted(&given.site()?)?;
+        let capacity = block_on(capacity_of(&settings))?;
+        if capacity.scheduler == SchedulerKind::Manual {
+            return Err(Problem::new("a manual site has no pilots to check")
+                .remedy("choose others with --site"));
+        }
+        let mut site = settings.site()?;
+        site.adopt_scheduler(&capacity);
+        Ok(Subject {
+            given,
+            settings,
+            site,
+            capacity,
+            pool: OnceCell::new(),
+            direct: OnceCell::new(),
+            steps: OnceCell::new(),
+            admission: OnceCell::new(),
+            about: OnceCell::new(),
+            prefixes: RefCell::default(),
+            spent: Cell::default(),
+            own_calls: Cell::new(0),
+            is_busy: Cell::new(false),
+        })
+    }
+
+    /// Up to `pilots` of the smallest size, as far as the cluster can run them at once.
+    pub(crate) fn shape(&self, pilots: u32, time: Duration) -> Shape {
+        let facts = &self.capacity.facts;
+        let nodes = self.capacity.min_nodes;
+        let share = facts
+            .cores
+            .zip(self.capacity.cores)
+            .filter(|_| !self.site.exclusive)
+            .map_or(1, |(all, ours)| (all / ours).max(1));
+        let room = facts.nodes.map_or(u32::MAX, |all| (all / nodes).saturating_mul(share).max(1));
+        Shape {
+            pilots: pilots.min(room),
+            nodes,
+            time: time
+                .max(self.capacity.min_time)
+                .min(facts.limits.time.most.unwrap_or(Duration::MAX)),
+        }
+    }
+
+    pub(crate) fn slots(&self, shape: Shape) -> u32 {
+        shape.all_nodes() * self.capacity.node.slots
+    }
+
+    pub(crate) fn has_whole_nodes(&self) -> bool {
+        self.site.exclusive || self.capacity.cores >= self.capacity.facts.most_cores
+    }
+
+    pub(crate) fn needs_a_scheduler(&self) -> Trial<()> {
+        self.site.is_batch().then_some(()).ok_or(Halt::DoesNotApply("the site has no scheduler"))
+    }
+
+    pub(super) fn note_spent(&self, cost: Cost) {
+        self.spent.set(self.spent.get().plus(cost));
+    }
+}
+
+/// Such a directive would replace a trial's own request, and so escape the budget.
+fn refuse_uncounted(site: &Site) -> Result<()> {
+    let time = r"(^|\s)(--time[= ]|-t *\d+:)|\b(walltime|h_rt)=";
+    let nodes = r"(\b(nodes|select)=|--nodes +|-N *)([2-9]|1\d)";
+    let array = r"(^|\s)(--array|-[atJ] *\d+[-,])";
+    let uncounted = regex_lite::Regex::new(&format!("{time}|{nodes}|{array}"))?;
+    site.directives.iter().find(|line| uncounted.is_match(line)).map_or(Ok(()), |line| {
+        Err(Problem::new(format!("the directive `{line}` would take the suite beyond its budget"))
+            .remedy(
+                "say that with `pilot_time`, `max_pilots`, or `max_nodes` and `node_granularity`",
+            ))
+    })
+}
