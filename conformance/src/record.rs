@@ -247,7 +247,7 @@ pub(crate) fn profile(suite: &Suite, report: &Report) -> Result<String> {
     let offered =
         pool.and_then(|pool| pool.record.workers.iter().map(|it| it.capacity.memory).max());
     let aftermath = pool.and_then(|pool| pool.aftermath.as_ref()).filter(|it| it.watched > 0);
-    let profile = table([
+    let mut profile = table([
         ("format", Some(FORMAT.into())),
         (
             "description",
@@ -326,6 +326,7 @@ pub(crate) fn profile(suite: &Suite, report: &Report) -> Result<String> {
         ("extra", Some(extra(subject, &queues, &mut names).into())),
         ("site", Some(keys.into())),
     ]);
+    profile.retain(|_, value| value.as_table().is_none_or(|table| !table.is_empty()));
     let how = "# Replay it with `coaster-conformance --mock ./FILE`, or `lrm-mock exec --profile ./FILE -- COMMAND`.";
     Ok(format!("{how}\n{}", toml::to_string(&profile)?))
 }

@@ -37,7 +37,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
             >= subject.capacity.facts.cores.map(|cores| cores * pilot.nodes).as_ref();
         (1..pilot.nodes).contains(&pool.nodes_of(pilot.id.0)) && is_granted_all && !is_capped
     });
-    Ok(match lacking {
+    let judged = match lacking {
         Some(pilot) => finding
             .because([format!(
                 "pilot {} ran tasks on {} of its {} nodes",
@@ -63,5 +63,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
             "{} probe tasks ran, and read this from their worker's socket",
             pool.probes.len()
         )]),
-    })
+    };
+    let blames_launcher = lacking.is_some() && subject.given.keys.contains_key("launcher");
+    Ok(if blames_launcher { judged.remove("launcher") } else { judged })
 }

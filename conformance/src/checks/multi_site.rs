@@ -22,7 +22,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let status = status.ok_or(Halt::DoesNotApply("it took no part"))?;
     let most = peak(probes.iter().filter(|probe| probe.site == *name));
     if most == 0 && status.pilots.queued > 0 && status.pilots.ended == 0 {
-        return Err(suite.busy(subject));
+        return Err(suite.busy(subject, status.waiting.clone()));
     }
     let start = record.pilots.iter().map(|pilot| pilot.ordered).min().unwrap_or_default();
     let own = record.pilots.iter().filter(|pilot| pilot.site == *name);

@@ -43,9 +43,16 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         waited => waited.map(|_| run.said())?,
     };
     let (seconds, record) = (now() - resumed, run.end()?);
-    let stored =
-        Vec::from_iter(run.ask("output", &[])?.lines().map(|line| (resumed, line.to_owned())));
-    let probes = probe::read(&stored);
+    let mut printed = run.heard.clone();
+    let known = BTreeSet::from_iter(probe::read(&printed).into_iter().map(|probe| probe.task));
+    // What was stored and not yet printed at the kill.
+    for row in run.results(&[])?.iter().filter(|row| row["state"] == "done") {
+        if let Some(task) = row["id"].as_u64().filter(|task| !known.contains(task)) {
+            let output = run.ask("output", &["--task", &task.to_string()])?;
+            printed.push((resumed, output.trim().to_owned()));
+        }
+    }
+    let probes = probe::read(&printed);
     let done = BTreeSet::from_iter(probes.iter().map(|probe| probe.task)).len();
     let repeated = Vec::from_iter(probes.iter().filter(|probe| probe.attempt > 1));
     let nodes =
@@ -62,7 +69,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         .because(
             repeated.iter().map(|probe| format!("task {} ran again on {}", probe.task, probe.node)),
         );
-    if done == tasks as usize && probes.len() == done && repeated.is_empty() {
+    if done == tasks as usize && repeated.is_empty() {
         return Ok(finding);
     }
     let finding = finding.because(said.lines().map(String::from));

@@ -1,11 +1,11 @@
 use coaster_engine::site::Staging;
 
-use super::{Check, Finding, of_pool};
+use super::{Check, Finding, filesystem, of_pool};
 use crate::suite::files::{FILE_SIZE, FILE_TASKS, FileTrip};
 use crate::suite::{Halt, Need, Subject, Suite, Trial};
 
 pub(super) const CHECK: Check = Check {
-    needs: &[Need::Pool, Need::Files],
+    needs: &[Need::Pool, Need::Files, Need::Facts],
     is_timed: true,
     ..of_pool("staging", "files arrive intact, and the cost per file", judge)
 };
@@ -37,7 +37,10 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let dominates = millis > MOST_MILLIS && staged.seconds > 2.0 * plain.seconds;
     Ok(match subject.site.staging() {
         Staging::Shared if staged.done < FILE_TASKS && staged.is_whole => finding.fail("files do not pass through the shared directory in time").set("staging", "copy"),
-        Staging::Copy if staged.done < FILE_TASKS && staged.is_whole => finding.fail("files are lost or damaged; check the space in $TMPDIR on the nodes"),
+        Staging::Copy if staged.done < FILE_TASKS && staged.is_whole => {
+            let finding = finding.fail("files are lost or damaged; check the space in $TMPDIR on the nodes");
+            filesystem::move_tmpdir(finding, subject, &suite.pool(subject)?.facts()?[0])
+        }
         Staging::Copy if dominates => finding.fail(format!("staging dominates, since the link carries only {rate:.0} kB/s: keep the data on the cluster, in `workdir`")).set("staging", "shared"),
         Staging::Shared if dominates => finding.warn("the shared file system is slow for small files"),
         _ => finding,

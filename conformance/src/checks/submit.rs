@@ -11,7 +11,7 @@ pub(super) const CHECK: Check = Check {
 };
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
-    let Admission { ordered, listed, is_at_limit, has_started, left, record } =
+    let Admission { ordered, listed, is_at_limit, has_started, waiting, left, record } =
         suite.admission(subject)?;
     let as_array = record.pilots.iter().any(|pilot| pilot.job.is_some() && pilot.element.is_some());
     let measured = format!(
@@ -29,6 +29,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         () if !left.is_empty() => finding.fail("cancelling does not work; cancel these jobs by hand, and check `cancel` if the site has it"),
         () if !has_started => finding
             .but(format!("they waited in the queue for longer than --wait ({})", Span(suite.options.wait)))
+            .because(waiting.clone())
             .skip("a job that is accepted may still never start; see the reason in the evidence, or raise --wait"),
         () if wants_array && !as_array && !is_at_limit => finding.warn("the site refuses arrays, so each run first tries one in vain").set("arrays", false),
         () => finding,

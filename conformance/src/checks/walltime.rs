@@ -15,10 +15,8 @@ pub(super) const CHECK: Check = Check {
 
 /// Two pilots, one after the other, and a third to spare. Real schedulers count minutes.
 fn shape(suite: &Suite, subject: &Subject) -> Shape {
-    Shape {
-        pilots: 3,
-        ..subject.shape(1, Duration::from_secs(if suite.options.is_mock { 18 } else { 60 }))
-    }
+    let time = Duration::from_secs(if suite.options.is_mock { 18 } else { 60 });
+    Shape { pilots: 3, ..subject.shape(1, time.min(subject.site.pilot_time.0)) }
 }
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
@@ -60,6 +58,8 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     Ok(match &probes[..] {
         [first, second] if first.pilot == 1 && second.pilot == 1 => finding.fail("the pilot outlived its time; remove any walltime from `directives`"),
         [_, _] if longest >= shape.time.mul_f64(0.6) => finding,
-        _ => finding.fail(format!("pilots are ended after {}, before their time, so longer tasks never finish; ask the site why, or lower `pilot_time`", Span(longest))),
+        _ => finding.fail(format!("pilots are ended after {}, before their time, so longer tasks never finish; ask the site why, or lower `pilot_time`", Span(longest)))
+            .because(record.workers.iter().map(|worker| format!("a worker on {} lasted {}", worker.node, Span(life(worker).unwrap_or_default()))))
+            .set("pilot_time", format!("{}s", longest.as_secs().max(1))),
     })
 }

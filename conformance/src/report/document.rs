@@ -236,7 +236,7 @@ impl Report {
             (
                 "ports",
                 ports.map_or("none was seen open".to_owned(), |ports| {
-                    format!("a run listens on TCP, with TLS: {ports}")
+                    format!("each run listens on TCP, with TLS; these did on {ports}")
                 }),
             ),
             (

@@ -17,6 +17,8 @@ pub(crate) struct Admission {
     /// The site refused the others for its limit on jobs.
     pub(crate) is_at_limit: bool,
     pub(crate) has_started: bool,
+    /// The core's account of why none has.
+    pub(crate) waiting: Option<String>,
     /// After the cancel.
     pub(crate) left: Vec<Job>,
     pub(crate) record: Record,
@@ -52,6 +54,7 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Admission> {
                 listed = list(&mut run)?;
                 Ok(runs(&listed) || run.has_a_pilot_begun())
             })?);
+    let waiting = run.status.sites.iter().find_map(|site| site.waiting.clone());
     let (is_at_limit, record) = (run.is_at_job_limit(), run.end()?);
     let mut left = Vec::new();
     suite.note_progress("waiting for cancelled jobs to leave the queue");
@@ -60,7 +63,7 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Admission> {
         Ok(left.is_empty())
     })?;
     if !has_started && !listed.is_empty() {
-        suite.busy(subject);
+        subject.is_busy.set(true);
     }
-    Ok(Admission { ordered: shape.pilots, listed, is_at_limit, has_started, left, record })
+    Ok(Admission { ordered: shape.pilots, listed, is_at_limit, has_started, waiting, left, record })
 }

@@ -103,7 +103,7 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Direct> {
         if !matches!(have_left, Ok(true)) {
             subject.cancel(&subject.jobs_of(&prefixes)?)?;
         }
-        if have_left? { Ok(()) } else { Err(suite.busy(subject)) }
+        if have_left? { Ok(()) } else { Err(suite.busy(subject, None)) }
     };
     in_folder(0, &format!("{write}; {write_array}"))?;
 

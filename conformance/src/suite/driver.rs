@@ -352,7 +352,8 @@ impl<'a> Driver<'a> {
         {
             Ok(())
         } else {
-            Err(self.suite.busy(self.subjects[0]))
+            let why = self.status.sites.iter().find_map(|site| site.waiting.clone());
+            Err(self.suite.busy(self.subjects[0], why))
         }
     }
 

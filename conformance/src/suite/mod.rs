@@ -178,7 +178,7 @@ impl Suite {
     fn spend(&self, subject: &Subject, cost: Cost) -> Trial<()> {
         let left = self.budget.get();
         if subject.is_busy.get() {
-            return Err(self.busy(subject));
+            return Err(self.busy(subject, None));
         } else if !subject.site.is_batch() {
             return Ok(());
         } else if !cost.is_within(left) {
@@ -197,10 +197,11 @@ impl Suite {
         Ok(())
     }
 
-    pub(crate) fn busy(&self, subject: &Subject) -> Halt {
+    pub(crate) fn busy(&self, subject: &Subject, why: Option<String>) -> Halt {
         subject.is_busy.set(true);
+        let why = why.map(|why| format!(": {why}")).unwrap_or_default();
         let wait = Span(self.options.wait);
-        Halt::CouldNotRun(format!("jobs waited in the queue for longer than --wait ({wait})"))
+        Halt::CouldNotRun(format!("jobs waited in the queue for longer than --wait ({wait}){why}"))
     }
 
     pub(crate) fn announce(&self, check: &str) {

@@ -24,6 +24,7 @@ fn the_readmes_commands_work() {
 fn the_readme_shows_what_the_conformance_suite_prints() {
     let command = README.lines().find(|line| line.starts_with("coaster-conformance ")).unwrap();
     let table = Sandbox::new().sh(command).exits(1).stdout;
+    let table = &table[table.find("CHECK ").unwrap()..];
     assert!(
         table.lines().filter(|line| !line.contains("job ")).all(|line| README.contains(line)),
         "{table}"

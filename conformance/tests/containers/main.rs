@@ -10,6 +10,7 @@ mod suite;
 #[path = "../support/mod.rs"]
 mod support;
 mod zoo;
+mod zoo_checked;
 
 use std::path::Path;
 

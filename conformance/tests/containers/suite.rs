@@ -1,10 +1,13 @@
-//! The conformance suite on each cluster. Its reports are kept in `target/tmp/conformance`.
+//! The conformance suite on each cluster, and on the profiles that it records of the real ones. Its
+//! reports are kept in `target/tmp/conformance`.
 
 use std::fs;
 use std::path::Path;
 
 use crate::cluster::{Cluster, Kind};
-use crate::support::{BINARY, assert_ready};
+use crate::support::{BINARY, CHECKS, Sandbox, assert_ready};
+
+const NOT_APPLYING: [&str; 3] = ["multi-site", "gpus", "scale"];
 
 #[test]
 #[ignore = "needs Docker"]
@@ -14,7 +17,7 @@ fn every_cluster_is_ready() {
     let check = |kind: Kind| {
         let (name, cluster) = (kind.name(), Cluster::start(kind, Path::new(BINARY)));
         let ran = cluster.sh(&format!(
-            "coaster-conformance --scheduler {name} --yes --json report.json --junit report.xml --html report.html"
+            "coaster-conformance --scheduler {name} --yes --json report.json --junit report.xml --html report.html --record profile"
         ));
         println!("{}", ran.stdout);
         for format in ["json", "xml", "html"] {
@@ -22,8 +25,17 @@ fn every_cluster_is_ready() {
             fs::write(kept.join(format!("container-{name}.{format}")), report).unwrap();
         }
         assert_eq!(ran.code, 0, "{name}: {}", ran.stderr);
-        assert_ready(&cluster.sh("cat report.json").stdout, 14, &["multi-site"]);
+        assert_ready(&cluster.sh("cat report.json").stdout, CHECKS, &NOT_APPLYING);
         assert_eq!(cluster.queue(), [""; 0]);
+        let profile = cluster.sh("cat profile").stdout;
+        assert!(["alice", "head", "node1"].iter().all(|name| !profile.contains(name)), "{profile}");
+        if [Kind::Slurm, Kind::Sge].contains(&kind) {
+            let replay = Sandbox::patient();
+            replay
+                .write("profile", profile)
+                .ok("coaster-conformance --mock ./profile --yes --json report.json");
+            assert_ready(&replay.read("report.json"), CHECKS, &NOT_APPLYING);
+        }
     };
     // Side by side, since most of the time is spent waiting for the schedulers.
     std::thread::scope(|scope| {

@@ -218,7 +218,11 @@ pub(crate) fn assert_hellos(stdout: &str, count: u32) {
 }
 
 /// Checks whose warnings are about speed, which on a loaded machine is no fault of the site's.
-const TIMED: [&str; 5] = ["fill", "ramp-up", "submit-rate", "throughput", "staging"];
+const TIMED: [&str; 7] =
+    ["fill", "ramp-up", "submit-rate", "throughput", "staging", "filesystem", "scale"];
+
+/// How many the suite has.
+pub(crate) const CHECKS: usize = 22;
 
 /// Holds a JSON report of so many checks to this: those named do not apply, and all others pass.
 #[track_caller]
@@ -233,5 +237,40 @@ pub(crate) fn assert_ready(report: &str, checks: usize, not_applying: &[&str]) {
             false => verdict == "pass" || (verdict == "warn" && TIMED.contains(&name)),
         };
         assert!(is_right, "{row:#}");
+    }
+}
+
+/// All but `walltime`, which waits out a pilot and is the same on every site of a scheduler.
+const MOST_CHECKS: &str = "submit callback environment emission packing fill ramp-up submit-rate \
+    throughput static-pool staging memory binding gpus isolation accounting filesystem recovery cleanup";
+
+/// The suite passes a site, unless `words` are given. Then it must say them and pass once it is
+/// cured, by its first option with `cure`, or else by the file that it wrote. `run` gives a command's code and output.
+#[track_caller]
+pub(crate) fn check_or_cure(
+    options: &str,
+    words: &str,
+    cure: &str,
+    run: impl Fn(&str) -> (i32, String),
+) {
+    let suite = |options: &str| {
+        let (code, text) =
+            run(&format!("coaster-conformance --yes --only {MOST_CHECKS} {options}"));
+        let warns = |line: &str| {
+            let words = Vec::from_iter(line.split_whitespace());
+            words.get(2) == Some(&"warn") && !TIMED.contains(&words[0])
+        };
+        (code == 0 && !text.lines().any(warns), text.rsplit("\nCHECK").next().unwrap().to_owned())
+    };
+    let (has_passed, text) = suite(&format!("{options} --write-sites cured.toml"));
+    assert!(has_passed == words.is_empty() && text.contains(words), "wanted {words:?}:\n{text}");
+    if !words.is_empty() {
+        let cured = if cure.is_empty() {
+            "--sites cured.toml".to_owned()
+        } else {
+            format!("{} {cure}", options.split(" --").next().unwrap())
+        };
+        let (has_passed, text) = suite(&cured);
+        assert!(has_passed, "with {cured}:\n{text}");
     }
 }
