@@ -4,6 +4,7 @@ use coaster_engine::text::count;
 
 use super::{Check, Finding, of_pool};
 use crate::suite::nodes::Sight;
+use crate::suite::observer::Job;
 use crate::suite::pool::Pool;
 use crate::suite::{Need, Subject, Suite, Trial};
 
@@ -19,8 +20,8 @@ pub(super) const CHECK: Check = Check {
 pub(super) const SHARED_CORES: &str = "the partition gives each core to several jobs (OverSubscribe=FORCE); set `queue` to one that does not";
 
 pub(super) fn queue_shares_cores(subject: &Subject, pool: &Pool) -> bool {
-    let queues = pool.facts().into_iter().flatten().filter_map(|sight| sight.text("queue"));
-    let mut rules = queues.map(|queue| subject.about().setting(&format!("{queue}.OverSubscribe")));
+    let rule = |job: &Job| subject.about().setting(&format!("{}.OverSubscribe", job.partition));
+    let mut rules = pool.jobs.iter().map(rule);
     rules.any(|rule| rule.starts_with("FORCE") && rule != "FORCE:1")
 }
 

@@ -3,16 +3,10 @@ use std::collections::BTreeMap;
 use super::{Check, Finding, binding, of_pool};
 use crate::suite::pool::Pool;
 use crate::suite::probe::{Probe, peak};
-use crate::suite::{Need, Subject, Suite, Trial};
+use crate::suite::{Subject, Suite, Trial};
 
-pub(super) const CHECK: Check = Check {
-    needs: &[Need::Pool, Need::Facts],
-    ..of_pool(
-        "packing",
-        "tasks at once on each physical node equal the grant, across pilots",
-        judge,
-    )
-};
+pub(super) const CHECK: Check =
+    of_pool("packing", "tasks at once on each physical node equal the grant, across pilots", judge);
 
 /// Each node's probes, and the cores that all pilots were granted there.
 pub(crate) fn nodes<'a>(

@@ -1,3 +1,5 @@
+use coaster_engine::text::count;
+
 use super::{Check, Finding, of_pool, submit_rate};
 use crate::suite::probe::{levels, peak};
 use crate::suite::{Halt, Subject, Suite, Trial};
@@ -10,10 +12,11 @@ pub(super) const CHECK: Check = Check {
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let pool = suite.pool(subject)?;
     if pool.absent > 0 {
-        return Err(Halt::CouldNotRun(format!(
-            "{} of the pilots were still in the queue when the wait ended",
-            pool.absent
-        )));
+        let (absent, came) = (count(pool.absent, "pilot"), pool.grants(subject).len());
+        let waiting = pool.jobs.iter().filter(|job| job.cores.is_none());
+        return Ok(Finding::new(format!("{absent} had not started when the wait ended"), CHECK.shows)
+            .because(waiting.map(|job| job.record.clone()))
+            .skip(format!("try when the queue is emptier; if it has no room for more such pilots, set max_pilots = {came}")));
     }
     let all = peak(&pool.probes);
     let [first, half, full] = [1, all.div_ceil(2), all].map(|slots| {

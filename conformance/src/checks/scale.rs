@@ -127,6 +127,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
             count(capacity.facts.nodes.unwrap_or(top), "node")
         )),
         _ if last.limit.is_none() && last.shape.pilots > capacity.max_pilots => finding
+            .but("the site's settings allow fewer")
             .warn(format!(
                 "`max_pilots` would hold a run to {} of these nodes",
                 capacity.max_pilots * capacity.max_nodes

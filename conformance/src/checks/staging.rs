@@ -1,11 +1,12 @@
 use coaster_engine::site::Staging;
 
-use super::{Check, Finding, filesystem, of_pool};
+use super::{Check, Finding, of_pool};
 use crate::suite::files::{FILE_SIZE, FILE_TASKS, FileTrip};
 use crate::suite::{Halt, Need, Subject, Suite, Trial};
 
 pub(super) const CHECK: Check = Check {
-    needs: &[Need::Pool, Need::Files, Need::Facts],
+    needs: &[Need::Pool, Need::Files],
+    owns: &["cannot stage files"],
     is_timed: true,
     ..of_pool("staging", "files arrive intact, and the cost per file", judge)
 };
@@ -13,11 +14,16 @@ pub(super) const CHECK: Check = Check {
 const MOST_MILLIS: f64 = 40.0;
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
-    let trip = suite
-        .pool(subject)?
-        .files
-        .as_ref()
-        .ok_or(Halt::DoesNotApply("nothing is copied to this remote site"))?;
+    let pool = match suite.pool(subject) {
+        Err(Halt::Broken(words)) if words.contains(CHECK.owns[0]) => {
+            let finding = Finding { advice: None, ..Finding::broken(&words, CHECK.shows) };
+            let finding = finding.fail("copies go to $TMPDIR on the nodes, which cannot be used; export another in `setup`");
+            return Ok(finding.add_to_setup(&subject.site, "export TMPDIR=/tmp".to_owned()));
+        }
+        pool => pool?,
+    };
+    let trip =
+        pool.files.as_ref().ok_or(Halt::DoesNotApply("nothing is copied to this remote site"))?;
     let FileTrip { plain, staged, errors } = trip;
     let millis =
         1000.0 * (staged.seconds - plain.seconds).max(0.0) / f64::from(2 * staged.done.max(1));
@@ -37,10 +43,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let dominates = millis > MOST_MILLIS && staged.seconds > 2.0 * plain.seconds;
     Ok(match subject.site.staging() {
         Staging::Shared if staged.done < FILE_TASKS && staged.is_whole => finding.fail("files do not pass through the shared directory in time").set("staging", "copy"),
-        Staging::Copy if staged.done < FILE_TASKS && staged.is_whole => {
-            let finding = finding.fail("files are lost or damaged; check the space in $TMPDIR on the nodes");
-            filesystem::move_tmpdir(finding, subject, &suite.pool(subject)?.facts()?[0])
-        }
+        Staging::Copy if staged.done < FILE_TASKS && staged.is_whole => finding.fail("files are lost or damaged; check the space in $TMPDIR on the nodes"),
         Staging::Copy if dominates => finding.fail(format!("staging dominates, since the link carries only {rate:.0} kB/s: keep the data on the cluster, in `workdir`")).set("staging", "shared"),
         Staging::Shared if dominates => finding.warn("the shared file system is slow for small files"),
         _ => finding,

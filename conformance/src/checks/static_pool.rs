@@ -12,7 +12,7 @@ pub(super) const CHECK: Check = Check {
 };
 
 fn shape(subject: &Subject) -> Shape {
-    subject.shape(2, Duration::from_mins(3))
+    subject.shape(subject.capacity.max_pilots.min(2), Duration::from_mins(3))
 }
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
@@ -52,9 +52,9 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         .because(listings.iter().map(|(demand, jobs)| {
             format!("with {demand}: {}", Vec::from_iter(jobs.clone()).join(" "))
         }));
-    let has_held = listings
-        .iter()
-        .all(|(_, jobs)| *jobs == listings[1].1 && jobs.len() == shape.pilots as usize);
+    // `accounting` tells of a limit on jobs.
+    let size = if run.is_at_job_limit() { 1 } else { shape.pilots as usize };
+    let has_held = listings.iter().all(|(_, jobs)| *jobs == listings[1].1 && jobs.len() == size);
     Ok(match () {
         () if has_held => finding,
         () if allocation.as_str() != Some("static") => finding.fail("dynamic `allocation` makes the pool grow and shrink with the demand").set("allocation", "static"),

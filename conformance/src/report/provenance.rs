@@ -40,6 +40,9 @@ pub(crate) fn report(
 
 fn site(suite: &Suite, subject: &Subject, rows: &[Row]) -> SiteReport {
     let mut one_pilot = subject.settings.clone();
+    one_pilot
+        .keys
+        .extend(subject.given.keys.clone().into_iter().filter(|(key, _)| key == "directives"));
     one_pilot.keys.insert("max_pilots".to_owned(), 1.into());
     let script = subject.site.is_batch().then(|| script::of(suite, one_pilot).ok()?).flatten();
     let settings = subject.given.keys.iter().map(|(key, value)| match value.as_table() {

@@ -270,11 +270,24 @@ impl<'a> Driver<'a> {
         self.said().contains("takes no more jobs")
     }
 
+    /// Those of a remote site are not here.
+    fn pilot_logs(&self) -> impl Iterator<Item = PathBuf> {
+        let files = fs::read_dir(self.folder.join("run/pilots")).into_iter().flatten().flatten();
+        files.map(|file| file.path()).filter(|path| path.extension().is_some_and(|it| it == "log"))
+    }
+
+    /// What a pilot's worker complained of, unless that was `said`. The log goes with the trial.
+    fn last_words(&self, said: &str) -> String {
+        let mut logs = self.pilot_logs().filter_map(|path| fs::read_to_string(path).ok());
+        let is_news = |line: &str| line.starts_with("coaster worker") && !said.contains(line);
+        let log = logs.find(|log| log.lines().any(is_news));
+        log.map(|log| format!("\na pilot wrote:\n    {}", log.trim_end().replace('\n', "\n    ")))
+            .unwrap_or_default()
+    }
+
     /// For a custom scheduler, whose states cannot be read. A job's script begins by making its log.
     pub(crate) fn has_a_pilot_begun(&self) -> bool {
-        let files = fs::read_dir(self.folder.join("run/pilots")).into_iter().flatten().flatten();
-        let mut paths = files.map(|file| file.path());
-        paths.any(|path| path.extension().is_some_and(|it| it == "log"))
+        self.pilot_logs().next().is_some()
             || (self.subjects[0].site.ssh.is_some() && self.pilots().running > 0)
     }
 
@@ -309,11 +322,8 @@ impl<'a> Driver<'a> {
             self.suite.note_progress(self.progress());
             let (said, is_churning) = (self.said(), self.pilots().ended > 0 && !self.expects_ends);
             if has_ended || said.contains("before a worker connected") || is_churning {
-                return Err(Halt::Broken(if said.is_empty() {
-                    "its pilots end early".to_owned()
-                } else {
-                    said
-                }));
+                let said = if said.is_empty() { "its pilots end early" } else { &said };
+                return Err(Halt::Broken(said.to_owned() + &self.last_words(said)));
             } else if began.elapsed() > limit {
                 return Ok(false);
             }
@@ -364,7 +374,7 @@ impl<'a> Driver<'a> {
     /// What the core said of the site. The budget is the suite's own doing.
     pub(crate) fn said(&self) -> String {
         let (said, noise) =
-            (self.stderr(), [" done", "the queue's limit", "max_total_pilots", CALL]);
+            (self.stderr(), [" done", "the queue's limit", "max_total_pilots", "to go on:", CALL]);
         let lines = said.lines().filter(|line| !noise.iter().any(|words| line.contains(words)));
         lines.map(|line| line.trim_start_matches("coaster: ")).collect::<Vec<_>>().join("\n")
     }

@@ -46,19 +46,22 @@ impl Load {
         Ok(())
     }
 
-    /// Until no pilot waits, but for the site's limit on the user's own jobs. Returns whether so.
+    /// Until `wanted` pilots run and none waits, but for the site's limit on the user's own jobs.
+    /// Returns whether so.
     pub(crate) fn await_pilots(
         &self,
         run: &mut Driver,
         subject: &Subject,
+        wanted: u32,
         limit: Duration,
     ) -> Trial<bool> {
+        let have_come = |run: &Driver| {
+            run.pilots().queued == 0 && (run.pilots().running >= wanted || run.is_at_job_limit())
+        };
         let began = Instant::now();
-        while began.elapsed() < limit {
-            let a_while =
-                began.elapsed().max(Duration::from_secs(3)).min(limit - began.elapsed().min(limit));
-            self.keep_until(run, a_while, |run| run.pilots().queued == 0)?;
-            if run.pilots().queued == 0 {
+        while let Some(left) = limit.checked_sub(began.elapsed()) {
+            self.keep_until(run, began.elapsed().max(Duration::from_secs(3)).min(left), have_come)?;
+            if have_come(run) {
                 return Ok(true);
             }
             let jobs = subject.jobs(&run.prefix)?;

@@ -19,6 +19,7 @@ pub(crate) struct Job {
     /// On each node, where the scheduler tells it here and not to the job.
     pub(crate) memory: Option<u64>,
     pub(crate) account: Option<String>,
+    pub(crate) partition: String,
     /// Why it waits.
     pub(crate) reason: String,
     /// The scheduler's own words on what was asked and granted.
@@ -42,7 +43,7 @@ impl Subject {
     pub(crate) fn jobs_of(&self, prefixes: &[String]) -> Trial<Vec<Job>> {
         let mut jobs = match self.site.scheduler.name() {
             "slurm" => {
-                slurm(&self.ask(1, r#"squeue -h -r -u "$(id -un)" -o '%i|%j|%T|%C|%D|%N|%r'"#)?)
+                slurm(&self.ask(1, r#"squeue -h -r -u "$(id -un)" -o '%i|%j|%T|%C|%D|%N|%r|%P'"#)?)
             }
             "sge" => sge(&self.ask(1, "qstat -xml -g d")?),
             "custom" => custom(
@@ -116,7 +117,8 @@ fn job(id: &str, name: &str, element: Option<&str>, cores: Option<u32>, record: 
 
 fn slurm(listing: &str) -> Vec<Job> {
     let rows = listing.lines().filter_map(|row| {
-        let [id, name, state, cpus, nodes, hosts, reason] = row.split('|').collect::<Vec<_>>()[..]
+        let [id, name, state, cpus, nodes, hosts, reason, queue] =
+            row.split('|').collect::<Vec<_>>()[..]
         else {
             return None;
         };
@@ -124,7 +126,11 @@ fn slurm(listing: &str) -> Vec<Job> {
         let last = if state == "PENDING" { format!("({reason})") } else { hosts.to_owned() };
         let record = format!("job {id}: {state}, CPUs={cpus} Nodes={nodes} {last}");
         let element = id.split_once('_').map(|parts| parts.1);
-        Some(Job { reason: reason.to_owned(), ..job(id, name, element, cores, record) })
+        Some(Job {
+            reason: reason.to_owned(),
+            partition: queue.to_owned(),
+            ..job(id, name, element, cores, record)
+        })
     });
     rows.collect()
 }

@@ -109,7 +109,7 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Pool> {
         load.top_up(run);
         Ok(run.status.tasks.running > 0)
     })?;
-    let have_come = load.await_pilots(&mut run, subject, suite.options.wait.min(STRAGGLERS))?;
+    let have_come = load.await_pilots(&mut run, subject, 1, suite.options.wait.min(STRAGGLERS))?;
     let absent = if have_come { 0 } else { run.pilots().queued };
     load.await_nodes(&mut run, &[shape.nodes])?;
     load.await_wave(&mut run)?;

@@ -74,10 +74,13 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Vec<Step>> {
 
 fn step(suite: &Suite, subject: &Subject, shape: Shape) -> Trial<Step> {
     let mut run = Driver::on(suite, subject, shape, &[("allocation", "static".into())])?;
+    // After a refusal, the core orders again only while a task waits.
+    let holder = json!({ "command": "sleep 600", "cores": subject.capacity.node.cores });
+    run.send(vec![holder; shape.all_nodes() as usize + 1]);
     run.await_queue(|run| Ok(run.workers() > 0))?;
     let idle = Load::on(0);
     let patience = suite.options.wait.min(STRAGGLERS).min(shape.time / 2);
-    idle.await_pilots(&mut run, subject, patience)?;
+    idle.await_pilots(&mut run, subject, shape.pilots, patience)?;
     idle.await_nodes(&mut run, &[shape.nodes])?;
     let (running, workers, slots) = (run.pilots().running, run.workers(), run.slots());
     let mut limit = None;
@@ -88,6 +91,7 @@ fn step(suite: &Suite, subject: &Subject, shape: Shape) -> Trial<Step> {
         limit = held.map(|job| job.record).or(refusal);
     }
 
+    run.clear()?;
     // A probe that takes a whole node tells when its job began there.
     let mut wide = probe::task(Duration::from_secs(1));
     wide["cores"] = json!((slots / workers.max(1)).clamp(1, subject.capacity.node.cores));

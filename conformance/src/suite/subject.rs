@@ -36,8 +36,9 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
-    pub(super) fn new(given: Settings, settings: Settings) -> Result<Subject> {
+    pub(super) fn new(given: Settings, mut settings: Settings) -> Result<Subject> {
         refuse_uncounted(&given.site()?)?;
+        leave_names_to_us(&mut settings)?;
         let capacity = block_on(capacity_of(&settings))?;
         if capacity.scheduler == SchedulerKind::Manual {
             return Err(Problem::new("a manual site has no pilots to check")
@@ -66,11 +67,14 @@ impl Subject {
     pub(crate) fn shape(&self, pilots: u32, time: Duration) -> Shape {
         let facts = &self.capacity.facts;
         let nodes = self.capacity.min_nodes;
+        // Such a job takes the second thread of each of its cores too.
+        let threads =
+            1 + u32::from(self.site.directives.iter().any(|it| it.contains("nomultithread")));
         let share = facts
             .cores
             .zip(self.capacity.cores)
             .filter(|_| !self.site.exclusive)
-            .map_or(1, |(all, ours)| (all / ours).max(1));
+            .map_or(1, |(all, ours)| (all / ours / threads).max(1));
         let room = facts.nodes.map_or(u32::MAX, |all| (all / nodes).saturating_mul(share).max(1));
         Shape {
             pilots: pilots.min(room),
@@ -96,6 +100,18 @@ impl Subject {
     pub(super) fn note_spent(&self, cost: Cost) {
         self.spent.set(self.spent.get().plus(cost));
     }
+}
+
+/// The suite knows its jobs by their names, and could not cancel one that had another.
+fn leave_names_to_us(settings: &mut Settings) -> Result<()> {
+    let site = settings.site()?;
+    let option = if site.scheduler.name() == "slurm" { "--job-name[= ]+|-J *" } else { "-N +" };
+    let name = regex_lite::Regex::new(&format!(r#"(^|\s)({option})("[^"]*"|'[^']*'|\S+)"#))?;
+    if site.submit.is_some() || !site.directives.iter().any(|line| name.is_match(line)) {
+        return Ok(());
+    }
+    let lines = site.directives.iter().map(|line| name.replace_all(line, "").trim().to_owned());
+    settings.set("directives", Vec::from_iter(lines.filter(|line| line.contains('-'))))
 }
 
 /// Such a directive would replace a trial's own request, and so escape the budget.

@@ -29,7 +29,7 @@ const CASES: &[Case] = &[
     ("short names", "torque --set limits.max_name=15", "", "", ""),
     ("a load value", "sge", "--set 'directives=-l mem_free=100M'", "", ""),
     ("projects", r#"sge --set 'extra.projects=["p1"]' --set extra.enforce_project=true"#, "", "set `account`", "--account p1"),
-    ("a PE on one host", "sge --set 'queue.\"all.q\".extra.pe_list=NONE,[node1=smp]'", "--wait 20s", "", ""),
+    ("a PE on one host", "sge --set 'queue.\"all.q\".extra.pe_list=NONE,[node1=smp]'", "--wait 20s", "set max_pilots = 1", "--set max_pilots=1"),
     ("PALS", "pbspro --set extra.pals=true", TWO_NODES, "", ""),
     ("throttled arrays", "pbspro --set faults.demand_throttle=true", "", "", ""),
     ("slow stage-out", "pbspro --set extra.stage_out=95s", "", "", ""),
@@ -49,9 +49,9 @@ const CASES: &[Case] = &[
 #[rustfmt::skip]
 const SURROUNDINGS: &[(&str, &str, &str, &str, &str)] = &[
     ("in a Slurm job", "slurm", "sbatch --wait -c 8 -o out --wrap 'bash check'; cat out", "--scheduler here", ""),
-    ("in a Torque job", "torque", "echo 'bash check >out' | qsub -l nodes=1:ppn=8; await '[ -e code ]'; cat out", "--scheduler here", ""),
-    ("in uneven chunks", "pbspro", "echo 'bash check >out' | qsub -V -l select=1:ncpus=8+1:ncpus=2; await '[ -e code ]'; cat out", "--scheduler here", ""),
-    ("a linked folder", "slurm", "mkdir -p real; ln -sfn real link; cd link; bash ../check; mv code cured.toml ..", "--scheduler slurm", ""),
+    ("in a Torque job", "torque", "echo 'bash check >out 2>&1' | qsub -V -l nodes=1:ppn=8; await '[ -e code ]'; cat out", "--scheduler here", ""),
+    ("in uneven chunks", "pbspro", "echo 'bash check >out 2>&1' | qsub -V -l select=1:ncpus=8+1:ncpus=2; await '[ -e code ]'; cat out", "--scheduler here", ""),
+    ("a linked folder", "slurm", "mkdir -p real; ln -sfn real link; (cd link; bash ~/check; mv code ~)", "--scheduler slurm", ""),
     ("an exported HOSTNAME", "pbspro", "HOSTNAME=head bash check", "--scheduler pbspro", ""),
     ("part of each node is free", "slurm", "sbatch -Q -N 2 --ntasks-per-node=5 -o /dev/null --wrap 'sleep 600'; bash check; scancel --me", "--scheduler slurm --wait 15s", "cores_per_node"),
 ];
@@ -76,7 +76,7 @@ fn soak_each_ordinary_site_is_passed_or_cured() {
         (name, mock, "bash check", options, words, cure)
     });
     let surrounded = SURROUNDINGS.iter().map(|&(name, mock, around, options, words)| {
-        let cure = if words.is_empty() { "" } else { "--set cores_per_node=3" };
+        let cure = if words.is_empty() { "" } else { "--set cores_per_node=3 --set max_pilots=2" };
         (name, mock, around, options.to_owned(), words, cure)
     });
     let selection = std::env::var("SITES").unwrap_or_default();

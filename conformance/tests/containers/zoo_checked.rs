@@ -46,7 +46,7 @@ const SGE: &[Case] = &[
     ("submit-nodes", "--set max_nodes=2", "", ""),
     ("gpus", "--set gpus_per_node=2 --set cores_per_node=2 --set exclusive=true", "", ""),
     ("gpus", "--set gpus_per_node=1 --set cores_per_node=1", "add `exclusive = true`", ""),
-    ("host-pes", "--wait 20s", "", ""),
+    ("host-pes", "--wait 30s", "set max_pilots = 1", "--set max_pilots=1"),
 ];
 
 /// Gives the names of the cases that failed.
