@@ -49,8 +49,8 @@ const CASES: &[Case] = &[
 #[rustfmt::skip]
 const SURROUNDINGS: &[(&str, &str, &str, &str, &str)] = &[
     ("in a Slurm job", "slurm", "sbatch --wait -c 8 -o out --wrap 'bash check'; cat out", "--scheduler here", ""),
-    ("in a Torque job", "torque", "echo 'bash check >out 2>&1' | qsub -V -l nodes=1:ppn=8; await '[ -e code ]'; cat out", "--scheduler here", ""),
-    ("in uneven chunks", "pbspro", "echo 'bash check >out 2>&1' | qsub -V -l select=1:ncpus=8+1:ncpus=2; await '[ -e code ]'; cat out", "--scheduler here", ""),
+    ("in a Torque job", "torque", "echo \"PATH=$PATH bash check >out 2>&1\" | qsub -l nodes=1:ppn=8; await '[ -e code ]'; cat out", "--scheduler here", ""),
+    ("in uneven chunks", "pbspro", "echo \"PATH=$PATH bash check >out 2>&1\" | qsub -l select=1:ncpus=8+1:ncpus=2; await '[ -e code ]'; cat out", "--scheduler here", ""),
     ("a linked folder", "slurm", "mkdir -p real; ln -sfn real link; (cd link; bash ~/check; mv code ~)", "--scheduler slurm", ""),
     ("an exported HOSTNAME", "pbspro", "HOSTNAME=head bash check", "--scheduler pbspro", ""),
     ("part of each node is free", "slurm", "sbatch -Q -N 2 --ntasks-per-node=5 -o /dev/null --wrap 'sleep 600'; bash check; scancel --me", "--scheduler slurm --wait 15s", "cores_per_node"),

@@ -5,12 +5,12 @@ mod cluster;
 mod faults;
 mod remote;
 mod scenarios;
+mod settings;
 mod suite;
 #[allow(dead_code)]
 #[path = "../support/mod.rs"]
 mod support;
 mod zoo;
-mod zoo_checked;
 
 use std::path::Path;
 
