@@ -70,6 +70,10 @@ impl Names {
     fn of(subject: &Subject, report: &Report) -> Names {
         let pool = subject.pool.get().and_then(|pool| pool.as_ref().ok());
         let nodes = pool.iter().flat_map(|pool| &pool.record.workers).map(|it| it.node.clone());
+        let facts = pool.and_then(|pool| pool.facts().ok()).unwrap_or_default().iter();
+        let payers = facts.flat_map(|sight| [sight.all("account"), sight.all("project")].concat());
+        let listed = pool.iter().flat_map(|pool| &pool.jobs).filter_map(|job| job.account.clone());
+        let nodes = nodes.chain(payers).chain(listed);
         let far_user = subject.shell("id -un; uname -n").unwrap_or_default();
         let all =
             [report.run.user.clone(), report.run.host.clone(), far_user].into_iter().chain(nodes);

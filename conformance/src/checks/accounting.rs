@@ -1,5 +1,6 @@
 use std::collections::BTreeSet;
 
+use coaster_engine::site::Site;
 use coaster_engine::text::count;
 use coaster_engine::units::Span;
 use regex_lite::Regex;
@@ -18,29 +19,83 @@ pub(super) const CHECK: Check = Check {
     )
 };
 
-/// A fact of the tasks, with Slurm's variable and the options that set it.
-const PAYERS: [(&str, &str, &[&str]); 3] = [
-    ("account", "SBATCH_ACCOUNT", &["--account", "-A"]),
-    ("queue", "SBATCH_PARTITION", &["--partition", "-p", "-q"]),
-    ("qos", "SBATCH_QOS", &["--qos", "-q"]),
+/// Something that a job is charged to.
+#[derive(Clone, Copy)]
+struct Payer {
+    /// As the tasks tell it. But for `qos`, it is the site's key too.
+    name: &'static str,
+    /// Slurm's.
+    variable: &'static str,
+    slurm_options: &'static str,
+    other_options: &'static str,
+}
+
+const PAYERS: [Payer; 3] = [
+    Payer {
+        name: "account",
+        variable: "SBATCH_ACCOUNT",
+        slurm_options: "--account|-A",
+        other_options: "-A",
+    },
+    Payer {
+        name: "queue",
+        variable: "SBATCH_PARTITION",
+        slurm_options: "--partition|-p",
+        other_options: "-q",
+    },
+    Payer {
+        name: "qos",
+        variable: "SBATCH_QOS",
+        slurm_options: "--qos|-q",
+        other_options: "--qos",
+    },
 ];
 
-/// What the site's key says, or else its directives, or else the user's profile.
-fn meant(subject: &Subject, name: &str, variable: &str, options: &[&str]) -> Option<String> {
-    let (site, is_slurm) = (&subject.site, subject.site.scheduler.name() == "slurm");
-    let key = subject.given.keys.get(name).and_then(|value| value.as_str()).map(String::from);
-    // On Slurm `-q` is the QOS, and elsewhere the queue, and `-p` a priority.
-    let is_its_own = |option: &&&str| match **option {
-        "-q" => is_slurm == (name == "qos"),
-        "-p" => is_slurm,
-        _ => true,
-    };
-    let options = Vec::from_iter(options.iter().filter(is_its_own).copied()).join("|");
-    let directive = Regex::new(&format!(r"(?:^|\s)(?:{options})[= ]*(\w[^\s]*)")).ok()?;
-    let given =
-        site.directives.iter().rev().find_map(|line| Some(directive.captures(line)?[1].to_owned()));
-    let inherited = std::env::var(variable).ok().filter(|_| is_slurm && site.ssh.is_none());
-    key.or(given).or(inherited).filter(|value| !value.is_empty())
+impl Payer {
+    fn options(self, site: &Site) -> &'static str {
+        if site.scheduler.name() == "slurm" { self.slurm_options } else { self.other_options }
+    }
+
+    /// The value that a directive gives it.
+    fn in_directive(self, site: &Site, line: &str) -> Option<String> {
+        let option =
+            Regex::new(&format!(r"(?:^|\s)(?:{})[= ]*(\w\S*)", self.options(site))).ok()?;
+        Some(option.captures(line)?[1].to_owned())
+    }
+
+    /// What the site's key says, or else its directives, or else the user's profile.
+    fn meant(self, subject: &Subject) -> Option<String> {
+        let site = &subject.site;
+        let key = subject.given.keys.get(self.name).and_then(|it| it.as_str()).map(String::from);
+        let given = site.directives.iter().rev().find_map(|line| self.in_directive(site, line));
+        let inherits = site.scheduler.name() == "slurm" && site.ssh.is_none();
+        let inherited = std::env::var(self.variable).ok().filter(|_| inherits);
+        key.or(given).or(inherited).filter(|value| !value.is_empty() && site.submit.is_none())
+    }
+
+    /// For a job that was charged to `value` in place of what was meant.
+    fn cure(self, finding: Finding, subject: &Subject, value: &str) -> Finding {
+        let site = &subject.site;
+        let is_skipped = |it: &str| {
+            self.options(site).split('|').any(|own| own.trim_matches('-') == it.trim_matches('-'))
+        };
+        let overrides = |line: &str| self.in_directive(site, line).is_some();
+        if site.skip_directives.iter().any(|it| is_skipped(it)) {
+            finding.drop_lines("skip_directives", &site.skip_directives, is_skipped)
+        } else if subject.given.keys.contains_key(self.name)
+            && site.directives.iter().any(|it| overrides(it))
+        {
+            finding.drop_lines("directives", &site.directives, overrides)
+        } else if self.name == "queue" {
+            finding
+                .fail("a filter of the site's changes it; ask why, or if that is right, say so")
+                .set("queue", value)
+        } else {
+            finding.fail(format!(
+                "a filter of the site's changes it; ask why, or if that is right, name {value}"
+            ))
+        }
+    }
 }
 
 /// Each value, with a node that saw it. PBS tells its jobs no account.
@@ -63,44 +118,26 @@ fn is_as_meant(subject: &Subject, meant: &str, charged: &str) -> bool {
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     subject.needs_a_scheduler()?;
-    let (pool, site) = (suite.pool(subject)?, &subject.site);
+    let pool = suite.pool(subject)?;
     let mut finding = Finding::new(
         "",
         "what the site's keys and your SBATCH_ variables say, within the site's limits",
     );
     let (mut words, mut scopes) = (Vec::new(), Vec::new());
-    for (name, variable, options) in PAYERS {
-        let meant = meant(subject, name, variable, options);
-        let charged = charged(pool, name)?;
+    for payer @ Payer { name, .. } in PAYERS {
+        let mut charged = charged(pool, name)?;
         words.extend(charged.iter().map(|(value, _)| format!("{name} {value}")));
         scopes.extend(charged.iter().map(|(value, _)| (name, (*value).to_owned())));
-        let Some(meant) = meant.filter(|_| site.submit.is_none()) else { continue };
-        let is_skipped = site.skip_directives.iter().any(|it| {
-            options.iter().any(|option| option.trim_matches('-') == it.trim_matches('-'))
-        });
-        let is_overridden = subject.given.keys.contains_key(name)
-            && site
-                .directives
-                .iter()
-                .any(|line| options.iter().any(|option| line.contains(option)));
+        let Some(meant) = payer.meant(subject) else { continue };
+        // Grid Engine charges the project of that name, if there is one.
+        if name == "account" && !subject.about().setting(&format!("project.{meant}")).is_empty() {
+            charged.extend(self::charged(pool, "project")?);
+        }
         match charged.iter().find(|(value, _)| !is_as_meant(subject, &meant, value)) {
             Some((value, node)) => {
-                finding = finding.fail(format!(
-                    "the job on {node} ran under the {name} {value}, and not {meant}"
-                ));
-                let bare = Vec::from_iter(
-                    options
-                        .iter()
-                        .take(1)
-                        .map(|it| it.trim_matches('-'))
-                        .chain(options.iter().copied()),
-                );
-                finding = match () {
-                    () if is_skipped => finding.drop_lines("skip_directives", &site.skip_directives, &bare),
-                    () if is_overridden => finding.drop_lines("directives", &site.directives, options),
-                    () if name == "qos" => finding.fail("a filter of the site's changes it; ask why, or name that one in `directives`"),
-                    () => finding.fail("a filter of the site's changes it; ask why, or if that is right, say so").set(name, *value),
-                };
+                let advice =
+                    format!("the job on {node} ran under the {name} {value}, and not {meant}");
+                finding = payer.cure(finding.fail(advice), subject, value);
             }
             None if charged.is_empty() => {
                 finding = finding

@@ -54,8 +54,15 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let pairs =
         facts.iter().enumerate().flat_map(|(at, a)| facts[..at].iter().map(move |b| (b, a)));
     let neighbours = Vec::from_iter(pairs.filter(|(a, b)| a.node == b.node));
+    // A mask that all jobs have, with room for them all, crowds nobody.
+    let is_crowded = |node: &str| {
+        let bound = || facts.iter().filter(|sight| sight.node == node && is_bound(sight));
+        BTreeSet::from_iter(bound().flat_map(|it| cpus(it, "task_cpus"))).len()
+            < bound().map(due).sum()
+    };
     let overlap = neighbours.iter().find(|(a, b)| {
-        is_bound(a) && is_bound(b) && !cpus(a, "task_cpus").is_disjoint(&cpus(b, "task_cpus"))
+        let do_meet = !cpus(a, "task_cpus").is_disjoint(&cpus(b, "task_cpus"));
+        is_bound(a) && is_bound(b) && do_meet && is_crowded(&a.node)
     });
     let measured = format!(
         "{}; {}",

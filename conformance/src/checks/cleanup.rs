@@ -41,7 +41,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     subject.cancel(&jobs)?;
     Ok(match () {
         () if !jobs.is_empty() => finding.fail("jobs outlive their run, and were cancelled again now; see `submit`"),
-        () if files > 0 => finding.fail("each pilot leaves a file of the scheduler's; let `directives` and `skip_directives` leave its output option alone").drop_lines("skip_directives", &subject.site.skip_directives, &["-o", "output"]),
+        () if files > 0 => finding.fail("each pilot leaves a file of the scheduler's; let `directives` and `skip_directives` leave its output option alone").drop_lines("skip_directives", &subject.site.skip_directives, |it| ["o", "output"].contains(&it.trim_matches('-'))),
         () if !others.is_empty() => finding.fail("processes outlive their run; see the evidence"),
         () => finding,
     })

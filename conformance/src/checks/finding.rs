@@ -105,10 +105,13 @@ impl Finding {
         self.set("setup", [&site.setup[..], &[line]].concat())
     }
 
-    /// Leaves out the lines of a list that hold any of the words.
-    pub(super) fn drop_lines(self, key: &str, lines: &[String], words: &[&str]) -> Finding {
-        let mut kept = lines.to_vec();
-        kept.retain(|line| !words.iter().any(|word| line.contains(word)));
+    pub(super) fn drop_lines(
+        self,
+        key: &str,
+        lines: &[String],
+        is_wrong: impl Fn(&str) -> bool,
+    ) -> Finding {
+        let kept = Vec::from_iter(lines.iter().filter(|line| !is_wrong(line)).cloned());
         if kept.is_empty() { self.remove(key) } else { self.set(key, kept) }
     }
 

@@ -26,7 +26,11 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let (pool, site) = (suite.pool(subject)?, &subject.site);
     let (facts, aftermath) = (pool.facts()?, pool.aftermath.as_ref());
     let mut variables = seen(facts, "launcher_variable");
-    variables.retain(|(_, name)| !site.env.contains_key(*name));
+    let is_the_users = |name: &str| {
+        let is_set_up = site.setup.iter().any(|line| line.contains(&format!("{name}=")));
+        is_set_up || site.env.contains_key(name) || std::env::var_os(name).is_some()
+    };
+    variables.retain(|(_, name)| !is_the_users(name));
     let names = BTreeSet::from_iter(variables.iter().map(|(_, name)| *name));
     let strays = seen(facts, "stray");
     let left = aftermath.map_or(Vec::new(), |it| seen(&it.sights, "left"));

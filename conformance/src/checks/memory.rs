@@ -77,7 +77,8 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
         Bytes(per_core)
     );
     let finding = Finding::new(measured, "tasks can use all that a worker hands out")
-        .figure("mebibytes_a_core", (per_core >> 20) as f64)
+        // Without a grant it is whatever the nodes of the day have.
+        .figure("mebibytes_a_core", least.granted.map(|_| (per_core >> 20) as f64))
         .because(shares.iter().map(|share| {
             format!(
                 "{}, pilot {}: granted {}, usable {}, one process {}, handed out {}",
@@ -122,7 +123,8 @@ fn judge_shares(finding: Finding, subject: &Subject, shares: &[Share]) -> Findin
             let finding = finding
                 .fail(format!("on {node}, the pilot was granted less than `memory_per_node`"));
             return match site.skip_directives.iter().any(|name| name.contains("mem")) {
-                true => finding.drop_lines("skip_directives", &site.skip_directives, &["mem"]),
+                true => finding
+                    .drop_lines("skip_directives", &site.skip_directives, |it| it.contains("mem")),
                 false => finding.set_memory(granted),
             };
         } else if let Some(usable) = usable.filter(|&usable| exceeds(*offered, usable)) {

@@ -56,7 +56,11 @@ fn bend(
         |what: &str| finding.clone().but(format!("the first to bend, at {nodes}, is {what}"));
     let best = |rate: fn(&Step) -> f64| earlier.iter().map(rate).fold(0.0, f64::max);
     let starts = |step: &Step| f64::from(step.workers) / step.ramp_up;
-    Some(if let Some(limit) = &step.limit {
+    Some(if !step.failures.is_empty() || step.hellos.done == 0 {
+        bends("the nodes' health")
+            .because(step.failures.clone())
+            .fail("hello-worlds fail; have the nodes in the evidence mended, or exclude them in `directives`")
+    } else if let Some(limit) = &step.limit {
         let each = goal
             .div_ceil(step.running.max(1))
             .next_multiple_of(subject.site.node_granularity.get());
@@ -101,7 +105,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let last = gathered(steps.last())?;
     let measured = format!(
         "{} in {:.1} s, {:.0} tasks a second",
-        count(last.workers, "node"),
+        last.size(),
         last.ramp_up,
         last.hellos.rate()
     );
@@ -126,6 +130,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
             "the queue has only {}; lower --scale, or choose another `queue`",
             count(capacity.facts.nodes.unwrap_or(top), "node")
         )),
+        _ if top < goal - goal / 10 => finding.skip(format!("the site's pilots add up to {top} nodes, and not to {goal}; choose a multiple of `node_granularity`")),
         _ if last.limit.is_none() && last.shape.pilots > capacity.max_pilots => finding
             .but("the site's settings allow fewer")
             .warn(format!(

@@ -11,7 +11,7 @@ pub(super) const CHECK: Check = Check {
 };
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
-    let Admission { ordered, listed, is_at_limit, has_started, waiting, left, record } =
+    let Admission { ordered, listed, lacks_jobs, is_at_limit, has_started, waiting, left, record } =
         suite.admission(subject)?;
     let as_array = record.pilots.iter().any(|pilot| pilot.job.is_some() && pilot.element.is_some());
     let measured = format!(
@@ -26,6 +26,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     Ok(match () {
         () if listed.is_empty() && subject.site.submit.is_some() => finding.fail("the scheduler lists no job by the name given; put {name} into `submit`, and let `status` list names"),
         () if listed.is_empty() => finding.fail("the scheduler lists no job by the name given; remove any name from `directives`, and see that no wrapper on PATH stands before its status command"),
+        () if *lacks_jobs => finding.fail("the scheduler took jobs that it does not list; if it drops elements of an array, do without").set("arrays", false),
         () if !left.is_empty() => finding.fail("cancelling does not work; cancel these jobs by hand, and check `cancel` if the site has it"),
         () if !has_started => finding
             .but(format!("they waited in the queue for longer than --wait ({})", Span(suite.options.wait)))

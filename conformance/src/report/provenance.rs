@@ -104,11 +104,7 @@ fn scope(subject: &Subject, rows: &[Row]) -> (Vec<String>, Vec<String>) {
     if let Some(Ok(steps)) = subject.steps.get()
         && let Some(step) = steps.last()
     {
-        tried.push(format!(
-            "{} with {} at once",
-            count(step.workers, "node"),
-            count(step.slots, "slot")
-        ));
+        tried.push(format!("{} with {} at once", step.size(), count(step.slots, "slot")));
         shapes.push((step.running, step.shape));
     }
     if subject.site.is_batch() {

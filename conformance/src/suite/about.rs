@@ -103,6 +103,11 @@ fn sge(ask: &dyn Fn(&str) -> String) -> About {
             settings.insert(format!("consumable.{name}"), default.to_owned());
         }
     }
+    settings.extend(
+        ask("qconf -sprjl")
+            .lines()
+            .map(|it| (format!("project.{}", it.trim()), "exists".to_owned())),
+    );
     let job_limits = ["max_u_jobs", "maxujobs"].into_iter().filter_map(|name| {
         let most = settings.get(name)?.parse().ok().filter(|&most| most > 0)?;
         Some(JobLimit { most, scope: None, name: name.to_owned() })

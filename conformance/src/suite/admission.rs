@@ -14,6 +14,8 @@ const PATIENCE: Duration = Duration::from_secs(45);
 pub(crate) struct Admission {
     pub(crate) ordered: u32,
     pub(crate) listed: Vec<Job>,
+    /// Some that the scheduler took did not show in its list.
+    pub(crate) lacks_jobs: bool,
     /// The site refused the others for its limit on jobs.
     pub(crate) is_at_limit: bool,
     pub(crate) has_started: bool,
@@ -41,7 +43,7 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Admission> {
         subject.jobs(&run.prefix)
     };
     let mut listed = Vec::new();
-    suite.ask_until(PATIENCE, || {
+    let are_listed = suite.ask_until(PATIENCE, || {
         let is_at_limit = run.is_at_job_limit();
         listed = list(&mut run)?;
         Ok(listed.len() >= shape.pilots as usize || (!listed.is_empty() && is_at_limit))
@@ -65,5 +67,15 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Admission> {
     if !has_started && !listed.is_empty() {
         subject.is_busy.set(true);
     }
-    Ok(Admission { ordered: shape.pilots, listed, is_at_limit, has_started, waiting, left, record })
+    let lacks_jobs = !are_listed && record.submission().pilots == shape.pilots as usize;
+    Ok(Admission {
+        ordered: shape.pilots,
+        listed,
+        lacks_jobs,
+        is_at_limit,
+        has_started,
+        waiting,
+        left,
+        record,
+    })
 }

@@ -22,6 +22,8 @@ use serde_json::Value;
 use super::footprint::CALL;
 use super::{Cost, Halt, Shape, Subject, Suite, Trial, probe};
 
+const LAST_WORDS: Duration = Duration::from_secs(15);
+
 /// A site's settings, cut down to a shape. The core keeps the run within that shape's cost.
 pub(crate) fn settings(
     subject: &Subject,
@@ -308,7 +310,7 @@ impl<'a> Driver<'a> {
         limit: Duration,
         mut is_done: impl FnMut(&mut Self) -> Trial<bool>,
     ) -> Trial<bool> {
-        let began = Instant::now();
+        let (began, mut churning_since) = (Instant::now(), None);
         loop {
             let has_ended = self.child.try_wait()?.is_some();
             if !has_ended {
@@ -321,10 +323,15 @@ impl<'a> Driver<'a> {
             }
             self.suite.note_progress(self.progress());
             let (said, is_churning) = (self.said(), self.pilots().ended > 0 && !self.expects_ends);
-            if has_ended || said.contains("before a worker connected") || is_churning {
+            // The core tells why pilots end a moment after it counts them.
+            let is_overdue = is_churning
+                && churning_since.get_or_insert_with(Instant::now).elapsed() > LAST_WORDS;
+            let is_explained =
+                said.contains("before a worker connected") || (is_churning && !said.is_empty());
+            if has_ended || is_explained || is_overdue {
                 let said = if said.is_empty() { "its pilots end early" } else { &said };
                 return Err(Halt::Broken(said.to_owned() + &self.last_words(said)));
-            } else if began.elapsed() > limit {
+            } else if began.elapsed() > limit && !is_churning {
                 return Ok(false);
             }
             self.suite.pause(

@@ -13,7 +13,7 @@ cat /proc/net/tcp /proc/net/tcp6 2>/dev/null | while read -r _ _ peer state _ _ 
     [[ $state = 01 && $sockets = *"socket:[$inode]"* ]] && say peer "$peer"
 done
 
-room() { [ -w "$1" ] && df -Pk "$1" | { read -r _ && read -r _ _ _ free _ && echo "$free"; }; }
+room() { [ -w "$1" ] && timeout 5 df -Pk "$1" | { read -r _ && read -r _ _ _ free _ && echo "$free"; }; }
 say tmpdir "${TMPDIR:-/tmp}"
 yes_if tmp test -w "${TMPDIR:-/tmp}"
 say tmp_kibibytes "$(room "${TMPDIR:-/tmp}")"

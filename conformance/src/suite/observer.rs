@@ -29,8 +29,10 @@ pub(crate) struct Job {
 impl Job {
     /// It waits for the user's own jobs to end, and not for anyone else's.
     pub(crate) fn is_held_by_a_limit(&self) -> bool {
-        let words = ["QOSMax", "QOSGrp", "AssocMax", "AssocGrp", "limit reached", "job limit"];
-        self.cores.is_none() && words.iter().any(|word| self.reason.contains(word))
+        let words = ["QOSMax", "AssocMax", "limit reached", "job limit"];
+        let is_shared =
+            ["Account", "group", "project", "overall"].iter().any(|it| self.reason.contains(it));
+        self.cores.is_none() && !is_shared && words.iter().any(|word| self.reason.contains(word))
     }
 }
 

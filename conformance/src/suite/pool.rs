@@ -48,6 +48,8 @@ pub(crate) struct Pool {
     pub(crate) is_at_job_limit: bool,
     pub(crate) record: Record,
     facts: Vec<Sight>,
+    /// By `max_tasks`, so that some workers may get no task.
+    is_capped: bool,
     /// Also absent where the suite's files cannot reach the tasks.
     pub(crate) files: Option<FileTrip>,
     pub(crate) hellos: Option<Batch>,
@@ -70,6 +72,16 @@ pub(crate) fn shape(subject: &Subject) -> Shape {
 impl Pool {
     /// What `facts.sh` said on each node of each pilot. There is at least one.
     pub(crate) fn facts(&self) -> Trial<&[Sight]> {
+        let is_seen = |probe: &&Probe| {
+            self.facts.iter().any(|sight| sight.pilot == probe.pilot && sight.node == probe.node)
+        };
+        if let Some(Probe { node, .. }) =
+            self.probes.iter().find(|it| !is_seen(it) && !self.is_capped)
+        {
+            return Err(Halt::CouldNotRun(format!(
+                "on {node}, the task that asks about its node did not end in time"
+            )));
+        }
         let none =
             || Halt::CouldNotRun("no task that asks about its node ended in time".to_owned());
         Some(&self.facts[..]).filter(|facts| !facts.is_empty()).ok_or_else(none)
@@ -88,7 +100,7 @@ impl Pool {
             let listed =
                 self.jobs.iter().find(|job| job.pilot == Some(pilot)).and_then(|job| job.cores);
             listed
-                .filter(|_| !subject.site.exclusive)
+                .filter(|_| !subject.site.exclusive && !subject.shuns_threads())
                 .unwrap_or(subject.capacity.cores.unwrap_or(1) * self.nodes_of(pilot))
         };
         pilots.into_iter().map(|pilot| (pilot, grant(pilot))).collect()
@@ -154,6 +166,7 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Pool> {
         is_at_job_limit,
         record,
         facts,
+        is_capped: subject.site.max_tasks.is_some(),
         files,
         hellos,
         filesystem,

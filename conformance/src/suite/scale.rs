@@ -1,7 +1,9 @@
 //! The trial of `--scale`: ever larger static pools, each a run of its own.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use coaster_engine::text::count;
 use serde_json::json;
 
 use super::driver::{Driver, Submission};
@@ -21,6 +23,8 @@ pub(crate) struct Step {
     pub(crate) submission: Submission,
     pub(crate) running: u32,
     pub(crate) workers: u32,
+    /// Fewer than the workers, where pilots share them.
+    pub(crate) nodes: u32,
     pub(crate) slots: u32,
     /// What the scheduler said of the limit that held the other pilots back.
     pub(crate) limit: Option<String>,
@@ -29,8 +33,20 @@ pub(crate) struct Step {
     /// The node whose worker took longest to call back, and the seconds from its job's start.
     pub(crate) slowest: Option<(String, f64)>,
     pub(crate) hellos: Batch,
+    pub(crate) failures: Vec<String>,
     /// Why the next step was not taken.
     pub(crate) halt: Option<Halt>,
+}
+
+impl Step {
+    pub(crate) fn size(&self) -> String {
+        let nodes = count(self.nodes, "node");
+        if self.nodes == self.workers {
+            nodes
+        } else {
+            format!("{} on {nodes}", count(self.workers, "worker"))
+        }
+    }
 }
 
 /// The pilots are as large as the site's may be. None go beyond `--scale`, or the queue's size.
@@ -43,8 +59,8 @@ pub(crate) fn shapes(suite: &Suite, subject: &Subject) -> Vec<Shape> {
     let sizes = std::iter::successors(Some(top), |size| Some(size / GROWTH)).take(STEPS);
     let least = capacity.min_nodes.max(FEWEST_SAMPLES as u32).min(top);
     let shape = |size: u32| {
-        let nodes = size.clamp(capacity.min_nodes, capacity.max_nodes);
-        let nodes = nodes - nodes % subject.site.node_granularity.get();
+        let even = (size / size.div_ceil(capacity.max_nodes)).max(capacity.min_nodes);
+        let nodes = even - even % subject.site.node_granularity.get();
         Shape { pilots: (size / nodes).max(1), nodes, ..subject.shape(1, PILOT_TIME) }
     };
     let mut shapes: Vec<Shape> = sizes.filter(|&size| size >= least).map(shape).collect();
@@ -98,7 +114,7 @@ fn step(suite: &Suite, subject: &Subject, shape: Shape) -> Trial<Step> {
     nodes::batch(&mut run, "probe", vec![wide; workers as usize])?;
     let probes = probe::read(&run.heard);
     let hellos = nodes::hellos(&mut run, (4 * slots).clamp(1000, 50_000))?;
-    let record = run.end()?;
+    let (failures, record) = (run.failures()?, run.end()?);
     let callbacks = probes.into_iter().filter_map(|probe| {
         let joined = record.worker(probe.pilot, &probe.node)?.joined.seconds();
         Some((probe.node, (joined - probe.job_began).max(0.0)))
@@ -109,7 +125,9 @@ fn step(suite: &Suite, subject: &Subject, shape: Shape) -> Trial<Step> {
         submission: record.submission(),
         running,
         workers,
+        nodes: BTreeSet::from_iter(record.workers.iter().map(|it| &it.node)).len() as u32,
         slots,
+        failures,
         limit,
         ramp_up: last - run.began,
         slowest: callbacks.max_by(|a, b| a.1.total_cmp(&b.1)),

@@ -68,8 +68,7 @@ impl Subject {
         let facts = &self.capacity.facts;
         let nodes = self.capacity.min_nodes;
         // Such a job takes the second thread of each of its cores too.
-        let threads =
-            1 + u32::from(self.site.directives.iter().any(|it| it.contains("nomultithread")));
+        let threads = 1 + u32::from(self.shuns_threads());
         let share = facts
             .cores
             .zip(self.capacity.cores)
@@ -87,6 +86,10 @@ impl Subject {
 
     pub(crate) fn slots(&self, shape: Shape) -> u32 {
         shape.all_nodes() * self.capacity.node.slots
+    }
+
+    pub(super) fn shuns_threads(&self) -> bool {
+        self.site.directives.iter().any(|line| line.contains("nomultithread"))
     }
 
     pub(crate) fn has_whole_nodes(&self) -> bool {
@@ -116,7 +119,7 @@ fn leave_names_to_us(settings: &mut Settings) -> Result<()> {
 
 /// Such a directive would replace a trial's own request, and so escape the budget.
 fn refuse_uncounted(site: &Site) -> Result<()> {
-    let time = r"(^|\s)(--time[= ]|-t *\d+:)|\b(walltime|h_rt)=";
+    let time = r"(^|\s)(--time[= ]|-t *\d)|\b(walltime|h_rt)=";
     let nodes = r"(\b(nodes|select)=|--nodes +|-N *)([2-9]|1\d)";
     let array = r"(^|\s)(--array|-[atJ] *\d+[-,])";
     let uncounted = regex_lite::Regex::new(&format!("{time}|{nodes}|{array}"))?;

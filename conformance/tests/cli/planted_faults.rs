@@ -290,8 +290,10 @@ fn the_default_account_in_place_of_ours_fails_accounting() {
 
 #[test]
 fn a_filter_that_changes_the_queue_fails_accounting() {
-    let mock = "torque --mock-set faults.reroute=short";
-    cures(&Sandbox::new(), "accounting", mock, "--queue batch", &[r#"to `queue = \"short\"`"#]);
+    let (sandbox, mock) = (Sandbox::new(), "slurm --mock-set faults.reroute=debug");
+    let site = "--queue batch --set directives=--mem-per-cpu=1G";
+    cures(&sandbox, "accounting", mock, site, &[r#"to `queue = \"debug\"`"#]);
+    assert!(sandbox.read("cured.toml").contains("--mem-per-cpu"));
 }
 
 #[test]
@@ -322,6 +324,18 @@ fn soak_files_that_show_late_fail_filesystem() {
 fn soak_workers_that_do_not_wait_fail_recovery() {
     let words = ["on node1", "remove `orphan_timeout"];
     cures(&Sandbox::new(), "recovery", "slurm", "--set orphan_timeout=1s", &words);
+}
+
+#[test]
+fn one_bad_node_among_many_fails_scale() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "broken",
+        r#"[[ $LRM_MOCK_NODE != node3 || $BASH_EXECUTION_STRING != *hello* ]] || exit 9"#,
+    );
+    let site =
+        "--mock slurm --mock-set nodes.cores=1 --scale 4 --set 'setup=export BASH_ENV=~/broken'";
+    has(&failure(&sandbox, "scale", site), "evidence", "on node3: exit code 9");
 }
 
 #[test]
