@@ -203,7 +203,8 @@ fn run(arguments: &SuiteArgs) -> Result<u8> {
     };
     let suite = Suite::new(sites, options)?;
     if let Some(baseline) = &baseline {
-        baseline.check_is_of(&suite, &Vec::from_iter(chosen.iter().map(|check| check.name)))?;
+        let names = Vec::from_iter(chosen.iter().map(|check| check.name));
+        baseline.check_is_of(&suite, &names, arguments.mock.label().is_some())?;
     }
     if arguments.record.is_some() {
         record::check_is_possible(&suite)?;
@@ -232,7 +233,7 @@ fn run(arguments: &SuiteArgs) -> Result<u8> {
     };
     let file = arguments.sites.file().filter(|_| mock.is_none() || arguments.sites.sites.is_some());
     let rows = cures::with_lines_to_change(rows, &suite, file.as_deref());
-    let mut report = provenance::report(&suite, rows, began, mock.clone());
+    let mut report = provenance::report(&suite, rows, began, arguments.mock.label());
     report.baseline = baseline.map(|baseline| baseline.compare(&report));
     print(&text::text(&report));
     write(&arguments.json, || Ok(report.json()?))?;

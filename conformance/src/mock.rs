@@ -48,6 +48,13 @@ pub(crate) struct MockArgs {
 }
 
 impl MockArgs {
+    /// What a report says of its cluster, if that is a mock, be it ours or one that we run beside.
+    pub(crate) fn label(&self) -> Option<String> {
+        let is_beside_one =
+            ["LRM_MOCK_BIN", "LRM_MOCK_DIR"].iter().any(|it| std::env::var_os(it).is_some());
+        self.mock.clone().or(is_beside_one.then(|| "lrm-mock".to_owned()))
+    }
+
     pub(crate) fn profile(&self) -> Result<Option<Profile>> {
         let changes: Vec<&str> = self.mock_set.iter().map(String::as_str).collect();
         self.mock

@@ -84,7 +84,7 @@ impl Baseline {
     }
 
     /// Before any job is spent.
-    pub(crate) fn check_is_of(&self, suite: &Suite, checks: &[&str]) -> Result<()> {
+    pub(crate) fn check_is_of(&self, suite: &Suite, checks: &[&str], is_mock: bool) -> Result<()> {
         let refuse = |what: String| {
             let problem = Problem::new(what).at(&self.file).at("--baseline");
             Err(problem
@@ -107,9 +107,7 @@ impl Baseline {
                 return refuse(format!(
                     "it is from another site: the cluster {theirs}, and this is {ours}"
                 ));
-            } else if self.report.format > 0
-                && self.report.run.mock.is_some() != suite.options.is_mock
-            {
+            } else if self.report.format > 0 && self.report.run.mock.is_some() != is_mock {
                 return refuse("it is from another site: only one of the two is a mock".to_owned());
             }
             is_comparable |= checks.iter().any(|check| self.report.row(then, check).is_some());
