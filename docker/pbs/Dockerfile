@@ -11,5 +11,8 @@ RUN apt-get update \
 
 COPY bin/ /usr/local/bin/
 
+# By this a conformance report knows that it is of a mock.
+ENV LRM_MOCK_DIR=/home/alice/.pbs
+
 # tini reaps the orphans that jobs leave; as zombies they would look like leaked processes.
 ENTRYPOINT ["tini", "--", "cluster-start"]

@@ -95,7 +95,7 @@ fn scope(subject: &Subject, rows: &[Row]) -> (Vec<String>, Vec<String>) {
         tried.push(format!(
             "{} of {}, with {} at once, on {}",
             count(pilots, "pilot"),
-            count(pool.shape.nodes, "node"),
+            count(pool.nodes_of(pool.probes[0].pilot), "node"),
             count(peak(&pool.probes), "task"),
             nodes.join(", ")
         ));

@@ -65,6 +65,15 @@ impl Subject {
         Ok(jobs)
     }
 
+    /// With `here`, the job that the suite runs in. It stands for the one pilot.
+    pub(super) fn surrounding_job(&self) -> Option<Job> {
+        let script = r#"if [ "$SLURM_JOB_ID" ]; then squeue -h -j "$SLURM_JOB_ID" -o %C
+            elif [ "$PBS_JOBID" ]; then qstat -f "$PBS_JOBID"; else echo "$NSLOTS"; fi"#;
+        let said = self.ask(1, script).ok()?;
+        let cores = said.trim().parse().ok().or_else(|| pbs(&said).first()?.cores)?;
+        Some(Job { pilot: Some(1), cores: Some(cores), ..Job::default() })
+    }
+
     /// The jobs of all the suite's runs so far.
     pub(crate) fn our_jobs(&self) -> Trial<Vec<Job>> {
         self.jobs_of(&self.prefixes.borrow())

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use coaster_engine::site::Staging;
+use coaster_engine::site::{SchedulerKind, Staging};
 use coaster_engine::text::quote;
 use serde_json::json;
 
@@ -125,7 +125,10 @@ pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Pool> {
     let absent = if have_come { 0 } else { run.pilots().queued };
     load.await_nodes(&mut run, &[shape.nodes])?;
     load.await_wave(&mut run)?;
-    let (from, jobs) = (now(), subject.jobs(&run.prefix)?);
+    let (from, mut jobs) = (now(), subject.jobs(&run.prefix)?);
+    if subject.site.scheduler == SchedulerKind::Here {
+        jobs.extend(subject.surrounding_job());
+    }
     let window = (from, from + load.probe_time.as_secs_f64());
     load.keep_until(&mut run, load.probe_time + STATUS_LAG, |_| false)?;
     load.await_wave(&mut run)?;
