@@ -183,7 +183,7 @@ impl Scenario {
         {
             batch.requirements = Requirements::default();
         }
-        Scenario {
+        let mut scenario = Scenario {
             seed,
             faults: dice.faults(&places, batches.iter().map(|batch| batch.count).sum()),
             core_clocks: dice.clocks(7, &[2, 100, 7200]),
@@ -192,6 +192,10 @@ impl Scenario {
             is_shuffled: dice.0.bool(),
             max_running: dice.rarely(10, &[1, 7]),
             ..Scenario::default()
+        };
+        for place in &mut scenario.places {
+            place.site.max_total_pilots = dice.rarely(12, &[1, 3, 8]).and_then(NonZeroU32::new);
         }
+        scenario
     }
 }

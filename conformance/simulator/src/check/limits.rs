@@ -113,7 +113,9 @@ impl<'a> Usage<'a> {
         };
         let (queued, live) =
             (count(&[State::Pending]), count(&[State::Pending, State::Booting, State::Running]));
+        let total = self.sites[index].pilots.len() as u32;
         for (holds, key) in [
+            (site.max_total_pilots.is_none_or(|most| total <= most.get()), "max_total_pilots"),
             (live <= site.max_pilots.get(), "max_pilots"),
             (site.max_queued_pilots.is_none_or(|most| queued <= most.get()), "max_queued_pilots"),
             (order.nodes <= site.max_nodes.get(), "max_nodes"),

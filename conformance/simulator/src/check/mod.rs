@@ -49,7 +49,8 @@ pub enum Invariant {
     Kept,
     /// Once a cancellation or a drain has reached a worker, what it stops does not run there.
     Stop,
-    /// A run in which no task can start says why, and its pilots do not come and go for ever.
+    /// A run in which no task can start says why, its pilots do not come and go for ever, and its
+    /// core does not spin.
     Progress,
     /// The run ends, and leaves no pilot and no file on a node.
     End,
@@ -150,7 +151,8 @@ impl<'a> Checker<'a> {
         let span = now - std::mem::replace(&mut self.now, now);
         let is_any_waiting = self.tasks.as_ref().is_some_and(|tasks| tasks.waiting.is_any());
         let within_budget = self.usage.time_passes(span, is_any_waiting);
-        self.note(within_budget.and(self.progress.check_end(now, engine)));
+        let rests = self.progress.time_passes(span);
+        self.note(within_budget.and(rests).and(self.progress.check_end(now, engine)));
         let Some(TaskChecks { waiting, idleness, .. }) = &mut self.tasks else { return };
         waiting.now = now;
         let engine = engine.filter(|engine| engine.is_running());

@@ -27,10 +27,14 @@ const PATIENCE: Duration = Duration::from_hours(4);
 /// A core that closes gives up on a scheduler that was down this recently.
 const LAST_CALL: Duration = Duration::from_secs(25);
 
+/// More steps than this at one instant mean that a real core would spin.
+const MOST_STEPS_AT_ONCE: u32 = 100_000;
+
 pub(super) struct Progress<'a> {
     scenario: &'a Scenario,
     pub(super) last_result: Duration,
     patience: Duration,
+    steps_at_once: u32,
     /// The rest counts from when a task last ran, or a core started.
     since: Duration,
     was_told: bool,
@@ -48,6 +52,7 @@ impl<'a> Progress<'a> {
             scenario,
             last_result: START,
             patience: 4 * wait.into_iter().chain(longest).sum::<Duration>(),
+            steps_at_once: 0,
             since: START,
             was_told: false,
             rounds: vec![(0, false); scenario.places.len()],
@@ -87,6 +92,12 @@ impl<'a> Progress<'a> {
     /// The run has warned of it, and may believe that tasks run there.
     pub(super) fn link_is_down(&mut self, now: Duration) {
         self.since = now;
+    }
+
+    pub(super) fn time_passes(&mut self, span: Duration) -> Check {
+        self.steps_at_once = if span.is_zero() { self.steps_at_once + 1 } else { 0 };
+        require!(Progress, self.steps_at_once < MOST_STEPS_AT_ONCE, "it never rests");
+        Ok(())
     }
 
     /// `engine` is absent unless tasks wait for it and none is under way.
@@ -151,6 +162,7 @@ impl<'a> Progress<'a> {
                 || !defects.slow_setup.is_zero()
                 || !defects.full_disks.is_empty()
                 || site.max_node_hours.is_some()
+                || site.max_total_pilots.is_some()
         };
         let mut faults = faults.iter().map(|(_, fault)| fault);
         let has_cause = match ending {

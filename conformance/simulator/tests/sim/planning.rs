@@ -123,6 +123,14 @@ fn the_budget_of_pilots_stops_the_run() {
 }
 
 #[test]
+fn another_site_goes_on_where_one_has_used_up_its_pilots() {
+    let mut two = scenario("slurm", "max_total_pilots=1 pilot_time=5m", Batch::new(400, MINUTE));
+    two.places.push(place("b", "slurm", ""));
+    let outcome = run(&two);
+    assert_eq!((outcome.sites[0].pilots.len(), outcome.tasks.done), (1, 400), "{outcome:?}");
+}
+
+#[test]
 fn a_site_with_gpus_orders_only_for_tasks_that_want_one() {
     let mut two = scenario("slurm", "", Batch::new(99, MINUTE));
     two.places.push(place("gpu", "slurm nodes.gpus=2", "gpus_per_node=2"));

@@ -212,8 +212,8 @@ impl Sites {
                 state.warn(format_args!("orders no more pilots: {problem}"), effects);
             }
             state.stopped = Some(problem);
+            effects.review_soon();
         }
-        effects.review_soon();
     }
 
     pub(crate) fn link_down(&mut self, site: SiteId, why: Problem, effects: &mut Effects) {
