@@ -230,7 +230,9 @@ impl Profile {
         let damaged = |error: toml::de::Error| {
             format!("{}\n  help: mend it, or record it again", error.to_string().trim())
         };
-        if text.trim_start().starts_with('{') {
+        if text.trim().is_empty() {
+            return Err("it is empty; record it again".into());
+        } else if text.trim_start().starts_with('{') {
             return Err("this is JSON, as a report is; --record writes a profile".into());
         }
         let table = text.parse::<Table>().map_err(damaged)?;

@@ -37,9 +37,9 @@ pub(crate) struct Subject {
 
 impl Subject {
     pub(super) fn new(given: Settings, mut settings: Settings) -> Result<Subject> {
-        refuse_uncounted(&given.site()?)?;
         leave_names_to_us(&mut settings)?;
         let capacity = block_on(capacity_of(&settings))?;
+        refuse_uncounted(&given.site()?, capacity.facts.most_cores)?;
         if capacity.scheduler == SchedulerKind::Manual {
             return Err(Problem::new("a manual site has no pilots to check")
                 .remedy("choose others with --site"));
@@ -118,12 +118,17 @@ fn leave_names_to_us(settings: &mut Settings) -> Result<()> {
 }
 
 /// Such a directive would replace a trial's own request, and so escape the budget.
-fn refuse_uncounted(site: &Site) -> Result<()> {
+fn refuse_uncounted(site: &Site, node_cores: Option<u32>) -> Result<()> {
     let time = r"(^|\s)(--time[= ]|-t *\d)|\b(walltime|h_rt)=";
     let nodes = r"(\b(nodes|select)=|--nodes +|-N *)([2-9]|1\d)";
     let array = r"(^|\s)(--array|-[atJ] *\d+[-,])";
     let uncounted = regex_lite::Regex::new(&format!("{time}|{nodes}|{array}"))?;
-    site.directives.iter().find(|line| uncounted.is_match(line)).map_or(Ok(()), |line| {
+    let slots = regex_lite::Regex::new(r"(?:^|\s)-pe +\S+ +(?:\d*-)?(\d+)")?;
+    let escapes = |line: &&String| {
+        let slots = slots.captures(line).and_then(|found| found[1].parse::<u32>().ok());
+        uncounted.is_match(line) || slots.zip(node_cores).is_some_and(|(all, one)| all > one)
+    };
+    site.directives.iter().find(escapes).map_or(Ok(()), |line| {
         Err(Problem::new(format!("the directive `{line}` would take the suite beyond its budget"))
             .remedy(
                 "say that with `pilot_time`, `max_pilots`, or `max_nodes` and `node_granularity`",

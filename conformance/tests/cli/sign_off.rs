@@ -184,6 +184,7 @@ fn a_wrong_profile_is_refused_with_its_cause() {
         .exits(2)
         .says("from another site");
     for (text, cause) in [
+        (String::new(), "it is empty"),
         (sound[..30].to_owned(), "line 2"),
         (format!("{sound}max_tim = 5"), "line 6"),
         (format!("format = 2\nnovelty = 1\n{sound}"), "a later release wrote it"),

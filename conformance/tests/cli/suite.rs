@@ -120,6 +120,9 @@ fn nothing_is_submitted_beyond_the_node_hours() {
         ran.exits(2).says("beyond its budget");
     }
     assert!(sandbox.calls("sbatch").is_empty());
+    let slots = "coaster-conformance --mock sge --dry-run --set directives=-pe\\ fill\\";
+    sandbox.ok(&format!("{slots} 8"));
+    sandbox.sh(&format!("{slots} 16")).exits(2).says("beyond its budget");
 }
 
 #[test]
