@@ -60,7 +60,7 @@ pub(super) fn filesystem(suite: &Suite, subject: &Subject, run: &mut Driver) -> 
         test -e {path}/new && say waited $start {NOW}; say looked; fi"
     );
     let mut created = 0.0;
-    let sights = nodes::on_each_node_with(run, &look, |run| {
+    let sights = nodes::on_each_node_with(run, &look, nodes::HOLD, |run| {
         let (workers, count) = (run.workers(), format!("ls {path} | wc -l"));
         let all_look =
             || Ok(subject.shell(&count)?.trim().parse().is_ok_and(|n: u32| n >= workers));
@@ -85,7 +85,7 @@ pub(super) fn filesystem(suite: &Suite, subject: &Subject, run: &mut Driver) -> 
     let before = run.heard.len();
     batch(run, "fact", vec![json!({ "command": format!("{SAY}; {create}") })])?;
     let alone = nodes::sights(&run.heard[before..]).first().and_then(each);
-    let sights = nodes::on_each_node_with(run, &create, |_| Ok(()))?;
+    let sights = nodes::on_each_node_with(run, &create, nodes::HOLD, |_| Ok(()))?;
     let together = sights.iter().filter_map(|sight| Some((sight.node.clone(), each(sight)?)));
     Ok(Filesystem { lags, alone, together: together.collect() })
 }

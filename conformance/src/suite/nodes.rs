@@ -12,7 +12,8 @@ use super::driver::{Driver, now};
 pub(super) const PHASE_LIMIT: Duration = Duration::from_secs(20);
 /// The seconds for which each task holds its slot, so that the next goes to another.
 pub(super) const HOLD: f64 = 0.3;
-const ROUNDS: u32 = 3;
+/// A busy core can take in tasks so slowly that the first nodes are free again before the last get any.
+const HOLD_IN_EACH_ROUND: [f64; 3] = [HOLD, 2.0, 8.0];
 
 /// How many tasks gave the right answer, and in how many seconds.
 #[derive(Clone, Copy)]
@@ -124,10 +125,11 @@ pub(super) fn sights(heard: &[(f64, String)]) -> Vec<Sight> {
 pub(super) fn on_each_node_with(
     run: &mut Driver,
     script: &str,
+    hold: f64,
     meanwhile: impl FnOnce(&mut Driver) -> Trial<()>,
 ) -> Trial<Vec<Sight>> {
     let command =
-        format!("{SAY}; if [ $COASTER_SLOT = 1 ]; then :\n{script}\nfi; sleep {HOLD}; echo over");
+        format!("{SAY}; if [ $COASTER_SLOT = 1 ]; then :\n{script}\nfi; sleep {hold}; echo over");
     let (before, tasks) = (run.heard.len(), run.slots().min(run.most_tasks));
     batch_with(run, "over", vec![json!({ "command": command }); tasks as usize], meanwhile)?;
     Ok(sights(&run.heard[before..]))
@@ -136,8 +138,8 @@ pub(super) fn on_each_node_with(
 /// The same, and again if a node was missed.
 pub(super) fn on_each_node(run: &mut Driver, script: &str) -> Trial<Vec<Sight>> {
     let before = run.heard.len();
-    for _ in 0..ROUNDS {
-        on_each_node_with(run, script, |_| Ok(()))?;
+    for hold in HOLD_IN_EACH_ROUND {
+        on_each_node_with(run, script, hold, |_| Ok(()))?;
         if sights(&run.heard[before..]).len() as u32 >= run.workers() {
             break;
         }
