@@ -1,7 +1,7 @@
 use coaster_engine::site::Staging;
 
 use super::{Check, Finding, of_pool};
-use crate::suite::files::{FILE_SIZE, FILE_TASKS, FileTrip};
+use crate::suite::files::{FILE_SIZE, FILE_TASKS, FileTrip, MOST_FILE_MILLIS};
 use crate::suite::{Halt, Need, Subject, Suite, Trial};
 
 pub(super) const CHECK: Check = Check {
@@ -10,8 +10,6 @@ pub(super) const CHECK: Check = Check {
     is_timed: true,
     ..of_pool("staging", "files arrive intact, and the cost per file", judge)
 };
-
-const MOST_MILLIS: f64 = 40.0;
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let pool = match suite.pool(subject) {
@@ -25,12 +23,11 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let trip =
         pool.files.as_ref().ok_or(Halt::DoesNotApply("nothing is copied to this remote site"))?;
     let FileTrip { plain, staged, errors } = trip;
-    let millis =
-        1000.0 * (staged.seconds - plain.seconds).max(0.0) / f64::from(2 * staged.done.max(1));
+    let (millis, dominates) = (trip.millis(), trip.is_slow());
     let rate = f64::from(staged.done) * FILE_SIZE as f64 / staged.seconds / 1000.0;
     let finding = Finding::new(
         format!("{} of {FILE_TASKS} intact, {millis:.1} ms a file", staged.done),
-        format!("all intact, under {MOST_MILLIS} ms a file"),
+        format!("all intact, under {MOST_FILE_MILLIS} ms a file"),
     )
     .because([format!(
         "tasks with {} KiB in and out took {:.1} s, and {:.1} s without: {rate:.0} kB/s each way",
@@ -40,7 +37,6 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     )])
     .because(errors.clone())
     .figure("file_milliseconds", millis);
-    let dominates = millis > MOST_MILLIS && staged.seconds > 2.0 * plain.seconds;
     Ok(match subject.site.staging() {
         Staging::Shared if staged.done < FILE_TASKS && staged.is_whole => finding.fail("files do not pass through the shared directory in time").set("staging", "copy"),
         Staging::Copy if staged.done < FILE_TASKS && staged.is_whole => finding.fail("files are lost or damaged; check the space in $TMPDIR on the nodes"),

@@ -11,6 +11,7 @@ use super::{Subject, Suite, Trial};
 
 pub(crate) const FILE_TASKS: u32 = 50;
 pub(crate) const FILE_SIZE: usize = 16 << 10;
+pub(crate) const MOST_FILE_MILLIS: f64 = 40.0;
 /// The seconds for which a node looks for a new file.
 pub(crate) const LONGEST_LAG: u32 = 15;
 const CREATIONS: u32 = 100;
@@ -21,19 +22,38 @@ pub(crate) struct FileTrip {
     pub(crate) errors: Vec<String>,
 }
 
+impl FileTrip {
+    /// What one file adds to its task.
+    pub(crate) fn millis(&self) -> f64 {
+        let FileTrip { plain, staged, .. } = self;
+        1000.0 * (staged.seconds - plain.seconds).max(0.0) / f64::from(2 * staged.done.max(1))
+    }
+
+    pub(crate) fn is_slow(&self) -> bool {
+        self.millis() > MOST_FILE_MILLIS && self.staged.seconds > 2.0 * self.plain.seconds
+    }
+}
+
+/// A slow one is made again, since one stall of a disk says nothing of the site.
 pub(super) fn trip(run: &mut Driver) -> Trial<FileTrip> {
+    let first = one_trip(run, "a")?;
+    if first.is_slow() && first.staged.done == FILE_TASKS { one_trip(run, "b") } else { Ok(first) }
+}
+
+fn one_trip(run: &mut Driver, name: &str) -> Trial<FileTrip> {
     let contents: Vec<Vec<u8>> = (0..FILE_TASKS)
         .map(|_| std::iter::repeat_with(|| fastrand::u8(..)).take(FILE_SIZE).collect())
         .collect();
     contents.iter().enumerate().try_for_each(|(number, bytes)| {
-        std::fs::write(run.folder.join(format!("in.{number}")), bytes)
+        std::fs::write(run.folder.join(format!("in.{name}{number}")), bytes)
     })?;
     let plain = json!({ "command": "cat /dev/null && echo plain" });
     let plain = batch(run, "plain", vec![plain; FILE_TASKS as usize])?;
-    let tasks = (0..FILE_TASKS).map(|n| json!({ "command": format!("cat in.{n} >out.{n} && echo staged"), "inputs": format!("in.{n}"), "outputs": format!("out.{n}") }));
+    let tasks = (0..FILE_TASKS).map(|n| json!({ "command": format!("cat in.{name}{n} >out.{name}{n} && echo staged"), "inputs": format!("in.{name}{n}"), "outputs": format!("out.{name}{n}") }));
     let staged = batch(run, "staged", tasks.collect())?;
     let is_intact = |(number, bytes): &(usize, &Vec<u8>)| {
-        std::fs::read(run.folder.join(format!("out.{number}"))).is_ok_and(|back| back == **bytes)
+        std::fs::read(run.folder.join(format!("out.{name}{number}")))
+            .is_ok_and(|back| back == **bytes)
     };
     let intact = contents.iter().enumerate().filter(is_intact).count() as u32;
     Ok(FileTrip { plain, staged: Batch { done: intact, ..staged }, errors: run.failures()? })

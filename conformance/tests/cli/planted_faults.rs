@@ -106,6 +106,19 @@ fn soak_staging_dominates_on_a_slow_link() {
 }
 
 #[test]
+#[ignore = "a soak: ci/soak runs it"]
+fn soak_one_stall_does_not_fail_staging() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "stall",
+        "if [[ $BASH_EXECUTION_STRING = *staged* ]] && mkdir ~/stalled 2>/dev/null; then sleep 8; fi",
+    );
+    let site = "--set staging=copy --set 'setup=export BASH_ENV=~/stall'";
+    passes(&sandbox, "staging", &format!("--mock slurm {site}"));
+    sandbox.ok("test -d stalled");
+}
+
+#[test]
 fn copies_with_no_room_fail_staging() {
     let mock = "slurm --mock-set faults.tmpdir=/proc";
     cures(&Sandbox::new(), "staging", mock, "--set staging=copy", &["export TMPDIR="]);
