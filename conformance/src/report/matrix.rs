@@ -139,6 +139,7 @@ fn as_page(entries: &[Entry]) -> String {
         }
         p.note { "Ramp-up is the time until every slot of the shared pool ran a task. Submissions are single calls, one after the other." }
         h2 { "Checks" }
+        p.note { "A dash is a check that was not chosen, or does not apply." }
         div.wide {
             table {
                 tr { th {} @for entry in entries { th style="vertical-align: bottom" { div.upright { (entry.label) } } } }
