@@ -81,6 +81,7 @@ impl Options {
             grant: self.grant(),
             time_left: self.deadline.map(|time| Duration::from_secs(time).saturating_sub(epoch)),
             holding: Vec::new(),
+            layouts: Vec::new(),
             acknowledged: 0,
         };
         Config { hello, orphan_timeout: Duration::from_secs(self.orphan_timeout), epoch }

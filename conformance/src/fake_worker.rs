@@ -79,6 +79,7 @@ async fn obey(number: u32, Link { mut reader, mut writer }: Link, crowd: &Crowd)
         },
         time_left: None,
         holding: Vec::new(),
+        layouts: Vec::new(),
         acknowledged: 0,
     };
     link::send(&mut writer, &Caller::Worker(hello)).await?;

@@ -226,13 +226,16 @@ fn frames() {
         cwd: Some("d".into()),
         env: vec![("A".into(), "1".into())],
         files: None,
+        streams: None,
     };
     let mut seeds = vec![Vec::new(); 3];
     link::encode(
         &ToWorker::Run(Assignment {
             attempt,
             size: Size::default(),
+            layout: None,
             timeout: Some(Duration::MAX),
+            memory_limit: None,
             program: program.into(),
         }),
         &mut seeds[0],

@@ -70,6 +70,7 @@ impl Story {
             grant: Grant { cores: Some(cores), ..Grant::default() },
             time_left: None,
             holding,
+            layouts: Vec::new(),
             acknowledged: 0,
         }));
         self.tell(Event::Received(WorkerId(worker), FromWorker::Pong));
@@ -108,12 +109,7 @@ fn task(id: u32) -> Task {
         queue: QueueKey(0),
         position: Position(id.into()),
         requirements: Arc::new(Requirements::default()),
-        program: Arc::new(Program {
-            command: Command::Shell("true".into()),
-            cwd: None,
-            env: Vec::new(),
-            files: None,
-        }),
+        program: Arc::new(Program::new(Command::Shell("true".into()))),
         context: Arc::default(),
         history: History::default(),
     }

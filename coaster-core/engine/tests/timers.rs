@@ -76,6 +76,7 @@ impl Story {
             grant: Grant { cores: Some(1), ..Grant::default() },
             time_left: None,
             holding: Vec::new(),
+            layouts: Vec::new(),
             acknowledged: 0,
         }));
         self.tell(Event::Received(worker, FromWorker::Pong));
@@ -107,7 +108,7 @@ fn task() -> Task {
         queue: QueueKey(0),
         position: Position(1),
         requirements: Arc::default(),
-        program: Arc::new(Program { command, cwd: None, env: Vec::new(), files: None }),
+        program: Arc::new(Program::new(command)),
         context: Arc::default(),
         history: History::default(),
     }

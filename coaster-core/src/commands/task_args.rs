@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use clap::value_parser;
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::task::Requirements;
-use coaster_engine::units::{Bytes, Span};
+use coaster_engine::units::{Bytes, Gpus, Span};
 use coaster_protocol::Files;
 
 use crate::input::Source;
@@ -53,9 +53,22 @@ pub(super) struct WantsArgs {
     /// Memory to set aside for each task, such as 4G
     #[arg(long, value_name = "SIZE")]
     memory: Option<Bytes>,
-    /// GPUs for each task
+    /// Kill a task that uses more memory than this
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<Bytes>,
+    /// GPUs for each task, or a fraction of one such as 0.25
     #[arg(long, value_name = "N")]
-    gpus: Option<u32>,
+    gpus: Option<Gpus>,
+    /// Run each task with N MPI ranks of --cores each, which $COASTER_MPIRUN starts
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    ranks: Option<u32>,
+    /// Give each task N whole nodes of one pilot, for MPI
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    nodes: Option<u32>,
+    /// Among tasks that are ready, the higher goes first [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(value_parser = value_parser!(i32).range(-1_000_000..=1_000_000))]
+    priority: Option<i32>,
 }
 
 impl TaskArgs {
@@ -85,7 +98,11 @@ impl WantsArgs {
         Requirements {
             cores: self.cores,
             memory: self.memory.map(|bytes| bytes.0),
+            memory_limit: self.memory_limit.map(|bytes| bytes.0),
             gpus: self.gpus,
+            ranks: self.ranks,
+            nodes: self.nodes,
+            priority: self.priority,
             time: self.time.map(|span| span.0),
             timeout: self.timeout.map(|span| span.0),
             retries: self.retries,

@@ -1,17 +1,38 @@
 //! One line of a JSON Lines task file.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
 use coaster_engine::problem::{At, Problem, Result, unknown};
 use coaster_engine::units::{Bytes, Span};
-use coaster_protocol::{Command, Files};
-use coaster_service::intake::NewTask;
+use coaster_protocol::{Command, Files, Streams, TaskId};
+use coaster_service::intake::{NewTask, Prerequisite, Target};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-const KEYS: [&str; 13] = [
-    "command", "name", "cwd", "env", "cores", "memory", "gpus", "time", "timeout", "retries",
-    "sites", "inputs", "outputs",
+const KEYS: [&str; 22] = [
+    "command",
+    "name",
+    "cwd",
+    "env",
+    "cores",
+    "memory",
+    "gpus",
+    "time",
+    "timeout",
+    "retries",
+    "sites",
+    "inputs",
+    "outputs",
+    "after",
+    "after_any",
+    "priority",
+    "ranks",
+    "nodes",
+    "memory_limit",
+    "stdin",
+    "stdout",
+    "stderr",
 ];
 
 pub(super) fn parse(line: &[u8], number: u64) -> Result<NewTask> {
@@ -38,10 +59,22 @@ pub(super) fn parse(line: &[u8], number: u64) -> Result<NewTask> {
         }
         task.program.env.push((name.into(), value.into()));
     }
+    for (key, must_succeed) in [("after", true), ("after_any", false)] {
+        let targets = fields.take_targets(key)?.into_iter();
+        task.after.extend(targets.map(|target| Prerequisite { target, must_succeed }));
+    }
+    let [stdin, stdout, stderr] = ["stdin", "stdout", "stderr"]
+        .map(|key| fields.take::<String>(key).map(|path| path.map(Into::into)));
+    let streams = Streams { stdin: stdin?, stdout: stdout?, stderr: stderr? };
+    task.program.streams = (streams != Streams::default()).then(|| Box::new(streams));
     let requirements = &mut task.requirements;
     requirements.cores = fields.take_count("cores", 1)?;
     requirements.memory = fields.take("memory")?.map(|Bytes(bytes)| bytes);
-    requirements.gpus = fields.take_count("gpus", 0)?;
+    requirements.memory_limit = fields.take("memory_limit")?.map(|Bytes(bytes)| bytes);
+    requirements.gpus = fields.take_parsed("gpus")?;
+    requirements.ranks = fields.take_count("ranks", 1)?;
+    requirements.nodes = fields.take_count("nodes", 1)?;
+    requirements.priority = fields.take_integer("priority", -1_000_000)?;
     requirements.time = fields.take("time")?.map(|Span(time)| time);
     requirements.timeout = fields.take("timeout")?.map(|Span(timeout)| timeout);
     requirements.retries = fields.take_count("retries", 0)?;
@@ -79,12 +112,37 @@ impl Fields {
         serde_json::from_value(value).at(format_args!("`{key}`"))
     }
 
+    fn take_parsed<T: FromStr<Err = String>>(&mut self, key: &str) -> Result<Option<T>> {
+        let Some(value) = self.take::<Value>(key)? else { return Ok(None) };
+        let parsed = scalar(value.clone()).unwrap_or_default().parse().map(Some);
+        parsed.map_err(|remedy| Problem::new(format!("`{key}` is {value}")).remedy(remedy))
+    }
+
+    /// A list of names and ids, or one alone.
+    fn take_targets(&mut self, key: &str) -> Result<Vec<Target>> {
+        let target = |value: Value| match (value.as_str(), value.as_f64()) {
+            (Some(name), _) => Ok(Target::Name(name.to_owned())),
+            (_, Some(id @ 1.0..=1e9)) if id.fract() == 0.0 => Ok(Target::Id(TaskId(id as u32))),
+            _ => Err(Problem::new(format!("`{key}` has {value}"))
+                .remedy(r#"give tasks' names and ids, as in ["prepare", 7]"#)),
+        };
+        match self.take(key)? {
+            None => Ok(Vec::new()),
+            Some(Value::Array(values)) => values.into_iter().map(target).collect(),
+            Some(one) => Ok(vec![target(one)?]),
+        }
+    }
+
+    fn take_count(&mut self, key: &str, least: i32) -> Result<Option<u32>> {
+        Ok(self.take_integer(key, least)?.map(i32::cast_unsigned))
+    }
+
     /// Tables that were saved as JSON often have `2.0` or `"2"`.
-    fn take_count(&mut self, key: &str, least: u32) -> Result<Option<u32>> {
+    fn take_integer(&mut self, key: &str, least: i32) -> Result<Option<i32>> {
         let Some(value) = self.take::<Value>(key)? else { return Ok(None) };
         match value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()) {
             Some(number) if number.fract() == 0.0 && (f64::from(least)..=1e6).contains(&number) => {
-                Ok(Some(number as u32))
+                Ok(Some(number as i32))
             }
             _ => Err(Problem::new(format!("`{key}` is {value}"))
                 .remedy(format!("give a whole number from {least} to a million"))),

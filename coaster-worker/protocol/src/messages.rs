@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::{self, Entry, Transfer};
 
 /// Raised with every change to the messages. Both ends state it before anything else.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// How long a worker with tasks in hand may sit on results, to send them together.
 pub const LINGER: Duration = Duration::from_millis(20);
@@ -48,6 +48,8 @@ ids! {
     PilotId(u32);
     /// Chosen at random by the worker, which keeps it across reconnections.
     WorkerId(i64);
+    /// A worker's tasks that have the same one share a GPU. The worker chooses which.
+    GpuLabel(u32);
 }
 
 /// One start of one task. Numbers count from 1.
@@ -123,6 +125,10 @@ pub struct SiteEnv {
     pub core: Variables,
     pub job: Job,
     pub is_oversubscribed: bool,
+    /// The site's `pin`.
+    pub pins: bool,
+    /// The site's `mpi`.
+    pub mpi: Option<String>,
 }
 
 /// Whose job a worker runs in.
@@ -154,6 +160,21 @@ pub struct Program {
     pub cwd: Option<BString>,
     pub env: Variables,
     pub files: Option<Box<Files>>,
+    pub streams: Option<Box<Streams>>,
+}
+
+impl Program {
+    pub fn new(command: Command) -> Program {
+        Program { command, cwd: None, env: Vec::new(), files: None, streams: None }
+    }
+}
+
+/// Files on the node, relative to the task's directory, in place of /dev/null and capture.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Streams {
+    pub stdin: Option<BString>,
+    pub stdout: Option<BString>,
+    pub stderr: Option<BString>,
 }
 
 /// What a task declares that it reads and writes, within its directory.
@@ -166,9 +187,53 @@ pub struct Files {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignment {
     pub attempt: AttemptId,
+    /// What it takes of this worker. A shared GPU is not counted.
     pub size: Size,
+    pub layout: Option<Layout>,
     pub timeout: Option<Duration>,
+    pub memory_limit: Option<u64>,
     pub program: Arc<Program>,
+}
+
+impl Assignment {
+    pub fn world(&self) -> Option<&World> {
+        self.layout.as_ref()?.world()
+    }
+}
+
+/// What the core has settled of an attempt's place, beyond its size. The worker gives it back in
+/// its hello, so that a later core knows it too.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Layout {
+    SharedGpu(GpuLabel),
+    World(Arc<World>),
+}
+
+impl Layout {
+    pub fn shared_gpu(&self) -> Option<GpuLabel> {
+        if let Layout::SharedGpu(label) = self { Some(*label) } else { None }
+    }
+
+    pub fn world(&self) -> Option<&World> {
+        if let Layout::World(world) = self { Some(world) } else { None }
+    }
+}
+
+/// The ranks of an MPI task.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct World {
+    pub cores_per_rank: u32,
+    /// The first runs the command. On the others, the core only keeps the room free.
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub worker: WorkerId,
+    pub node: String,
+    pub ranks: u32,
+    /// Of all its ranks together. If they want GPUs, they have all of the worker's.
+    pub size: Size,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -213,6 +278,8 @@ pub struct Hello {
     pub time_left: Option<Duration>,
     /// Running, or finished and not yet acknowledged.
     pub holding: Vec<AttemptId>,
+    /// Of those that run.
+    pub layouts: Vec<(AttemptId, Layout)>,
     /// How many reports precede the first one on this connection.
     pub acknowledged: u64,
 }
@@ -292,12 +359,24 @@ pub enum Exit {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Trouble {
     TimedOut,
+    OutOfMemory(Killer),
     Killed,
     /// The pilot ended under it.
     CutOff,
     /// Its inputs did not fit the node's disk.
     NoRoom(String),
     Other(String),
+}
+
+/// What ended a task for the memory that it used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Killer {
+    /// Its own `memory_limit`.
+    Limit(u64),
+    /// The worker, since the tasks together neared what it was granted, and this took the most.
+    Worker { granted: u64 },
+    /// The kernel, or the scheduler through it.
+    System,
 }
 
 impl Outcome {

@@ -42,6 +42,7 @@ impl Story {
             grant: Grant::default(),
             time_left,
             holding: Vec::new(),
+            layouts: Vec::new(),
             acknowledged: 0,
         };
         let config = Config { hello, orphan_timeout: ORPHAN_TIMEOUT, epoch: Duration::ZERO };
@@ -75,8 +76,16 @@ impl Story {
 
     fn assign(&mut self, task: u32, files: Option<Box<Files>>) {
         let command = coaster_protocol::Command::Argv(Vec::new());
-        let program = Arc::new(Program { command, cwd: None, env: Vec::new(), files });
-        let assignment = Assignment { attempt: attempt(task), size: TASK, timeout: None, program };
+        let program =
+            Arc::new(Program { command, cwd: None, env: Vec::new(), files, streams: None });
+        let assignment = Assignment {
+            attempt: attempt(task),
+            size: TASK,
+            layout: None,
+            timeout: None,
+            memory_limit: None,
+            program,
+        };
         self.receive(ToWorker::Run(assignment));
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use coaster_engine::misfit;
 use coaster_engine::site::{Allocation, SchedulerKind, Site};
 use coaster_engine::task::Requirements;
-use coaster_engine::units::Span;
+use coaster_engine::units::{Gpus, Span};
 use fastrand::Rng;
 use lrm_mocks::{Profile, profile};
 
@@ -142,7 +142,7 @@ impl Dice {
         let requirements = Requirements {
             cores: self.rarely(3, &[2, 4]),
             memory: self.rarely(5, &[1 << 30, 8 << 30]),
-            gpus: self.rarely(10, &[1]),
+            gpus: self.rarely(10, &[Gpus::Whole(1)]),
             time: self.rarely(3, &[longest / 4, longest]).filter(|time| time.as_secs() > 0),
             retries: self.rarely(3, &[1, 3]),
             sites: self

@@ -47,7 +47,7 @@ pub(crate) struct Store {
 }
 
 fn program(files: Option<Box<Files>>) -> Arc<Program> {
-    Arc::new(Program { command: Command::Argv(Vec::new()), cwd: None, env: Vec::new(), files })
+    Arc::new(Program { files, ..Program::new(Command::Argv(Vec::new())) })
 }
 
 /// A task's input is named for it.

@@ -95,6 +95,7 @@ impl World<'_> {
             },
             time_left: Some(deadline.saturating_sub(boot)),
             holding: Vec::new(),
+            layouts: Vec::new(),
             acknowledged: 0,
         };
         let epoch = shift(boot, skew(share.node));

@@ -8,6 +8,8 @@ use coaster_protocol::files::as_path;
 use coaster_protocol::{Context, Program, Size, TaskId};
 use serde::{Deserialize, Serialize};
 
+use super::units::Gpus;
+
 /// What a task asks for. Absent values come from the command line, then from the defaults.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -17,7 +19,15 @@ pub struct Requirements {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub gpus: Option<u32>,
+    pub memory_limit: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<Gpus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranks: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time: Option<Duration>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -34,7 +44,11 @@ impl Requirements {
         Requirements {
             cores: self.cores.or(other.cores),
             memory: self.memory.or(other.memory),
+            memory_limit: self.memory_limit.or(other.memory_limit),
             gpus: self.gpus.or(other.gpus),
+            ranks: self.ranks.or(other.ranks),
+            nodes: self.nodes.or(other.nodes),
+            priority: self.priority.or(other.priority),
             time: self.time.or(other.time),
             timeout: self.timeout.or(other.timeout),
             retries: self.retries.or(other.retries),
@@ -51,7 +65,7 @@ impl Requirements {
             slots: 1,
             cores: self.cores.unwrap_or(1),
             memory: self.memory.unwrap_or(0),
-            gpus: self.gpus.unwrap_or(0),
+            gpus: self.gpus.map_or(0, Gpus::devices),
         }
     }
 
@@ -59,7 +73,7 @@ impl Requirements {
         Shape {
             cores: self.cores.unwrap_or(1),
             memory: self.memory.map_or(0, |bytes| bucket(bytes as f64)),
-            gpus: self.gpus.unwrap_or(0),
+            gpus: self.gpus.map_or(0, Gpus::devices),
             time: self.time.map_or(0, |time| bucket(time.as_secs_f64())),
             sites: self.sites.clone(),
         }

@@ -103,6 +103,41 @@ impl Serialize for Span {
     }
 }
 
+/// Whole GPUs, or less than one.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Gpus {
+    Whole(u32),
+    Part { thousandths: u16 },
+}
+
+impl Gpus {
+    /// The thousandths of one device.
+    pub const ONE: u16 = 1000;
+
+    /// How many it touches.
+    pub fn devices(self) -> u32 {
+        if let Gpus::Whole(count) = self { count } else { 1 }
+    }
+
+    pub fn part(self) -> Option<u16> {
+        if let Gpus::Part { thousandths } = self { Some(thousandths) } else { None }
+    }
+}
+
+impl FromStr for Gpus {
+    type Err = String;
+
+    /// A fraction is rounded down, so that three thirds fit.
+    fn from_str(text: &str) -> Result<Gpus, String> {
+        match text.trim().parse::<f64>() {
+            Ok(count @ 0.0..=1e6) if count.fract() == 0.0 => Ok(Gpus::Whole(count as u32)),
+            Ok(part @ 0.001..1.0) => Ok(Gpus::Part { thousandths: (part * 1e3 + 1e-6) as u16 }),
+            _ => Err("give a whole number, or a fraction of one GPU such as 0.25".to_owned()),
+        }
+    }
+}
+
 /// A size in bytes. As on every scheduler, `1G`, `1GB` and `1GiB` are all 1024³.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Bytes(pub u64);

@@ -146,7 +146,9 @@ pub(super) fn assign(parts: &mut Parts, id: WorkerId, queue: QueueId) -> Option<
     let assignment = Assignment {
         attempt: attempt.id(),
         size: attempt.size(),
+        layout: None,
         timeout: task.requirements.timeout,
+        memory_limit: task.requirements.memory_limit,
         program: task.program.clone(),
     };
     parts.effects.send(id, ToWorker::Run(assignment));

@@ -30,7 +30,10 @@ pub(super) fn judge_node(parts: &mut Parts, id: WorkerId, task: &Waiting, outcom
         if outcome.succeeded() && !parts.workers.quarantined().is_empty() {
             confirm(parts);
         }
-    } else if !matches!(outcome.trouble, Some(Trouble::Killed | Trouble::TimedOut)) {
+    } else if !matches!(
+        outcome.trouble,
+        Some(Trouble::Killed | Trouble::TimedOut | Trouble::OutOfMemory(_))
+    ) {
         parts.workers.lengthen_streak(id);
         let worker = &parts.workers[id];
         if worker.streak.is_multiple_of(STREAK)

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use coaster_protocol::{Exit, Outcome, TaskId, ToWorker, Trouble, WorkerId};
+use coaster_protocol::{Exit, Killer, Outcome, TaskId, ToWorker, Trouble, WorkerId};
 use rustc_hash::FxHashSet;
 
 use super::prefetch::recall_unstarted;
-use crate::model::{Action, EndedAttempt, Problem, Record, Span, State, TaskResult, Ticket, count};
+use crate::model::{
+    Action, Bytes, EndedAttempt, Problem, Record, Span, State, TaskResult, Ticket, count,
+};
 use crate::parts::{Attempt, AttemptState, Parts};
 
 pub(super) const CUT_OFF: &str = "its worker ended under it";
@@ -112,6 +114,16 @@ pub(super) fn explain(outcome: &Outcome, timeout: Option<Duration>) -> String {
         (Some(Trouble::CutOff), _) => CUT_OFF.to_owned(),
         (Some(Trouble::TimedOut), _) => {
             format!("timed out after {}", Span(timeout.unwrap_or(outcome.wall)))
+        }
+        (Some(Trouble::OutOfMemory(killer)), _) => {
+            let by = match *killer {
+                Killer::Limit(limit) => format!("beyond its memory_limit of {}", Bytes(limit)),
+                Killer::Worker { granted } => {
+                    format!("stopped to save the other tasks within the node's {}", Bytes(granted))
+                }
+                Killer::System => "killed by the kernel or the scheduler".to_owned(),
+            };
+            format!("out of memory at a peak of {}, {by}", Bytes(outcome.max_rss))
         }
         (_, Some(Exit::Code(126))) => "exit code 126 (command cannot be executed)".to_owned(),
         (_, Some(Exit::Code(127))) => "exit code 127 (command not found)".to_owned(),

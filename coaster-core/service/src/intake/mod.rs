@@ -8,7 +8,7 @@ pub(crate) use bulk::check_limits;
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::task::Requirements;
 use coaster_protocol::files::{as_path, stays_inside};
-use coaster_protocol::{Command, Files, Program};
+use coaster_protocol::{Command, Files, Program, TaskId};
 pub use samples::{Demands, Samples};
 use serde::{Deserialize, Serialize};
 
@@ -47,11 +47,29 @@ mod as_json {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NewTask {
     pub name: Option<String>,
+    /// What the task stands for, such as its row of a table. It comes back in its result.
+    pub params: Vec<(String, String)>,
+    pub after: Vec<Prerequisite>,
     pub program: Program,
     #[serde(with = "as_json")]
     pub requirements: Requirements,
     /// The line or item that it came from, for messages.
     pub line: u64,
+}
+
+/// Tasks that must end before another starts.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Prerequisite {
+    pub target: Target,
+    /// As with `after`, and not with `after_any`.
+    pub must_succeed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Target {
+    Id(TaskId),
+    /// Every task of that name in the same submission or an earlier one.
+    Name(String),
 }
 
 impl NewTask {
@@ -68,21 +86,29 @@ impl NewTask {
             return Err(Problem::new("the command is longer than Linux can start (128 KiB)")
                 .remedy("put it into a script, and give the script as the task"));
         }
-        let program = Program { command, cwd: None, env: Vec::new(), files: None };
-        Ok(NewTask { name: None, program, requirements: Requirements::default(), line })
+        let (name, params, after, requirements) = Default::default();
+        Ok(NewTask { name, params, after, program: Program::new(command), requirements, line })
     }
 
     /// Roughly the bytes that it takes in memory.
     pub fn weight(&self) -> usize {
-        let Program { command, cwd, env, files } = &self.program;
+        let Program { command, cwd, env, files, streams } = &self.program;
         let words = match command {
             Command::Shell(line) => std::slice::from_ref(line),
             Command::Argv(argv) => argv,
         };
         let paths = files.iter().flat_map(|files| files.inputs.iter().chain(&files.outputs));
         let variables = env.iter().flat_map(|(name, value)| [name, value]);
-        let texts = words.iter().chain(cwd).chain(paths).chain(variables).map(|text| text.len());
-        let labels = self.name.iter().chain(&self.requirements.sites).map(String::len);
+        let streams = streams.iter().flat_map(|it| [&it.stdin, &it.stdout, &it.stderr]).flatten();
+        let texts = words.iter().chain(cwd).chain(paths).chain(variables).chain(streams);
+        let texts = texts.map(|text| text.len());
+        let params = self.params.iter().flat_map(|(name, value)| [name, value]);
+        let labels = self.name.iter().chain(&self.requirements.sites).chain(params);
+        let targets = self.after.iter().map(|it| match &it.target {
+            Target::Id(_) => 0,
+            Target::Name(name) => name.len(),
+        });
+        let labels = labels.map(String::len).chain(targets);
         size_of::<NewTask>() + texts.chain(labels).map(|length| length + 48).sum::<usize>()
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bstr::{BString, ByteSlice};
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::task::{History, Position, QueueKey, Requirements, Shape, Task, Ticket};
-use coaster_protocol::{Command, Context, Files, Program, TaskId, Variables};
+use coaster_protocol::{Command, Context, Files, Program, Streams, TaskId, Variables};
 use rusqlite::{Connection, OptionalExtension, params};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
@@ -47,6 +47,11 @@ pub(super) struct Extra {
     /// The inputs and the outputs. A name that is not UTF-8 is a list of bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     files: Option<[Vec<Name>; 2]>,
+    /// The files for stdin, stdout and stderr.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    streams: Option<[Option<Name>; 3]>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) params: Vec<(String, String)>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -56,24 +61,24 @@ enum Name {
     Bytes(Vec<u8>),
 }
 
-fn names(paths: Vec<BString>) -> Vec<Name> {
-    paths
-        .into_iter()
-        .map(|path| {
-            String::from_utf8(path.into())
-                .map_or_else(|error| Name::Bytes(error.into_bytes()), Name::Text)
-        })
-        .collect()
+impl From<BString> for Name {
+    fn from(path: BString) -> Name {
+        String::from_utf8(path.into())
+            .map_or_else(|error| Name::Bytes(error.into_bytes()), Name::Text)
+    }
 }
 
-fn paths(names: Vec<Name>) -> Vec<BString> {
-    names
-        .into_iter()
-        .map(|name| match name {
+impl From<Name> for BString {
+    fn from(name: Name) -> BString {
+        match name {
             Name::Text(text) => text.into(),
             Name::Bytes(bytes) => bytes.into(),
-        })
-        .collect()
+        }
+    }
+}
+
+fn convert<A: Into<B>, B>(paths: Vec<A>) -> Vec<B> {
+    paths.into_iter().map(Into::into).collect()
 }
 
 impl Extra {
@@ -148,10 +153,15 @@ impl Store {
         let mut insert = self.db.prepare_cached(
             "INSERT INTO tasks (id, submission, shape, command, extra) VALUES (?, ?, ?, ?, ?)",
         )?;
-        for (NewTask { name, program, requirements, .. }, shape) in tasks.into_iter().zip(shapes) {
+        for (NewTask { name, params, program, requirements, .. }, shape) in
+            tasks.into_iter().zip(shapes)
+        {
             let extra = Extra {
                 name,
-                files: program.files.map(|files| [files.inputs, files.outputs].map(names)),
+                files: program.files.map(|files| [files.inputs, files.outputs].map(convert)),
+                streams: (program.streams)
+                    .map(|it| [it.stdin, it.stdout, it.stderr].map(|path| path.map(Name::from))),
+                params,
                 cwd: program.cwd.map(|cwd| cwd.to_string()),
                 env: program
                     .env
@@ -257,7 +267,11 @@ impl Store {
                 command: command(stored),
                 cwd: extra.cwd.map(Into::into),
                 files: extra.files.map(|[inputs, outputs]| {
-                    Box::new(Files { inputs: paths(inputs), outputs: paths(outputs) })
+                    Box::new(Files { inputs: convert(inputs), outputs: convert(outputs) })
+                }),
+                streams: extra.streams.map(|names| {
+                    let [stdin, stdout, stderr] = names.map(|name| name.map(BString::from));
+                    Box::new(Streams { stdin, stdout, stderr })
                 }),
                 env: extra
                     .env

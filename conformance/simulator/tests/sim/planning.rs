@@ -136,7 +136,7 @@ fn a_site_with_gpus_orders_only_for_tasks_that_want_one() {
     two.places.push(place("gpu", "slurm nodes.gpus=2", "gpus_per_node=2"));
     assert_eq!(run(&two).sites[1].pilots, []);
     two.batches.push(Batch::new(2, MINUTE));
-    two.batches[1].requirements.gpus = Some(1);
+    two.batches[1].requirements.gpus = Some(coaster_engine::units::Gpus::Whole(1));
     assert_eq!(run(&two).sites[1].pilots.len(), 1);
 }
 

@@ -34,6 +34,8 @@ pub struct Site {
     pub exclusive: bool,
     pub memory_per_node: Option<Bytes>,
     pub gpus_per_node: Option<u32>,
+    pub pin: bool,
+    pub mpi: Option<String>,
 
     pub max_pilots: NonZeroU32,
     pub pilot_time: Span,
@@ -121,6 +123,8 @@ impl Default for Site {
             exclusive: false,
             memory_per_node: None,
             gpus_per_node: None,
+            pin: false,
+            mpi: None,
             max_pilots: const { NonZeroU32::new(20).unwrap() },
             pilot_time: Span(Duration::from_hours(1)),
             max_nodes: NonZeroU32::MIN,

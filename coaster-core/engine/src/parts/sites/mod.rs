@@ -74,6 +74,8 @@ fn site_env(site: &Site, core_env: &Variables) -> Arc<SiteEnv> {
             _ => Job::Pilot,
         },
         is_oversubscribed: site.oversubscribe,
+        pins: site.pin,
+        mpi: site.mpi.clone(),
     })
 }
 

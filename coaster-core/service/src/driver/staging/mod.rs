@@ -172,12 +172,7 @@ mod tests {
             queue: QueueKey(0),
             position: Default::default(),
             requirements: Arc::default(),
-            program: Arc::new(Program {
-                command: Command::Argv(Vec::new()),
-                cwd: None,
-                env: Vec::new(),
-                files,
-            }),
+            program: Arc::new(Program { files, ..Program::new(Command::Argv(Vec::new())) }),
             context: Arc::new(Context {
                 directory: root.path().to_str().unwrap().into(),
                 ..Context::default()
