@@ -4,15 +4,15 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use coaster_engine::task::{Position, QueueKey, Requirements};
+use coaster_engine::task::{QueueKey, Turn};
 use coaster_engine::{Poll, Record, State, TaskResult};
 use coaster_protocol::link::{self, Reader};
-use coaster_protocol::{AttemptId, Command, Context, FromWorker, Outcome, Report, TaskId};
+use coaster_protocol::{AttemptId, Command, FromWorker, Outcome, Report, TaskId};
 use coaster_service::config::Settings;
 use coaster_service::driver::block_on;
 use coaster_service::intake::{NewTask, Origin};
 use coaster_service::scheduler::{self, Pending, Replies, Reply};
-use coaster_service::store::{Added, RunDir, RunRecord, Store};
+use coaster_service::store::{RunDir, RunRecord, Store};
 use criterion::{Criterion, criterion_group, criterion_main};
 use lrm_mocks::profile::Profile;
 use simulator::{Batch, Place, Scenario, simulate};
@@ -65,13 +65,14 @@ fn store(criterion: &mut Criterion) {
     let mut store =
         Store::create(&RunDir::at(scratch.path()).unwrap(), &RunRecord::default()).unwrap();
     store.start_journal().unwrap();
-    let origin = Origin { context: Context::default(), defaults: Requirements::default() };
+    let origin = Origin::default();
     let tasks =
         vec![NewTask::new(Command::Shell("simulate --seed 1".into()), 1).unwrap(); MANY as usize];
     criterion.bench_function("store: add, load, finish and commit 10,000 tasks", |b| {
         b.iter(|| {
-            let first = store.add_tasks(&origin, tasks.clone(), &mut Added::new()).unwrap();
-            let before = Position(u64::from(first.0 - 1));
+            let before = Turn(store.tally().unwrap().total());
+            store.add_tasks(&origin, tasks.clone()).unwrap();
+            store.link("").unwrap().unwrap();
             for task in store.load(QueueKey(0), before, MANY as usize).unwrap() {
                 let result = TaskResult {
                     task: task.id,

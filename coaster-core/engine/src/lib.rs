@@ -18,6 +18,7 @@ mod tests;
 
 use coaster_protocol::PilotId;
 pub use model::events::*;
+pub use model::footprint::Footprint;
 pub use model::jobs::*;
 pub use model::misfit::misfit;
 pub use model::records::*;
@@ -28,7 +29,7 @@ pub use parts::end_margin;
 use parts::{AfterCommit, Parts, Phase};
 pub use policies::progress::STALLED;
 use policies::{
-    closing, joining, membership, misfits, pilots, placement, planner, prefetch, progress,
+    closing, joining, membership, misfits, outlook, pilots, placement, planner, prefetch, progress,
     quarantine, recovery, results, retry, status,
 };
 
@@ -50,13 +51,18 @@ impl Engine {
         match event {
             Event::Inherited(past) => recovery::inherit(parts, past),
             Event::Found(worker, tasks) => recovery::found(parts, worker, tasks),
-            Event::Added { queue, count } => backlog.add(queue, count),
+            Event::Added { queue, priority, count } => backlog.add(queue, priority, count),
+            Event::Held(count) => backlog.hold(count),
+            Event::Dropped(count) => lifecycle.count_results(State::Cancelled, count),
+            Event::Forgotten(tally) => lifecycle.forget_results(tally),
+            Event::Foreseen(tasks) => outlook::foreseen(parts, &tasks),
             Event::InputClosed => lifecycle.close_input(),
             Event::Loaded { queue, tasks } => {
                 backlog.loaded(queue, tasks.into_iter().map(|task| sites.resolve(task)).collect());
                 if workers.open().next().is_none() {
                     effects.review_soon();
                 }
+                prefetch::recall_for_higher_priority(parts);
             }
             Event::Committed(mark) => committed(parts, mark),
             Event::StoreFailed(problem) => closing::store_failed(parts, problem),
@@ -170,6 +176,7 @@ fn review(parts: &mut Parts) {
         _ => closing::wind_down(parts),
     }
     quarantine::review(parts);
+    placement::review(parts);
     for site in parts.sites.ids() {
         if !pilots::check_link(parts, site) || parts.sites[site].awaits_survey() {
             continue;

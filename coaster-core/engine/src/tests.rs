@@ -12,7 +12,7 @@ use coaster_protocol::{
 use super::*;
 use crate::problem::Problem;
 use crate::site::{Facts, Site};
-use crate::task::{History, Position, QueueKey, Requirements, Task};
+use crate::task::{History, Position, QueueKey, Requirements, Task, Turn};
 
 struct Story {
     engine: Engine,
@@ -33,7 +33,10 @@ impl Story {
         let now = Time(Duration::from_secs(1000));
         let engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
         let mut story = Story { engine, now, actions: Vec::new(), uncommitted: None };
-        story.engine.handle(now, Event::Added { queue: QueueKey(0), count: tasks });
+        story.engine.handle(
+            now,
+            Event::Added { queue: QueueKey(0), priority: Default::default(), count: tasks },
+        );
         story.engine.handle(now, Event::InputClosed);
         story.tell(Event::Surveyed(SiteId(0), capacity.map(Box::new)));
         story
@@ -107,7 +110,7 @@ fn task(id: u32) -> Task {
     Task {
         id: TaskId(id),
         queue: QueueKey(0),
-        position: Position(id.into()),
+        position: Position { turn: Turn(id.into()), ..Position::default() },
         requirements: Arc::new(Requirements::default()),
         program: Arc::new(Program::new(Command::Shell("true".into()))),
         context: Arc::default(),
@@ -231,7 +234,7 @@ fn a_site_is_not_called_unneeded_before_the_tasks_are_read() {
     let site = Site::default();
     let (capacity, now) = (site.capacity(&Facts::default()), Time(Duration::from_secs(1000)));
     let mut engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
-    engine.handle(now, Event::Added { queue: QueueKey(0), count: 5 });
+    engine.handle(now, Event::Added { queue: QueueKey(0), priority: Default::default(), count: 5 });
     engine.handle(now, Event::Surveyed(SiteId(0), capacity.map(Box::new)));
     engine.advance(now);
     assert_eq!(engine.status().sites[0].waiting.as_deref(), Some("reading the tasks"));

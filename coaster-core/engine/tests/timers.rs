@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coaster_engine::site::{Facts, SchedulerKind, Site};
-use coaster_engine::task::{History, Position, QueueKey, Task};
+use coaster_engine::task::{History, Position, QueueKey, Task, Turn};
 use coaster_engine::units::Time;
 use coaster_engine::{Action, Config, Ending, Engine, Event, STALLED, SiteId};
 use coaster_protocol::{
@@ -33,7 +33,7 @@ impl Story {
         let now = Time(Duration::from_secs(1000));
         let engine = Engine::new(Config { sites: vec![site], ..Config::default() }, now);
         let mut story = Story { engine, now, frozen: None, actions: Vec::new() };
-        story.tell(Event::Added { queue: QueueKey(0), count: 1 });
+        story.tell(Event::Added { queue: QueueKey(0), priority: Default::default(), count: 1 });
         story.tell(Event::Surveyed(SITE, capacity.map(Box::new)));
         story
     }
@@ -106,7 +106,7 @@ fn task() -> Task {
     Task {
         id: TaskId(1),
         queue: QueueKey(0),
-        position: Position(1),
+        position: Position { turn: Turn(1), ..Position::default() },
         requirements: Arc::default(),
         program: Arc::new(Program::new(command)),
         context: Arc::default(),

@@ -11,6 +11,7 @@ use coaster_engine::problem::Result;
 use coaster_engine::text::quote;
 use coaster_protocol::Context;
 use coaster_protocol::variables::{Names, SESSION};
+use coaster_service::api::RunDir;
 use coaster_service::driver::{Note, Opening, Vacant};
 use coaster_service::place;
 use coaster_service::scheduler::Surroundings;
@@ -53,13 +54,14 @@ pub(super) fn digests(files: &[PathBuf]) -> Vec<(String, String)> {
     noted.collect()
 }
 
-pub(super) fn warn_of_files(run: &Vacant) -> Result<()> {
+pub(super) fn warn_of_files(run: &Vacant, dir: &RunDir) -> Result<()> {
     for (path, then) in run.note::<Vec<(String, String)>>(Note::TaskFiles)?.unwrap_or_default() {
         if digest(Path::new(&path)).is_some_and(|now| now != then) {
             say(format_args!(
                 "warning: {} has changed, and is not read again: the run keeps the commands that it \
-                 started with\n  help: to use it, give it, or just its mended lines, to a new `coaster run`",
-                quote(path)
+                 started with\n  help: to use it, give it to a new `coaster run` with `--dir {}`, which skips what is done",
+                quote(path),
+                quote(dir.to_string())
             ));
         }
     }

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use coaster_engine::problem::Result;
+use coaster_engine::problem::{At, Result};
 use coaster_engine::task::Requirements;
-use coaster_service::driver::{Handle, Note, Opening};
-use coaster_service::intake::{NewTask, Origin};
-use tokio::sync::{Semaphore, mpsc};
+use coaster_service::driver::{Handle, Mended, Note, Opening};
+use coaster_service::intake::{NewTask, Origin, Target};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::context::context;
 use super::{drift, say};
@@ -26,6 +26,24 @@ pub(super) fn reading(run: Option<&Path>, may_stream: bool) -> Reading<'_> {
 /// The rest of an input that is read while the run goes on.
 pub(super) struct Stdin(Tasks, Arc<Origin>);
 
+pub(super) struct Intake {
+    pub(super) opening: Opening,
+    pub(super) stdin: Option<Stdin>,
+    pub(super) mended: Option<Mended>,
+}
+
+/// Whether the task, which has this number, may wait for one that has yet to be read.
+fn looks_ahead(task: &NewTask, number: u32) -> bool {
+    task.after.iter().any(|it| !matches!(it.target, Target::Id(id) if id.0 < number))
+}
+
+fn awaits_the_end(source: &str, task: &NewTask) -> String {
+    format!(
+        "{source}{}: this task may wait for later ones, so from it on none starts until stdin ends",
+        task.line
+    )
+}
+
 /// Of stdin it reads only the first task, so that plainly wrong input starts no pilot. It reads on
 /// another thread, so that this one hears signals.
 pub(super) async fn read(
@@ -33,12 +51,18 @@ pub(super) async fn read(
     defaults: Requirements,
     files: Vec<PathBuf>,
     mut opening: Opening,
-) -> Result<(Opening, Option<Stdin>)> {
+) -> Result<Intake> {
     let read = move || {
-        let origin = Origin { context: context()?, defaults };
+        let origin = Origin { source: tasks.origin.clone(), context: context()?, defaults };
         let is_whole = loop {
             let batch = next_batch(&mut tasks)?;
             let is_last = batch.is_empty();
+            if let Some(first) =
+                batch.first().filter(|first| tasks.is_stdin && looks_ahead(first, 1))
+            {
+                say(awaits_the_end(&origin.source, first));
+                tasks.is_stdin = false;
+            }
             opening.add(&origin, batch)?;
             if is_last || tasks.is_stdin {
                 break is_last;
@@ -46,8 +70,8 @@ pub(super) async fn read(
         };
         opening.note(Note::AwaitsStdin, &!is_whole)?;
         opening.note(Note::TaskFiles, &drift::digests(&files))?;
-        opening.origin.clone_from(&tasks.origin);
-        Ok((opening, (!is_whole).then(|| Stdin(tasks, origin.into()))))
+        let mended = opening.end_input(&origin)?;
+        Ok(Intake { opening, stdin: (!is_whole).then(|| Stdin(tasks, origin.into())), mended })
     };
     tokio::task::spawn_blocking(read).await?
 }
@@ -68,14 +92,18 @@ fn next_batch(tasks: &mut Tasks) -> Result<Vec<NewTask>> {
 impl Stdin {
     /// A bad line ends the input; the tasks before it still run.
     pub(super) async fn feed(self, core: Handle) -> Result<()> {
-        let Stdin(tasks, origin) = self;
+        let Stdin(mut tasks, origin) = self;
         let (sender, mut receiver) = mpsc::channel(BATCH);
         let feed = async {
             let was_signalled = beware_of_signals()?;
             let (room, runtime) =
                 (Arc::new(Semaphore::new(BATCH_BYTES)), tokio::runtime::Handle::current());
+            let (leftover, left) = oneshot::channel();
             let read = move || {
-                for task in tasks.stream {
+                for (number, task) in (2..).zip(tasks.stream.by_ref()) {
+                    if task.as_ref().is_ok_and(|task| looks_ahead(task, number)) {
+                        return drop(leftover.send(task.map(|task| (task, tasks))));
+                    }
                     let weight = task.as_ref().map_or(0, NewTask::weight).min(BATCH_BYTES);
                     let share = runtime.block_on(room.clone().acquire_many_owned(weight as u32));
                     if sender.blocking_send((task, share)).is_err() {
@@ -92,6 +120,16 @@ impl Stdin {
                     .try_for_each(|(task, _share)| task.map(|task| batch.push(task)));
                 core.add(origin.clone(), batch).await?;
                 read?;
+            }
+            if let Ok(Ok((first, mut rest))) = left.await {
+                core.warn(awaits_the_end(&origin.source, &first)).await;
+                let place = format!("{}{} and all after it", origin.source, first.line);
+                rest.is_stdin = false;
+                let batches = std::iter::repeat_with(move || next_batch(&mut rest));
+                let batches = batches.take_while(|batch| !batch.as_ref().is_ok_and(Vec::is_empty));
+                core.add_whole(origin, [Ok(vec![first])].into_iter().chain(batches))
+                    .await
+                    .at(place)?;
             }
             if !was_signalled.load(Ordering::SeqCst) {
                 core.note_end_of_stdin().await;

@@ -9,6 +9,7 @@ mod dry_run;
 mod inspect;
 mod intake;
 mod login;
+mod mend;
 mod progress;
 mod reporter;
 mod resume;
@@ -103,6 +104,12 @@ enum Exit {
 impl Exit {
     fn of(tasks: coaster_engine::Tally) -> Exit {
         if tasks.done < tasks.total() { Exit::TasksFailed } else { Exit::Success }
+    }
+
+    /// Those that were `retired` from the task file are not wanted any more.
+    fn without(retired: Option<u64>, tasks: coaster_engine::Tally) -> Exit {
+        let cancelled = tasks.cancelled.saturating_sub(retired.unwrap_or(0));
+        Exit::of(coaster_engine::Tally { cancelled, ..tasks })
     }
 }
 

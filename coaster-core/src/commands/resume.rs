@@ -3,12 +3,13 @@
 use std::num::{NonZeroU32, NonZeroU64};
 
 use coaster_engine::problem::{Problem, Result};
-use coaster_engine::text::quote;
+use coaster_engine::task::Requirements;
+use coaster_engine::text::{count, quote};
 use coaster_engine::{Ending, Tally};
 use coaster_protocol::TaskId;
-use coaster_service::api::RunRecord;
+use coaster_service::api::{Run, RunDir, RunRecord};
 use coaster_service::config::Settings;
-use coaster_service::driver::{Changes, Note, Prepared, Purpose, Vacant};
+use coaster_service::driver::{Changes, Note, Opening, Prepared, Purpose, Vacant};
 use coaster_service::place;
 
 use super::inspect::Which;
@@ -21,7 +22,7 @@ use super::{Exit, SiteArgs, drift, say};
 pub(super) struct ResumeArgs {
     #[command(flatten)]
     which: Which,
-    /// Run the failed tasks again too
+    /// Run the failed tasks again too, and those that they held back. A live service does so itself
     #[arg(long)]
     failed: bool,
     /// Run these tasks again too, however they ended
@@ -42,12 +43,26 @@ pub(super) async fn resume(
     ResumeArgs { which, failed, task, current_env, style, core, requirements }: ResumeArgs,
 ) -> Result<Exit> {
     let dir = which.dir()?;
-    let run = Vacant::confirm(&dir).await?;
-    drift::warn_of_files(&run)?;
+    let changes = Changes {
+        repeats_failures: failed,
+        repeated: task.into_iter().map(TaskId).collect(),
+        purpose: Purpose::Finish,
+        requirements: requirements.requirements(),
+    };
+    let run = match Vacant::confirm(&dir).await {
+        Err(is_live) if failed || !changes.repeated.is_empty() => {
+            let has_options = current_env
+                || !core.is_default()
+                || changes.requirements != Requirements::default();
+            return rerun_live(dir, changes, has_options, is_live).await;
+        }
+        run => run?,
+    };
+    drift::warn_of_files(&run, &dir)?;
     let tally = run.tally()?;
     if run.last_word()? == Some(Ending::Complete)
         && !(failed && tally.failed > 0)
-        && task.is_empty()
+        && changes.repeated.is_empty()
     {
         let hint = match tally {
             Tally { failed: 1.., .. } => "; --failed runs its failed tasks again",
@@ -55,7 +70,8 @@ pub(super) async fn resume(
             _ => "",
         };
         say(format_args!("{dir} has finished{hint}"));
-        return run.verify().map(|()| Exit::of(tally));
+        let retired = run.note(Note::Retired)?;
+        return run.verify().map(|()| Exit::without(retired, tally));
     }
     if run.note(Note::IsService)? == Some(true) {
         let dir = quote(dir.to_string());
@@ -63,23 +79,46 @@ pub(super) async fn resume(
             "this finishes the service's tasks and takes no more; `coaster serve --dir {dir}` keeps it open"
         ));
     }
-    let changes = Changes {
-        repeats_failures: failed,
-        repeated: task.into_iter().map(TaskId).collect(),
-        purpose: Purpose::Finish,
-        requirements: requirements.requirements(),
-    };
     let prepared = take_over(run, &core, &changes, current_env).await?;
     host(prepared, More::Nothing, style, core.detach).await
 }
 
-/// Nothing is written before the run is known to be whole, and nothing is kept if it is refused.
+/// A service runs the tasks again itself. Any other run that `is_live` is left alone.
+async fn rerun_live(
+    dir: RunDir,
+    changes: Changes,
+    has_options: bool,
+    is_live: Problem,
+) -> Result<Exit> {
+    let Some(mut run) = Run::open_as(dir, false).await.ok().filter(Run::is_live) else {
+        return Err(is_live);
+    };
+    if has_options {
+        return Err(is_live.remedy(
+            "a live service takes only --failed and --task; for other options, stop it first",
+        ));
+    }
+    let tasks = run.rerun(changes.repeats_failures, changes.repeated).await?;
+    say(format_args!("{} has queued {} again", run.dir, count(tasks, "task")));
+    Ok(Exit::Success)
+}
+
 pub(super) async fn take_over(
     run: Vacant,
     core: &CoreArgs,
     changes: &Changes,
     takes_environment: bool,
 ) -> Result<Prepared> {
+    unless_interrupted(prepare(reopen(run, core, changes, takes_environment)?), || ()).await
+}
+
+/// Nothing is written before the run is known to be whole, and nothing is kept if it is refused.
+pub(super) fn reopen(
+    run: Vacant,
+    core: &CoreArgs,
+    changes: &Changes,
+    takes_environment: bool,
+) -> Result<Opening> {
     run.verify()?;
     let (earlier, will_run) = (run.record()?, changes.purpose != Purpose::Cancel);
     let mut invocation: Invocation =
@@ -114,7 +153,7 @@ pub(super) async fn take_over(
         drift::keep_environment(&mut opening)?;
     }
     opening.note(Note::Invocation, &invocation)?;
-    unless_interrupted(prepare(opening), || ()).await
+    Ok(opening)
 }
 
 fn sites_now(

@@ -11,18 +11,19 @@ use coaster_service::driver::{Changes, Note, Opening, Prepared, Purpose, Vacant}
 use coaster_service::place;
 
 use super::dry_run::dry_run;
+use super::intake::Intake;
 use super::reporter::Style;
 use super::resume::take_over;
 use super::start::{CoreArgs, Invocation, More, host, prepare, unless_interrupted};
 use super::task_args::{TaskArgs, WantsArgs};
-use super::{Exit, drift, intake, say};
+use super::{Exit, drift, intake, mend, say};
 use crate::input::Tasks;
 
 #[derive(clap::Args)]
 pub(super) struct RunArgs {
     #[command(flatten)]
     tasks: TaskArgs,
-    /// Keep the run here [default: a new directory under ./coaster-runs]
+    /// Keep the run here, or mend the one that was started from this file [default: a new directory under ./coaster-runs]
     #[arg(long, value_name = "RUN")]
     dir: Option<PathBuf>,
     /// Print the pilots that would be submitted first, and the node-hours; submit nothing
@@ -55,6 +56,7 @@ fn new_record(core: &CoreArgs, keeping: &Keeping) -> Result<RunRecord> {
         max_running: core.jobs.map(NonZeroU32::get),
         max_failures: core.max_failures.map(NonZeroU64::get),
         max_output: keeping.max_output.0.min(1 << 60),
+        start_delay: None,
         sites,
     })
 }
@@ -90,15 +92,21 @@ pub(super) async fn run(
         let (whole, opening) = (Tasks { is_stdin: false, ..tasks }, Opening::for_dry_run(record)?);
         let planning = async {
             dry_run(
-                intake::read(whole, requirements.requirements(), Vec::new(), opening).await?.0,
+                intake::read(whole, requirements.requirements(), Vec::new(), opening)
+                    .await?
+                    .opening,
                 &dir,
             )
             .await
         };
         return unless_interrupted(planning, || ()).await;
     }
+    if let Some(run) = mend::run_of(dir.as_deref(), &files).await? {
+        let prepared = mend::mend(run, tasks, requirements.requirements(), files, &core).await?;
+        return host(prepared, More::Nothing, style, core.detach).await;
+    }
     let fill = async |opening| {
-        let (opening, stdin) =
+        let Intake { opening, stdin, .. } =
             intake::read(tasks, requirements.requirements(), files, opening).await?;
         Ok((opening, stdin.map_or(More::Nothing, More::Stdin)))
     };

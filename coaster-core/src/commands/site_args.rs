@@ -10,7 +10,7 @@ use coaster_service::agent::installed_scheduler;
 use coaster_service::config::Settings;
 use coaster_service::scheduler::{self, current_job};
 
-#[derive(Clone, Default, clap::Args, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Default, PartialEq, clap::Args, serde::Serialize, serde::Deserialize)]
 #[command(next_help_heading = "Where to run")]
 pub struct SiteArgs {
     /// The site file [default: $COASTER_SITES, then ./sites.toml, then this machine]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use coaster_engine::problem::Result;
 use coaster_engine::{Ending, Event};
-use coaster_service::driver::{Opening, Prepared, Signals};
+use coaster_service::driver::{Note, Opening, Prepared, Signals};
 use coaster_service::messages::say_in_parting;
 use coaster_service::relay::prompts;
 use futures_util::FutureExt;
@@ -32,6 +32,13 @@ pub(super) struct CoreArgs {
     pub(super) detach: DetachArgs,
     #[command(flatten)]
     pub(super) sites: SiteArgs,
+}
+
+impl CoreArgs {
+    /// Whether they change nothing of a run.
+    pub(super) fn is_default(&self) -> bool {
+        self.jobs.is_none() && self.max_failures.is_none() && self.sites == SiteArgs::default()
+    }
 }
 
 /// Kept in the store, so that a later core reads the site file as this one did.
@@ -81,7 +88,7 @@ pub(super) async fn host(
         Signals::catch()?.interrupt.run_until_cancelled(prompts::answered()).await;
     }
     style.hides_output |= detach.is_detached;
-    let dir = prepared.dir().clone();
+    let (dir, retired) = (prepared.dir().clone(), prepared.note(Note::Retired)?);
     let neighbours = if style.is_silent { Vec::new() } else { dir.neighbours() };
     let event = match more {
         More::Nothing => Some(Event::InputClosed),
@@ -141,6 +148,6 @@ pub(super) async fn host(
             Exit::Interrupted
         }
         Ending::Complete if printed != Some(true) => Exit::Unfinished,
-        Ending::Complete => Exit::of(status.tasks),
+        Ending::Complete => Exit::without(retired, status.tasks),
     })
 }

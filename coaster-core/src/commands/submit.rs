@@ -50,9 +50,9 @@ pub(super) async fn submit(
     let remedy =
         format!("start it with `coaster serve --dir {} --detach`", quote(dir.to_string_lossy()));
     let dir = RunDir::find(Some(&dir)).map_err(|problem| problem.remedy(&remedy))?;
-    let origin =
-        Origin { context: super::context::context()?, defaults: requirements.requirements() };
     let tasks = tasks.source()?.open(&intake::reading(Some(dir.path()), false))?;
+    let (source, defaults) = (tasks.origin.clone(), requirements.requirements());
+    let origin = Origin { source, context: super::context::context()?, defaults };
     let (spool, total, demands) = spool(tasks, &origin.defaults)?;
     let mut run = Run::open_as(dir, wait).await?;
     if !run.is_live() {

@@ -146,6 +146,7 @@ mod tests {
     fn days_without_a_core_do_not_count_as_granted() {
         let (id, start, resumed) = (PilotId(1), Time::default(), Time(Duration::from_hours(72)));
         let pilot = PilotRecord {
+            cores: None,
             id,
             site: "s".to_owned(),
             first: id,

@@ -161,7 +161,10 @@ impl Worker {
             self.outbox.say(FromWorker::Leaving);
         }
         let running = self.slots.running().map(|(_, running)| running.attempt);
+        let layouts =
+            self.slots.running().filter_map(|(_, it)| Some((it.attempt, it.layout.clone()?)));
         Hello {
+            layouts: layouts.collect(),
             time_left: self.pilot_end.map(|end| end.saturating_sub(now)),
             holding: self.outbox.results().chain(running).collect(),
             acknowledged: self.outbox.acknowledged(),
@@ -287,9 +290,9 @@ impl Worker {
             && self.outbox.has_room()
             && self.shortage.as_ref().is_none_or(|shortage| shortage.paused_until.is_none());
         while may_start && self.commands.is_empty() {
-            match self.queue.next(room) {
+            match self.queue.next(&self.slots) {
                 Some(Next::Start(Waiting { assignment, context, ticket, .. })) => {
-                    let (slot, gpus) = self.slots.offer(assignment.size);
+                    let (slot, gpus) = self.slots.offer(&assignment);
                     return Some(Command::Start(Start { assignment, context, slot, gpus, ticket }));
                 }
                 Some(Next::Check(command)) => return Some(command),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use coaster_protocol::files::{self, Entry, total_size};
 use coaster_protocol::{Assignment, AttemptId, Context, Size, TaskId, Trouble};
 
+use super::slots::Slots;
 use super::{Command, Start, Ticket};
 
 /// A new file can be this slow to show on another NFS client.
@@ -140,9 +141,10 @@ impl Queue {
         task.stage = result.map_or_else(Stage::Failed, |()| Stage::Ready);
     }
 
-    pub(super) fn next(&mut self, mut room: Size) -> Option<Next> {
+    pub(super) fn next(&mut self, slots: &Slots) -> Option<Next> {
+        let mut room = slots.room();
         let with_room = |task: &&Waiting| {
-            let fits = task.assignment.size.fits(room);
+            let fits = slots.size_of(&task.assignment).fits(room);
             room = room.minus(task.assignment.size);
             fits
         };

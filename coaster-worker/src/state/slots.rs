@@ -1,8 +1,8 @@
 //! The tasks that run, and the room, slot numbers and GPUs that they leave free.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use coaster_protocol::{AttemptId, Size};
+use coaster_protocol::{Assignment, AttemptId, GpuLabel, Layout, Size};
 
 use super::{Start, Ticket};
 
@@ -15,11 +15,14 @@ pub(super) struct Slots {
     free_slots: BTreeSet<usize>,
     /// The one that has been free the longest comes first.
     free_gpus: Vec<usize>,
+    /// Each shared GPU's place, and how many tasks are on it.
+    shared_gpus: BTreeMap<GpuLabel, (usize, u32)>,
 }
 
 pub(super) struct Running {
     pub(super) attempt: AttemptId,
     pub(super) ticket: Option<Ticket>,
+    pub(super) layout: Option<Layout>,
     size: Size,
     gpus: Vec<usize>,
 }
@@ -32,7 +35,17 @@ impl Slots {
     }
 
     pub(super) fn room(&self) -> Size {
-        self.capacity.minus(self.used)
+        self.capacity
+            .minus(self.used)
+            .minus(Size { gpus: self.shared_gpus.len() as u32, ..Size::default() })
+    }
+
+    /// What the task would take of the room. The first on a shared GPU takes that GPU.
+    pub(super) fn size_of(&self, Assignment { size, layout, .. }: &Assignment) -> Size {
+        match layout.as_ref().and_then(Layout::shared_gpu) {
+            Some(label) if !self.shared_gpus.contains_key(&label) => Size { gpus: 1, ..*size },
+            _ => *size,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -44,25 +57,38 @@ impl Slots {
     }
 
     /// The slot and the GPUs that a task would get if it started now.
-    pub(super) fn offer(&self, size: Size) -> (usize, Vec<usize>) {
+    pub(super) fn offer(&self, assignment: &Assignment) -> (usize, Vec<usize>) {
         let slot = self.free_slots.first().copied().unwrap_or(self.slots.len() + 1);
-        (slot, self.free_gpus.iter().copied().take(size.gpus as usize).collect())
+        let label = assignment.layout.as_ref().and_then(Layout::shared_gpu);
+        let shared = label.and_then(|label| Some(self.shared_gpus.get(&label)?.0));
+        let new = self.free_gpus.iter().copied().take(self.size_of(assignment).gpus as usize);
+        (slot, new.chain(shared).collect())
     }
 
     pub(super) fn occupy(&mut self, Start { assignment, slot, gpus, ticket, .. }: Start) {
         if !self.free_slots.remove(&slot) {
             self.slots.push(None);
         }
-        self.free_gpus.drain(..gpus.len());
-        self.used = self.used.plus(assignment.size);
-        self.slots[slot - 1] =
-            Some(Running { attempt: assignment.attempt, ticket, size: assignment.size, gpus });
+        self.free_gpus.retain(|gpu| !gpus.contains(gpu));
+        let Assignment { attempt, size, layout, .. } = assignment;
+        if let Some(label) = layout.as_ref().and_then(Layout::shared_gpu) {
+            self.shared_gpus.entry(label).or_insert((gpus[0], 0)).1 += 1;
+        }
+        self.used = self.used.plus(size);
+        self.slots[slot - 1] = Some(Running { attempt, ticket, layout, size, gpus });
     }
 
     pub(super) fn vacate(&mut self, slot: usize) -> Option<Running> {
         let running = self.slots[slot - 1].take()?;
         self.used = self.used.minus(running.size);
         self.free_slots.insert(slot);
+        if let Some(label) = running.layout.as_ref().and_then(Layout::shared_gpu) {
+            self.shared_gpus.entry(label).and_modify(|(_, tasks)| *tasks -= 1);
+            self.shared_gpus.retain(|_, (_, tasks)| *tasks > 0);
+            if self.shared_gpus.contains_key(&label) {
+                return Some(running);
+            }
+        }
         self.free_gpus.extend(&running.gpus);
         Some(running)
     }

@@ -172,8 +172,11 @@ impl World<'_> {
         let capacity = place.capacity().ok().filter(|_| !place.defects.refuses_all);
         let capacity =
             capacity.ok_or(refusal(RefusalKind::Permanent, "the project has expired"))?;
-        let cores = capacity.cores.unwrap_or(1).saturating_sub(place.defects.short_grant).max(1);
-        let memory = order.memory.or(capacity.default_memory).unwrap_or(capacity.node.memory);
+        let (usual, asked) =
+            (capacity.cores.unwrap_or(1), order.cores.or(capacity.cores).unwrap_or(1));
+        let cores = asked.saturating_sub(place.defects.short_grant).max(1);
+        let memory = capacity.default_memory.unwrap_or(capacity.node.memory);
+        let memory = order.memory.unwrap_or(memory * u64::from(asked) / u64::from(usual));
         let chunk = Chunk {
             count: order.nodes,
             cores,

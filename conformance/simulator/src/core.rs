@@ -65,8 +65,10 @@ impl World<'_> {
     /// The first core starts as any later one does.
     pub(crate) fn start_core(&mut self) {
         self.store.reopen();
+        let [released, _] = self.store.review_held();
         let past = self.store.past();
         self.checker.core_starts(&past, &self.store);
+        self.checker.tasks_are_ready(&released);
         self.tell(Event::Inherited(past));
         for (site, place) in self.scenario.places.iter().enumerate() {
             self.tell(Event::Surveyed(SiteId(site), place.capacity().map(Box::new)));
@@ -74,7 +76,7 @@ impl World<'_> {
                 self.tell(Event::LinkDown(SiteId(site), Problem::new("no route")));
             }
         }
-        for added in self.store.backlog() {
+        for added in self.store.news(&released) {
             self.tell(added);
         }
         self.tell(Event::InputClosed);
@@ -126,6 +128,7 @@ impl World<'_> {
                 self.ask_store(StoreStep::Load { queue, after, limit })
             }
             Action::Find(worker, tasks) => self.ask_store(StoreStep::Find(worker, tasks)),
+            Action::Foresee(ending, _) => self.ask_store(StoreStep::Foresee(ending)),
             Action::Record(record) => self.store.record(record),
             Action::Commit { mark, .. } => self.ask_store(self.store.commit(mark)),
             Action::Submit(site, order) => self.call(site, Call::Submit(order)),

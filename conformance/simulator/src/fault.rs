@@ -9,6 +9,7 @@ use coaster_engine::{Ending, Event, SiteId};
 use crate::agenda::Happening;
 use crate::cluster::Call;
 use crate::core::Life;
+use crate::store::StoreStep;
 use crate::{Fault, World};
 
 impl World<'_> {
@@ -62,9 +63,12 @@ impl World<'_> {
 
     /// With no core to take the command, the store keeps it for the next.
     fn cancel_tasks(&mut self, ids: RangeInclusive<u32>) {
-        let tickets = self.store.cancel(ids);
-        self.checker.user_cancels(&tickets);
-        if self.core.life == Life::Serving {
+        let mut tasks = self.store.cancel(ids);
+        self.checker.user_cancels(&tasks);
+        if self.core.is_up() {
+            let tickets = tasks.iter().filter_map(|&task| self.store.ticket(task)).collect();
+            tasks.retain(|&task| self.store.ticket(task).is_none());
+            self.store_step(StoreStep::Cancel(tasks));
             self.tell(Event::CancelTasks(tickets));
             self.mark_all();
         }

@@ -25,7 +25,7 @@ use check::Checker;
 pub use check::{Invariant, Violation};
 use cluster::Cluster;
 use coaster_engine::{Ending, Event};
-pub use scenario::{Batch, Defects, Fault, FileUse, Outcome, Place, Scenario, SiteOutcome};
+pub use scenario::{After, Batch, Defects, Fault, FileUse, Outcome, Place, Scenario, SiteOutcome};
 use store::Store;
 use worker::Worker;
 

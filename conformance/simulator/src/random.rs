@@ -10,7 +10,7 @@ use coaster_engine::units::{Gpus, Span};
 use fastrand::Rng;
 use lrm_mocks::{Profile, profile};
 
-use crate::{Batch, Defects, Fault, FileUse, Place, Scenario};
+use crate::{After, Batch, Defects, Fault, FileUse, Place, Scenario};
 
 struct Dice(Rng);
 
@@ -53,6 +53,7 @@ impl Dice {
         let is_static = self.rarely(6, &[()]).is_some();
         let site = Site {
             name: format!("s{number}"),
+            given: self.rarely(4, &["max_nodes"]).map(str::to_owned).into_iter().collect(),
             scheduler: SchedulerKind::Batch("slurm".into()),
             cores_per_node: self.rarely(4, &[1, profile.nodes.cores / 2]).map(positive),
             tasks_per_node: self.rarely(6, &[1, 3, 16]).map(positive),
@@ -163,6 +164,40 @@ impl Dice {
                 input_failure: self.rarely(3, &[0.1]).unwrap_or(0.0),
                 output_failure: self.rarely(3, &[0.1]).unwrap_or(0.0),
             }),
+            after: None,
+        }
+    }
+
+    /// Makes a workload of independent batches: stages, priorities, shared GPUs and MPI.
+    fn shape(&mut self, batches: &mut [Batch]) {
+        for index in 0..batches.len() {
+            // Priorities tell most among tasks that are otherwise alike.
+            if index > 0 && self.rarely(3, &[()]).is_some() {
+                batches[index].requirements = batches[index - 1].requirements.clone();
+            }
+            let Batch { count, requirements: wanted, files, after, .. } = &mut batches[index];
+            wanted.priority = self.rarely(2, &[-1, 1, 5]);
+            let parts = [250, 333, 600].map(|thousandths| Gpus::Part { thousandths });
+            wanted.gpus = self.rarely(3, &parts).or(wanted.gpus);
+            let worlds = [
+                (Some(2), None),
+                (Some(5), None),
+                (Some(12), None),
+                (None, Some(1)),
+                (None, Some(2)),
+                (None, Some(3)),
+                (Some(3), Some(2)),
+            ];
+            (wanted.ranks, wanted.nodes) =
+                self.rarely(3, &worlds).unwrap_or((wanted.ranks, wanted.nodes));
+            if wanted.footprint().is_mpi() {
+                (*count, *files) = (30.min(*count), None);
+            }
+            if index > 0 && self.0.bool() {
+                let batch = self.0.usize(..index);
+                *after =
+                    Some(After { batch, is_paired: self.0.bool(), must_succeed: self.0.bool() });
+            }
         }
     }
 }
@@ -174,14 +209,19 @@ impl Scenario {
             (0..dice.one_of(&[1, 1, 2, 3])).map(|number| dice.place(number)).collect();
         let mut batches: Vec<Batch> =
             (0..dice.one_of(&[1, 1, 2, 4])).map(|_| dice.batch(places.len())).collect();
+        if dice.0.bool() {
+            batches.push(dice.batch(places.len()));
+            dice.shape(&mut batches);
+        }
         // A run refuses these before it starts.
         let capacities: Vec<_> = places.iter().map(|place| place.capacity().ok()).collect();
         let sites =
             places.iter().map(|place| &place.site).zip(capacities.iter().map(Option::as_ref));
-        for batch in
-            batches.iter_mut().filter(|batch| misfit(&batch.requirements, sites.clone()).is_some())
-        {
-            batch.requirements = Requirements::default();
+        for Batch { requirements: wanted, .. } in &mut batches {
+            wanted.gpus.take_if(|_| places.iter().all(|place| place.profile.nodes.gpus == 0));
+            if misfit(wanted, sites.clone()).is_some() {
+                *wanted = Requirements { priority: wanted.priority, ..Requirements::default() };
+            }
         }
         let mut scenario = Scenario {
             seed,

@@ -62,6 +62,17 @@ pub struct Batch {
     /// The chance that an attempt fails.
     pub failure: f64,
     pub files: Option<FileUse>,
+    pub after: Option<After>,
+}
+
+/// What a batch's tasks wait for.
+#[derive(Clone, Copy, Debug)]
+pub struct After {
+    /// An earlier one.
+    pub batch: usize,
+    /// Each waits for one of its tasks, in turn, and not for all.
+    pub is_paired: bool,
+    pub must_succeed: bool,
 }
 
 /// For tasks that declare an input and an output.
@@ -82,6 +93,7 @@ impl Batch {
             duration: duration..=duration,
             failure: 0.0,
             files: None,
+            after: None,
         }
     }
 }
@@ -169,6 +181,8 @@ pub struct Outcome {
     pub errors: BTreeMap<String, u32>,
     /// The share of granted core time that ran tasks, while any task was waiting.
     pub fill: f64,
+    /// When each batch's first task started, and its last.
+    pub starts: Vec<Option<RangeInclusive<Duration>>>,
     pub sites: Vec<SiteOutcome>,
 }
 

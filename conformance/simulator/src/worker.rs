@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use coaster_engine::{Event, end_margin};
 use coaster_protocol::{
-    AttemptId, Chunk, Exit, FromWorker, Grant, Hello, Outcome, PilotId, Report, Size, Stream,
-    ToWorker, Trouble,
+    Assignment, AttemptId, Chunk, Exit, FromWorker, Grant, Hello, Outcome, PilotId, Report, Size,
+    Stream, ToWorker, Trouble,
 };
 use coaster_worker::state::{self, Command, Config, Start, Ticket, Transmit};
 use lrm_mocks::model::{JobId, Share};
 
 use crate::agenda::Happening;
-use crate::link::{Link, Traffic, id_of};
+use crate::check::gpu_part;
+use crate::link::{Link, Traffic, id_of, index_of};
 use crate::{World, shift};
 
 const START_TIME: Duration = Duration::from_millis(200);
@@ -41,6 +42,7 @@ pub(crate) struct Worker {
     pub(crate) grant: Size,
     pub(crate) capacity: Size,
     pub(crate) used: Size,
+    pub(crate) guests: Vec<Guest>,
     /// By slot.
     pub(crate) running: BTreeMap<usize, Running>,
     /// What is on its disk, or on its way there.
@@ -49,17 +51,33 @@ pub(crate) struct Worker {
     pub(crate) is_gone: bool,
     /// Its latest tasks that all failed at once.
     pub(crate) streak: u32,
-    job: JobId,
+    pub(crate) job: JobId,
     /// The Unix time at its start, by its node's clock.
     epoch: Duration,
     /// The wake-ups that are planned, the earliest last.
     wakes: Vec<Duration>,
 }
 
+/// Ranks of a task that another worker runs.
+pub(crate) struct Guest {
+    pub(crate) lead: usize,
+    attempt: AttemptId,
+    pub(crate) size: Size,
+}
+
+pub(crate) fn all_cores(assignment: &Assignment) -> u32 {
+    let world = assignment.world().map(|world| world.members.iter().map(|it| it.size.cores).sum());
+    world.unwrap_or(assignment.size.cores)
+}
+
 pub(crate) struct Running {
     pub(crate) attempt: AttemptId,
     pub(crate) size: Size,
+    /// On all its nodes.
+    pub(crate) cores: u32,
     pub(crate) gpus: Vec<usize>,
+    pub(crate) gpu_part: u16,
+    hosts: Vec<usize>,
     ticket: Option<Ticket>,
     started: Duration,
 }
@@ -111,6 +129,7 @@ impl World<'_> {
             grant,
             capacity: Size::default(),
             used: Size::default(),
+            guests: Vec::new(),
             running: BTreeMap::new(),
             directories: BTreeMap::new(),
             is_leaving: false,
@@ -224,10 +243,25 @@ impl World<'_> {
 
     fn start_task(&mut self, index: usize, start: Start) {
         let (attempt, size) = (start.assignment.attempt, start.assignment.size);
-        let (started, worker) = (self.worker_time(index), &mut self.workers[index]);
-        self.checker.task_starts(index, worker, &start);
-        let running =
-            Running { attempt, size, gpus: start.gpus.clone(), ticket: start.ticket, started };
+        self.checker.task_starts(index, &self.workers, &start, &self.store);
+        let mut hosts = Vec::new();
+        for member in start.assignment.world().into_iter().flat_map(|world| &world.members[1..]) {
+            let host = index_of(member.worker);
+            self.workers[host].guests.push(Guest { lead: index, attempt, size: member.size });
+            self.checker.worker_changed(host, &self.workers[host]);
+            hosts.push(host);
+        }
+        let running = Running {
+            attempt,
+            size,
+            cores: all_cores(&start.assignment),
+            gpus: start.gpus.clone(),
+            gpu_part: gpu_part(&self.batch_of(attempt.task).requirements.footprint()),
+            hosts,
+            ticket: start.ticket,
+            started: self.worker_time(index),
+        };
+        let worker = &mut self.workers[index];
         worker.used = worker.used.plus(size);
         worker.running.insert(start.slot, running);
         let end = Happening::Worker(index, Step::TaskEnds(start.slot, attempt));
@@ -239,6 +273,7 @@ impl World<'_> {
     fn end_task(&mut self, index: usize, slot: usize, trouble: Option<Trouble>) {
         let Some(running) = self.workers[index].running.remove(&slot) else { return };
         let (now, attempt) = (self.worker_time(index), running.attempt);
+        self.end_ranks(index, &running);
         let fails = self.happens(self.batch_of(attempt.task).failure);
         let mut outcome = Outcome {
             exit: Some(Exit::Code(fails.into())),
@@ -261,14 +296,23 @@ impl World<'_> {
         worker.state.finished(now, slot, outcome);
     }
 
+    fn end_ranks(&mut self, lead: usize, running: &Running) {
+        for &host in &running.hosts {
+            self.workers[host]
+                .guests
+                .retain(|guest| (guest.lead, guest.attempt) != (lead, running.attempt));
+            self.checker.worker_changed(host, &self.workers[host]);
+        }
+    }
+
     fn end_worker(&mut self, index: usize, is_killed: bool, is_heard: bool) {
         self.drop_link(index, is_heard);
-        let worker = &mut self.workers[index];
-        worker.is_gone = true;
-        for running in std::mem::take(&mut worker.running).into_values() {
-            self.checker.task_ends(index, worker, &running, None);
+        self.workers[index].is_gone = true;
+        for running in std::mem::take(&mut self.workers[index].running).into_values() {
+            self.end_ranks(index, &running);
+            self.checker.task_ends(index, &self.workers[index], &running, None);
         }
-        let (site, job) = (worker.site, worker.job);
+        let Worker { site, job, .. } = self.workers[index];
         self.finish_if_deserted(site, job, is_killed);
     }
 }

@@ -49,6 +49,7 @@ fn granted(
     let site = site.site().unwrap();
     let walltime = Duration::from_mins(10);
     let order = Order {
+        cores: None,
         name: "pilot".to_owned(),
         first: PilotId(1),
         count,

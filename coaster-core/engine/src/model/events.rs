@@ -1,5 +1,7 @@
 //! The engine's whole interface: what it is told, and what it asks for.
 
+use std::time::Duration;
+
 use coaster_protocol::files::Entry;
 use coaster_protocol::{FromWorker, Hello, PilotId, TaskId, ToWorker, Variables, WorkerId};
 
@@ -7,7 +9,8 @@ use super::jobs::{JobRef, Listing, Order, Poll, Refusal, Trace};
 use super::problem::Problem;
 use super::records::{Ending, Past, Record};
 use super::site::{Site, SiteCapacity};
-use super::task::{Position, QueueKey, Task, Ticket};
+use super::status::Tally;
+use super::task::{Priority, QueueKey, Requirements, Task, Ticket, Turn};
 
 /// One bit each in a task's set of sites.
 pub const MAX_SITES: usize = 64;
@@ -20,6 +23,8 @@ pub struct Config {
     /// Tasks at once, over all sites.
     pub max_running: Option<u32>,
     pub max_failures: Option<u64>,
+    /// The least time between two starts.
+    pub start_delay: Option<Duration>,
     /// This core's and the earlier ones', which pilots may inherit.
     pub env: Variables,
 }
@@ -35,8 +40,17 @@ pub enum Event {
     /// So many more tasks are in the store, behind those that this queue has.
     Added {
         queue: QueueKey,
+        priority: Priority,
         count: u64,
     },
+    /// So many tasks now wait in the store for others. It follows all else that the change led to.
+    Held(u64),
+    /// The store has cancelled so many of those.
+    Dropped(u64),
+    /// These results are void, since their tasks are to run again.
+    Forgotten(Tally),
+    /// Answers [`Action::Foresee`]: how many tasks of each kind would be ready.
+    Foreseen(Vec<(Requirements, u64)>),
     /// No more tasks will come.
     InputClosed,
     /// Answers [`Action::Load`].
@@ -87,11 +101,14 @@ pub enum Action {
     /// Read the next unfinished tasks of a queue, in order of position.
     Load {
         queue: QueueKey,
-        after: Position,
+        after: Turn,
         limit: usize,
     },
     /// Read those of a worker's tasks that have no result.
     Find(WorkerId, Vec<TaskId>),
+    /// Say what would be ready if these tasks succeeded, and then any few that follow them and
+    /// take no longer than this.
+    Foresee(Vec<TaskId>, Duration),
     Record(Record),
     /// Answer with [`Event::Committed`]. Unless urgent, it may wait to share a disk sync.
     Commit {

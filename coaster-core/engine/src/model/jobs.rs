@@ -15,6 +15,8 @@ pub struct Order {
     pub first: PilotId,
     pub count: u32,
     pub nodes: u32,
+    /// On each node, if fewer than the site's pilots have otherwise.
+    pub cores: Option<u32>,
     pub walltime: Option<Duration>,
     /// For each node, where the tasks need more than the site gives unasked.
     pub memory: Option<u64>,

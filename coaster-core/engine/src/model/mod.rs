@@ -1,6 +1,7 @@
 //! Plain types, which the engine shares with those who drive it.
 
 pub(crate) mod events;
+pub(crate) mod footprint;
 pub(crate) mod jobs;
 pub(crate) mod misfit;
 pub mod problem;
@@ -12,6 +13,7 @@ pub mod text;
 pub mod units;
 
 pub(crate) use self::events::*;
+pub(crate) use self::footprint::*;
 pub(crate) use self::jobs::*;
 pub(crate) use self::problem::Problem;
 pub(crate) use self::records::*;

@@ -72,6 +72,8 @@ pub struct PilotRecord {
     pub element: Option<u32>,
     pub job: Option<String>,
     pub nodes: u32,
+    /// As in its order.
+    pub cores: Option<u32>,
     pub walltime: Option<Duration>,
     pub ordered: Time,
     pub submitted: Option<Time>,

@@ -1,5 +1,6 @@
 //! A task: what it asks for, and where it waits.
 
+use std::cmp::Reverse;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use coaster_protocol::files::as_path;
 use coaster_protocol::{Context, Program, Size, TaskId};
 use serde::{Deserialize, Serialize};
 
+use super::footprint::Footprint;
 use super::units::Gpus;
 
 /// What a task asks for. Absent values come from the command line, then from the defaults.
@@ -60,13 +62,22 @@ impl Requirements {
         self.sites.iter().any(|name| name.eq_ignore_ascii_case(site))
     }
 
-    pub fn size(&self) -> Size {
-        Size {
-            slots: 1,
-            cores: self.cores.unwrap_or(1),
-            memory: self.memory.unwrap_or(0),
-            gpus: self.gpus.map_or(0, Gpus::devices),
+    pub fn footprint(&self) -> Footprint {
+        Footprint {
+            size: Size {
+                slots: 1,
+                cores: self.cores.unwrap_or(1),
+                memory: self.memory.unwrap_or(0),
+                gpus: self.gpus.map_or(0, Gpus::devices),
+            },
+            gpu_part: self.gpus.and_then(Gpus::part),
+            ranks: self.ranks,
+            nodes: self.nodes,
         }
+    }
+
+    pub fn priority(&self) -> Priority {
+        Priority(Reverse(self.priority.unwrap_or(0)))
     }
 
     pub fn shape(&self) -> Shape {
@@ -76,6 +87,10 @@ impl Requirements {
             gpus: self.gpus.map_or(0, Gpus::devices),
             time: self.time.map_or(0, |time| bucket(time.as_secs_f64())),
             sites: self.sites.clone(),
+            gpu_part: self.gpus.and_then(Gpus::part),
+            ranks: self.ranks,
+            nodes: self.nodes,
+            priority: self.priority.unwrap_or(0),
         }
     }
 }
@@ -88,6 +103,34 @@ pub struct Shape {
     gpus: u32,
     time: u8,
     sites: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    gpu_part: Option<u16>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    ranks: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    nodes: Option<u32>,
+    #[serde(default)]
+    priority: i32,
+}
+
+impl Shape {
+    /// What all its tasks have in common. Their memory and time differ.
+    pub fn requirements(&self) -> Requirements {
+        let part = self.gpu_part.map(|thousandths| Gpus::Part { thousandths });
+        Requirements {
+            cores: Some(self.cores),
+            gpus: part.or(Some(Gpus::Whole(self.gpus))),
+            ranks: self.ranks,
+            nodes: self.nodes,
+            priority: Some(self.priority),
+            sites: self.sites.clone(),
+            ..Requirements::default()
+        }
+    }
+
+    pub fn priority(&self) -> Priority {
+        Priority(Reverse(self.priority))
+    }
 }
 
 /// Two buckets for each doubling, from 1.
@@ -99,12 +142,27 @@ pub(crate) fn bucket(amount: f64) -> u8 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueueKey(pub u32);
 
-/// A task's turn, from 1: the lower goes first, in its own queue and among all. No two tasks
-/// share one, and a task that joins a queue comes after those that were in it.
+/// The most urgent sorts first.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
-pub struct Position(pub u64);
+pub struct Priority(Reverse<i32>);
+
+/// From 1, in the order in which tasks became ready. No two share one.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Turn(pub u64);
+
+/// The lower goes first, in its own queue and among all. A queue's tasks have one priority, so a
+/// task that joins it comes after those that were in it.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Position {
+    pub priority: Priority,
+    pub turn: Turn,
+}
 
 /// Enough to find a task in the backlog, be it loaded or not.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -1,11 +1,13 @@
 //! Which attempt is on which worker, its number, and how far it has come.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
-use coaster_protocol::{AttemptId, Outcome, Size, TaskId, WorkerId};
+use coaster_protocol::{AttemptId, Layout, Member, Outcome, Size, TaskId, WorkerId, World};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::waiting::Waiting;
+use super::workers::Claim;
 use super::{Check, require};
 use crate::model::Time;
 
@@ -26,27 +28,62 @@ pub(crate) enum AttemptState {
     },
 }
 
+/// Where an attempt runs, and what it takes there.
+pub(crate) struct Seat {
+    /// Of the worker that runs its command.
+    pub(crate) claim: Claim,
+    pub(crate) world: Option<Arc<World>>,
+}
+
+impl Seat {
+    pub(crate) fn in_world(world: Arc<World>) -> Seat {
+        Seat { claim: Claim::of(world.members[0].size), world: Some(world) }
+    }
+
+    pub(crate) fn layout(&self) -> Option<Layout> {
+        let shared_gpu = self.claim.shared_gpu.map(|(label, _)| Layout::SharedGpu(label));
+        self.world.clone().map(Layout::World).or(shared_gpu)
+    }
+
+    pub(crate) fn other_members(&self) -> &[Member] {
+        self.world.as_ref().map_or(&[], |world| &world.members[1..])
+    }
+}
+
+/// How a worker went that had ranks of another's MPI task.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Departure {
+    AtDeadline,
+    Early,
+}
+
 pub(crate) struct Attempt {
     pub(crate) waiting: Waiting,
+    pub(crate) seat: Seat,
     pub(crate) state: AttemptState,
     /// When it started, or until then when it was sent.
     pub(crate) since: Time,
     /// It had all of the pilot's time before it.
     pub(crate) had_whole_pilot: bool,
+    /// It should end before the room is needed that is kept for a wider task.
+    pub(crate) is_backfill: bool,
     pub(crate) is_cancelled: bool,
+    pub(crate) lost_member: Option<Departure>,
 }
 
 impl Attempt {
-    /// On a worker of this capacity. The task's history already counts it.
-    pub(crate) fn new(
-        mut waiting: Waiting,
-        capacity: Size,
-        since: Time,
-        had_whole_pilot: bool,
-    ) -> Attempt {
-        waiting.needs.size = waiting.size_on(capacity);
-        let state = AttemptState::Prefetched { is_recalled: false };
-        Attempt { waiting, state, since, had_whole_pilot, is_cancelled: false }
+    /// The task's history already counts it.
+    pub(crate) fn new(waiting: Waiting, seat: Seat, since: Time, had_whole_pilot: bool) -> Attempt {
+        Attempt {
+            waiting,
+            seat,
+            state: AttemptState::Prefetched { is_recalled: false },
+            since,
+            had_whole_pilot,
+            is_backfill: false,
+            is_cancelled: false,
+            lost_member: None,
+        }
     }
 
     pub(crate) fn id(&self) -> AttemptId {
@@ -58,7 +95,13 @@ impl Attempt {
     }
 
     pub(crate) fn size(&self) -> Size {
-        self.waiting.needs.size
+        self.seat.claim.size
+    }
+
+    /// What it takes of each worker, given the one that runs its command.
+    pub(crate) fn claims(&self, lead: WorkerId) -> impl Iterator<Item = (WorkerId, Claim)> {
+        let others = self.seat.other_members().iter().map(|it| (it.worker, Claim::of(it.size)));
+        [(lead, self.seat.claim)].into_iter().chain(others)
     }
 }
 
@@ -178,6 +221,18 @@ impl Attempts {
                 attempt.state = AttemptState::Prefetched { is_recalled: true };
             }
         }
+    }
+
+    /// Returns whether that is the first that the attempt has lost.
+    pub(crate) fn note_lost_member(
+        &mut self,
+        lead: WorkerId,
+        task: TaskId,
+        how: Departure,
+    ) -> bool {
+        let attempt = self.holdings(lead).running.get_mut(&task);
+        let first = attempt.filter(|attempt| attempt.lost_member.is_none());
+        first.map(|attempt| attempt.lost_member = Some(how)).is_some()
     }
 
     fn holdings(&mut self, worker: WorkerId) -> &mut Holdings {

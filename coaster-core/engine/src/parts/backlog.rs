@@ -4,13 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use coaster_protocol::{TaskId, WorkerId};
+use coaster_protocol::{PilotId, TaskId, WorkerId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::effects::Effects;
-use super::waiting::Waiting;
+use super::waiting::{Needs, Waiting};
 use super::{Check, require};
-use crate::model::{Action, Position, QueueKey, Ticket, bucket};
+use crate::model::{Action, Position, Priority, QueueKey, Ticket, Time, Turn, bucket};
 
 /// Shared among the queues. At the fastest dispatch it outlasts a disk sync.
 const WINDOW_TASKS: usize = 16_384;
@@ -31,22 +31,40 @@ pub(crate) enum Lane {
 
 pub(crate) type QueueId = (QueueKey, Lane);
 
+/// Keeps room for one task: a worker, or for an MPI task a pilot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Keeper {
+    Worker(WorkerId),
+    Pilot(PilotId),
+}
+
+/// The tasks that will be ready when those that are about to end have done so.
+pub(crate) struct Outlook {
+    pub(crate) since: Time,
+    pub(crate) tasks: Vec<(Needs, u64)>,
+}
+
 /// Tasks in order of position. Only the main lane has any in the store.
 #[derive(Default)]
 struct TaskQueue {
     window: VecDeque<Waiting>,
     in_store: u64,
-    loaded_up_to: Position,
+    priority: Priority,
+    loaded_up_to: Turn,
     is_loading: bool,
     /// Of the tasks that came in the last load.
     mean_bytes: usize,
-    /// Workers that keep room free for the first of these tasks.
-    reservations: usize,
+    /// Those that keep room free for the first of these tasks, and on how many workers.
+    keepers: BTreeMap<Keeper, u32>,
 }
 
 impl TaskQueue {
     fn len(&self) -> u64 {
         self.window.len() as u64 + self.in_store
+    }
+
+    fn is_dry(&self) -> bool {
+        self.window.is_empty() && self.in_store > 0
     }
 }
 
@@ -54,14 +72,20 @@ impl TaskQueue {
 pub(crate) struct Backlog {
     queues: BTreeMap<QueueId, TaskQueue>,
     len: u64,
+    /// Tasks that are not ready. Only the store knows more of them.
+    held: u64,
+    outlook: Option<Outlook>,
+    awaits_outlook: bool,
+    /// Queues whose first task is on its way from the store.
+    dry: BTreeSet<(Priority, QueueKey)>,
     /// Each queue's first task.
     heads: BTreeSet<(Position, QueueId)>,
-    reservations: FxHashMap<WorkerId, QueueId>,
+    reservations: FxHashMap<WorkerId, (QueueId, Keeper)>,
     /// Some worker that was passed over may now find a task.
     needs_dispatch: bool,
     may_need_load: BTreeSet<QueueKey>,
     /// Taken out while they may have been on their way from the store.
-    withdrawn: FxHashSet<TaskId>,
+    withdrawn: FxHashSet<Turn>,
     /// How long each queue's tasks have taken: a count and a moving mean.
     times: BTreeMap<QueueKey, (u32, Duration)>,
 }
@@ -94,11 +118,48 @@ impl Backlog {
 
     /// Whether some queue's demand cannot be judged until the store answers.
     pub(crate) fn awaits_load(&self) -> bool {
-        self.queues.values().any(|queue| queue.window.is_empty() && queue.in_store > 0)
+        !self.dry.is_empty()
     }
 
-    pub(crate) fn add(&mut self, key: QueueKey, count: u64) {
-        self.change((key, Lane::Main), |queue| queue.in_store += count);
+    /// Tasks of a lower priority than this must wait until the store answers.
+    pub(crate) fn awaited_priority(&self) -> Option<Priority> {
+        self.dry.first().map(|&(priority, _)| priority)
+    }
+
+    pub(crate) fn add(&mut self, key: QueueKey, priority: Priority, count: u64) {
+        self.change((key, Lane::Main), |queue| {
+            queue.priority = priority;
+            queue.in_store += count;
+        });
+    }
+
+    pub(crate) fn held(&self) -> u64 {
+        self.held
+    }
+
+    pub(crate) fn hold(&mut self, count: u64) {
+        self.held = count;
+    }
+
+    pub(crate) fn outlook(&self) -> Option<&Outlook> {
+        self.outlook.as_ref()
+    }
+
+    /// Unless the last request is still out.
+    pub(crate) fn request_outlook(
+        &mut self,
+        ending: Vec<TaskId>,
+        horizon: Duration,
+        effects: &mut Effects,
+    ) {
+        if !std::mem::replace(&mut self.awaits_outlook, true) {
+            effects.push(Action::Foresee(ending, horizon));
+        }
+    }
+
+    pub(crate) fn set_outlook(&mut self, outlook: Outlook) {
+        self.outlook = Some(outlook);
+        self.awaits_outlook = false;
     }
 
     pub(crate) fn request_loads(&mut self, workers: usize, effects: &mut Effects) {
@@ -123,8 +184,8 @@ impl Backlog {
     pub(crate) fn loaded(&mut self, key: QueueKey, mut tasks: Vec<Waiting>) {
         let bytes: usize = tasks.iter().map(Waiting::weight).sum();
         let mean_bytes = bytes.checked_div(tasks.len());
-        let last = tasks.last().map(|last| last.task.position);
-        tasks.retain(|waiting| !self.withdrawn.remove(&waiting.task.id));
+        let last = tasks.last().map(|last| last.task.position.turn);
+        tasks.retain(|waiting| !self.withdrawn.remove(&waiting.task.position.turn));
         let count = tasks.len() as u64;
         let loners: Vec<Waiting> = tasks.extract_if(.., |waiting| waiting.runs_alone()).collect();
         self.change((key, Lane::Main), |queue| {
@@ -148,8 +209,7 @@ impl Backlog {
         self.change(id, |queue| queue.window.pop_front())
     }
 
-    pub(crate) fn put_back(&mut self, mut waiting: Waiting) {
-        waiting.needs.size.slots = 1;
+    pub(crate) fn put_back(&mut self, waiting: Waiting) {
         let Waiting { task, needs, .. } = &waiting;
         let lane = match needs.time {
             _ if waiting.has_lacked_room() => Lane::AvoidsNodes,
@@ -167,10 +227,7 @@ impl Backlog {
     }
 
     /// Takes a task out, wherever it waits. Returns its attempts so far, if it was waiting.
-    pub(crate) fn withdraw(
-        &mut self,
-        Ticket { task, queue: key, position }: Ticket,
-    ) -> Option<u32> {
+    pub(crate) fn withdraw(&mut self, Ticket { queue: key, position, .. }: Ticket) -> Option<u32> {
         let main = (key, Lane::Main);
         let found = self.queues.range(main..=(key, Lane::Alone)).find_map(|(&id, queue)| {
             Some((
@@ -183,8 +240,8 @@ impl Backlog {
                 self.change(id, |queue| queue.window.remove(place))?.task.history.attempts,
             );
         }
-        let is_in_store =
-            position > self.queues.get(&main)?.loaded_up_to && self.withdrawn.insert(task);
+        let is_in_store = position.turn > self.queues.get(&main)?.loaded_up_to
+            && self.withdrawn.insert(position.turn);
         is_in_store.then(|| {
             self.change(main, |queue| queue.in_store -= 1);
             0
@@ -198,9 +255,16 @@ impl Backlog {
             queue.window.front().map(|first| (first.task.position, first.needs))
         };
         let (before, old_len) = (head(queue), queue.len());
+        let was_dry = queue.is_dry();
         let result = change(queue);
         let after = head(queue);
         self.len = self.len + queue.len() - old_len;
+        if queue.is_dry() && !was_dry {
+            self.dry.insert((queue.priority, id.0));
+        } else if was_dry && !queue.is_dry() {
+            self.dry.remove(&(queue.priority, id.0));
+            self.needs_dispatch = true;
+        }
         if before != after {
             if let Some((position, _)) = before {
                 self.heads.remove(&(position, id));
@@ -209,7 +273,7 @@ impl Backlog {
                 self.heads.insert((position, id));
             }
             let has_other_needs = before.map(|head| head.1) != after.map(|head| head.1);
-            self.needs_dispatch |= has_other_needs || queue.reservations > 0;
+            self.needs_dispatch |= has_other_needs || !queue.keepers.is_empty();
             // It may now come before the task for which a worker keeps room.
             let is_earlier = after.map(|head| head.0) < before.map(|head| head.0);
             self.needs_dispatch |= is_earlier && !self.reservations.is_empty();
@@ -221,29 +285,38 @@ impl Backlog {
     }
 
     /// Notes for which queue's first tasks a worker keeps room free, if for any.
-    pub(crate) fn reserve(&mut self, worker: WorkerId, id: Option<QueueId>) {
-        let before = match id {
-            Some(id) => self.reservations.insert(worker, id),
+    pub(crate) fn reserve(&mut self, worker: WorkerId, kept: Option<(QueueId, Keeper)>) {
+        let before = match kept {
+            Some(kept) => self.reservations.insert(worker, kept),
             None => self.reservations.remove(&worker),
         };
-        if let Some(queue) = before.and_then(|id| self.queues.get_mut(&id)) {
-            queue.reservations -= 1;
+        if let Some((id, keeper)) = before
+            && let Some(queue) = self.queues.get_mut(&id)
+        {
+            queue.keepers.entry(keeper).and_modify(|workers| *workers -= 1);
+            queue.keepers.retain(|_, workers| *workers > 0);
         }
-        if let Some(queue) = id.and_then(|id| self.queues.get_mut(&id)) {
-            queue.reservations += 1;
+        if let Some((id, keeper)) = kept
+            && let Some(queue) = self.queues.get_mut(&id)
+        {
+            *queue.keepers.entry(keeper).or_default() += 1;
         }
     }
 
-    /// The queue's first task for which no other worker keeps room.
-    pub(crate) fn first_unreserved(&self, id: QueueId, worker: WorkerId) -> Option<&Waiting> {
-        let queue = &self.queues[&id];
-        let is_ours = self.reservations.get(&worker) == Some(&id);
-        queue.window.get(queue.reservations - usize::from(is_ours))
+    /// The queue's first task for which nobody else keeps room.
+    pub(crate) fn first_unreserved(&self, id: QueueId, keeper: Keeper) -> Option<&Waiting> {
+        let TaskQueue { window, keepers, .. } = &self.queues[&id];
+        window.get(keepers.len() - usize::from(keepers.contains_key(&keeper)))
     }
 
-    /// That of the task for which the worker keeps room.
-    pub(crate) fn reserved_position(&self, worker: WorkerId) -> Option<Position> {
-        Some(self.first_unreserved(*self.reservations.get(&worker)?, worker)?.task.position)
+    /// The queue and the position of the task for which the worker keeps room.
+    pub(crate) fn reserved_on(&self, worker: WorkerId) -> Option<(QueueId, Position)> {
+        let &(id, keeper) = self.reservations.get(&worker)?;
+        Some((id, self.first_unreserved(id, keeper)?.task.position))
+    }
+
+    pub(crate) fn has_reservations(&self) -> bool {
+        !self.reservations.is_empty()
     }
 
     pub(crate) fn request_dispatch(&mut self) {
@@ -271,18 +344,20 @@ impl Backlog {
     }
 
     pub(super) fn check(&self, is_worker: impl Fn(WorkerId) -> bool) -> Check {
-        let mut heads = BTreeSet::new();
+        let (mut heads, mut dry) = (BTreeSet::new(), BTreeSet::new());
         for (&id, queue) in &self.queues {
             heads.extend(queue.window.front().map(|first| (first.task.position, id)));
             let is_sorted =
                 queue.window.iter().is_sorted_by(|a, b| a.task.position < b.task.position);
             require!(is_sorted, "queue {id:?} is out of order");
-            let reservations = self.reservations.values().filter(|&&other| other == id).count();
-            require!(reservations == queue.reservations, "queue {id:?} miscounts its reservations");
+            let reservations = self.reservations.values().filter(|other| other.0 == id).count();
+            let kept: u32 = queue.keepers.values().sum();
+            require!(reservations == kept as usize, "queue {id:?} miscounts its reservations");
             let is_fed = queue.is_loading || self.may_need_load.contains(&id.0);
-            let is_dry = queue.window.is_empty() && queue.in_store > 0;
-            require!(is_fed || !is_dry, "queue {id:?} is empty, and loads nothing");
+            require!(is_fed || !queue.is_dry(), "queue {id:?} is empty, and loads nothing");
+            dry.extend(queue.is_dry().then_some((queue.priority, id.0)));
         }
+        require!(dry == self.dry, "the dry queues are {dry:?}, not {:?}", self.dry);
         require!(heads == self.heads, "the heads are {heads:?}, not {:?}", self.heads);
         let len: u64 = self.queues.values().map(TaskQueue::len).sum();
         require!(len == self.len, "the backlog holds {len} tasks, not {}", self.len);

@@ -1,13 +1,14 @@
 //! How far the run has come: recovering, running, draining, closing; and how its tasks have ended.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use coaster_protocol::{AttemptId, Hello, TaskId, WorkerId};
 use rustc_hash::FxHashMap;
 
 use super::effects::{AfterCommit, Effects};
 use super::{Check, require};
-use crate::model::{Action, Ending, Problem, Record, State, Tally, Time};
+use crate::model::{Action, Config, Ending, Problem, Record, State, Tally, Time};
 
 /// Without `--max-failures`, a run stops if it begins with this many failures and no success.
 const HOPELESS: u64 = 100;
@@ -46,13 +47,15 @@ pub(crate) struct Lifecycle {
     failed_before: u64,
     max_failures: Option<u64>,
     standstill: Option<Standstill>,
+    start_delay: Option<Duration>,
+    next_start: Time,
     /// How the run ends without its last commit.
     store_failure: Option<Ending>,
 }
 
 impl Lifecycle {
-    pub(crate) fn new(max_failures: Option<u64>) -> Lifecycle {
-        Lifecycle { max_failures, ..Lifecycle::default() }
+    pub(crate) fn new(&Config { max_failures, start_delay, .. }: &Config) -> Lifecycle {
+        Lifecycle { max_failures, start_delay, ..Lifecycle::default() }
     }
 
     pub(crate) fn phase(&self) -> &Phase {
@@ -77,6 +80,26 @@ impl Lifecycle {
 
     pub(crate) fn starts_tasks(&self) -> bool {
         self.is_running() && !self.is_recovering()
+    }
+
+    pub(crate) fn spaces_starts(&self) -> bool {
+        self.start_delay.is_some()
+    }
+
+    pub(crate) fn next_start(&self) -> Time {
+        self.next_start
+    }
+
+    pub(crate) fn delays_start(&self, now: Time) -> bool {
+        now < self.next_start
+    }
+
+    pub(super) fn note_start(&mut self, effects: &mut Effects) {
+        self.standstill = None;
+        if let Some(delay) = self.start_delay {
+            self.next_start = effects.now() + delay;
+            effects.review_by(self.next_start);
+        }
     }
 
     pub(crate) fn is_input_open(&self) -> bool {
@@ -132,8 +155,15 @@ impl Lifecycle {
         self.finished
     }
 
-    pub(crate) fn count_result(&mut self, state: State) {
-        *self.finished.of(state) += 1;
+    pub(crate) fn count_results(&mut self, state: State, count: u64) {
+        *self.finished.of(state) += count;
+    }
+
+    pub(crate) fn forget_results(&mut self, Tally { done, failed, cancelled, .. }: Tally) {
+        self.finished.done -= done;
+        self.finished.failed -= failed;
+        self.finished.cancelled -= cancelled;
+        self.failed_before = self.failed_before.saturating_sub(failed);
     }
 
     /// Under this core.

@@ -45,7 +45,7 @@ impl Parts {
             backlog: Backlog::default(),
             workers: Workers::new(now),
             attempts: Attempts::default(),
-            lifecycle: Lifecycle::new(config.max_failures),
+            lifecycle: Lifecycle::new(&config),
             sites: Sites::new(config),
             effects: Effects::new(now),
         }
@@ -55,9 +55,9 @@ impl Parts {
         self.effects.now()
     }
 
-    /// Tasks that have not started, be they sent ahead or not.
+    /// Tasks that have not started, be they ready, sent ahead or held for others.
     pub(crate) fn queued(&self) -> u64 {
-        self.backlog.len() + self.attempts.counts().prefetched
+        self.backlog.len() + self.backlog.held() + self.attempts.counts().prefetched
     }
 
     /// Tasks that have started, and have no result yet.
@@ -65,10 +65,12 @@ impl Parts {
         self.attempts.counts().running + self.attempts.counts().delivering
     }
 
-    /// Whether a cap on tasks at once, the site's or the run's, is reached.
+    /// Whether a cap on tasks at once, the site's or the run's, is reached, or the next start
+    /// is delayed.
     pub(crate) fn is_capped(&self, site: SiteId) -> bool {
         let running = self.attempts.counts().running;
         self.sites[site].is_capped()
+            || self.lifecycle.delays_start(self.now())
             || self.sites.max_running().is_some_and(|cap| running >= cap.into())
     }
 
@@ -100,7 +102,8 @@ impl Parts {
     }
 
     pub(crate) fn start(&mut self, id: WorkerId, attempt: Attempt) {
-        let worker = self.workers.occupy(id, attempt.size());
+        self.workers.add_guest(id, attempt.task(), attempt.seat.other_members());
+        let worker = self.workers.occupy(id, attempt.seat.claim);
         let is_start_stored = worker.pace.is_none_or(|pace| pace >= WORTH_STORING);
         if is_start_stored {
             self.effects.record(Record::Started(id, attempt.id()));
@@ -109,7 +112,7 @@ impl Parts {
             self.effects.hurry();
         }
         self.sites.task_started(worker.site, worker.record.pilot);
-        self.lifecycle.replace_standstill(None);
+        self.lifecycle.note_start(&mut self.effects);
         let state = AttemptState::Running { is_start_stored };
         self.attempts.insert(id, Attempt { state, since: self.effects.now(), ..attempt });
     }
@@ -119,7 +122,8 @@ impl Parts {
     pub(crate) fn release(&mut self, id: WorkerId, task: TaskId) -> Option<Attempt> {
         let attempt = self.attempts.remove_unfinished(id, task)?;
         if let AttemptState::Running { .. } = attempt.state {
-            let worker = self.workers.vacate(id, attempt.size());
+            self.workers.remove_guest(id, task, attempt.seat.other_members());
+            let worker = self.workers.vacate(id, attempt.seat.claim);
             let (state, running) = (&self.sites[worker.site], self.attempts.counts().running + 1);
             if state.site.max_tasks.is_some_and(|cap| cap.get() == state.running)
                 || self.sites.max_running().is_some_and(|cap| running == u64::from(cap))

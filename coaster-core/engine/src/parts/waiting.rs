@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use coaster_protocol::{Command, PilotId, Size};
 
-use crate::model::{SiteId, Task};
+use crate::model::{Footprint, SiteId, Task};
 
 /// A task runs alone once so many workers have died under it, or so many pilots were signalled.
 const SUSPICIOUS_LOSSES: u32 = 2;
@@ -13,7 +13,7 @@ const SUSPICIOUS_SIGNALS: u32 = 4;
 /// What decides where a task can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Needs {
-    pub(crate) size: Size,
+    pub(crate) footprint: Footprint,
     pub(crate) time: Option<Duration>,
     /// A bit for each site that the task names.
     pub(crate) named_sites: Option<u64>,
@@ -46,8 +46,12 @@ pub(crate) struct Waiting {
 }
 
 impl Waiting {
-    pub(crate) fn size_on(&self, capacity: Size) -> Size {
-        Size { slots: if self.runs_alone() { capacity.slots } else { 1 }, ..self.needs.size }
+    pub(crate) fn size(&self) -> Size {
+        self.needs.footprint.size
+    }
+
+    pub(crate) fn is_mpi(&self) -> bool {
+        self.needs.footprint.is_mpi()
     }
 
     /// So that the next death of its worker can be laid to it.

@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 
 use super::results::take_back;
 use crate::model::{Action, Problem, Record, SchedulerKind, SiteId, Staging, WorkerRecord, count};
-use crate::parts::{AfterCommit, Parts, Pilot, Presence, SiteState, Worker};
+use crate::parts::{AfterCommit, Attempt, Parts, Pilot, Presence, SiteState, Worker};
 
 pub(crate) fn connected(parts: &mut Parts, hello: &Hello) {
     let id = hello.worker;
@@ -37,7 +37,8 @@ pub(crate) fn connected(parts: &mut Parts, hello: &Hello) {
         parts.effects.send(id, ToWorker::Dismiss);
     }
     let (ours, theirs) = (parts.attempts.on(id), FxHashSet::from_iter(&hello.holding));
-    for task in ours.tasks_where(|attempt| attempt.is_cancelled && theirs.contains(&attempt.id())) {
+    let must_end = |attempt: &Attempt| attempt.is_cancelled || attempt.lost_member.is_some();
+    for task in ours.tasks_where(|attempt| must_end(attempt) && theirs.contains(&attempt.id())) {
         parts.effects.send(id, ToWorker::Kill(task));
     }
     take_back(parts, id, ours.tasks_where(|attempt| !theirs.contains(&attempt.id())));
@@ -80,7 +81,8 @@ fn enrol(parts: &mut Parts, hello: &Hello) -> Option<()> {
     // A submit filter may set a default that no command shows.
     let is_default =
         |&bytes: &u64| capacity.may_ask_memory && memory.is_none() && bytes < capacity.node.memory;
-    if let Some(granted) = hello.grant.memory.filter(is_default) {
+    let is_small = parts.sites.pilot(hello.pilot).is_some_and(|it| it.record.cores.is_some());
+    if let Some(granted) = hello.grant.memory.filter(is_default).filter(|_| !is_small) {
         parts.sites.note_default_memory(site, granted);
     }
     if let Some(warning) = doubt_grant(parts, site, hello) {
@@ -141,7 +143,8 @@ fn doubt_grant(
     Hello { node, grant, pilot, .. }: &Hello,
 ) -> Option<String> {
     let state = &parts.sites[site];
-    let asked = state.capacity.as_ref().and_then(|capacity| capacity.cores);
+    let fewer = parts.sites.pilot(*pilot).and_then(|pilot| pilot.record.cores);
+    let asked = fewer.or(state.capacity.as_ref().and_then(|capacity| capacity.cores));
     // Some schedulers spread a job's cores unevenly, so their sum is what counts.
     let (granted, nodes) = match (grant.pilot_cores, parts.sites.pilot(*pilot)) {
         (Some(total), Some(pilot)) => (Some(total), pilot.record.nodes),

@@ -2,6 +2,7 @@
 
 use coaster_protocol::{FromWorker, Report, ToWorker, WorkerId};
 
+use super::mpi::end_guests;
 use super::prefetch::recall_all;
 use super::progress::blame_for_no_task;
 use super::results::{take_back, try_again};
@@ -47,8 +48,8 @@ pub(crate) fn received(parts: &mut Parts, id: WorkerId, message: FromWorker) {
 
 /// A signal has ended the worker, and what sent it will end its fellows, perhaps unannounced.
 fn doom_pilot_of(parts: &mut Parts, id: WorkerId) {
-    let Worker { record, site, is_doomed, used, .. } = &parts.workers[id];
-    if let Some(pilot) = record.pilot.filter(|_| !is_doomed && used.slots > 0) {
+    let Worker { record, site, is_doomed, room, .. } = &parts.workers[id];
+    if let Some(pilot) = record.pilot.filter(|_| !is_doomed && !room.is_empty()) {
         let text = format!(
             "pilot {pilot} was cancelled before its time, by the scheduler, by you or by one of \
              its tasks, which run again"
@@ -122,10 +123,11 @@ pub(super) fn remove(parts: &mut Parts, id: WorkerId) {
             parts.sites[site].warn(text, &mut parts.effects);
         }
     } else if was_staying {
-        let tasks = count(running.len() as u64, "running task");
+        let tasks = count((running.len() + parts.workers[id].guests.len()) as u64, "running task");
         parts.sites[site]
             .warn(format_args!("lost the worker on {node}, with {tasks}"), &mut parts.effects);
     }
+    end_guests(parts, id);
     running.into_iter().for_each(|task| interrupted(parts, id, task, None));
     for task in Vec::from_iter(parts.attempts.on(id).delivering.keys().copied()) {
         undelivered(parts, id, task);

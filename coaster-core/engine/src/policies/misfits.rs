@@ -5,12 +5,16 @@ use super::results::settle;
 use crate::model::{Problem, Requirements, State, TaskResult};
 use crate::parts::{Parts, SiteState, Waiting};
 
+const UNSHARED: &str = "an MPI task's files cannot be copied to its nodes; put them on the site's \
+    own file system, and leave `inputs` and `outputs` out";
+
 /// Fails tasks that came too late for the check before the run, or that no disk has room for.
 pub(crate) fn refuse(parts: &mut Parts) {
     for queue in Vec::from_iter(parts.backlog.heads().map(|(queue, _)| queue)) {
         while let Some(first) = parts.backlog.window(queue).front()
             && let Some(error) = has_room_nowhere(parts, first)
                 .or_else(|| Some(misfit(parts, &first.task.requirements)?.one_line()))
+                .or_else(|| (first.needs.named_sites == Some(0)).then(|| UNSHARED.to_owned()))
             && let Some(Waiting { task, .. }) = parts.backlog.pop(queue)
         {
             let (task, attempts, error) = (task.id, task.history.attempts, Some(error));

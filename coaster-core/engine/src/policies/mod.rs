@@ -1,15 +1,20 @@
 //! The engine's decisions, as functions over its parts. None keeps any state.
 //!
-//! In the order of a run: `recovery` takes over from an earlier core; `planner` orders pilots,
-//! and `pilots` follows them; `joining` and `membership` take their workers in and see them out;
-//! `placement` and `prefetch` give those tasks, and `misfits` fails any that none could take;
-//! `results`, `retry` and `quarantine` judge what
-//! comes back; and `closing` ends it all. `status` and `progress` say what is going on.
+//! In the order of a run: `recovery` takes over from an earlier core; `planner` orders pilots
+//! for the `demand` and keeps them for the `outlook`, and `pilots` follows them; `joining` and
+//! `membership` take their workers in and see them out; `placement`, `backfill`, `mpi` and `prefetch`
+//! give those tasks, and `misfits` fails any that none could take; `results`, `retry` and
+//! `quarantine` judge what comes back; and `closing` ends it all. `status` and `progress` say what
+//! is going on.
 
+mod backfill;
 pub(crate) mod closing;
+mod demand;
 pub(crate) mod joining;
 pub(crate) mod membership;
 pub(crate) mod misfits;
+mod mpi;
+pub(crate) mod outlook;
 pub(crate) mod pilots;
 pub(crate) mod placement;
 pub(crate) mod planner;

@@ -6,10 +6,12 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_protocol::{Assignment, Context, Size, ToWorker, WorkerId};
+use coaster_protocol::{Assignment, Context, Member, ToWorker, WorkerId};
 
+use super::backfill::Forecast;
+use super::mpi;
 use crate::model::{Action, Copying, Staging};
-use crate::parts::{Attempt, Parts, QueueId, Waiting, Worker};
+use crate::parts::{Attempt, Keeper, Parts, QueueId, Seat, Waiting, Worker};
 
 /// No task starts this close to a deadline.
 pub(super) const LAST_MOMENT: Duration = Duration::from_millis(500);
@@ -37,16 +39,30 @@ pub(crate) fn dispatch(parts: &mut Parts) -> Vec<WorkerId> {
     changed
 }
 
+/// The passing of time alone may let a task start.
+pub(crate) fn review(parts: &mut Parts) {
+    if parts.lifecycle.delays_start(parts.now()) {
+        parts.effects.review_by(parts.lifecycle.next_start());
+    } else if parts.lifecycle.spaces_starts() || parts.backlog.has_reservations() {
+        parts.backlog.request_dispatch();
+    }
+}
+
 /// Returns whether the worker has room left.
 fn fill(parts: &mut Parts, id: WorkerId) -> bool {
     let mut reserved_for = None;
     while let worker = &parts.workers[id]
         && may_start_on(parts, worker)
     {
-        let (queue, wider) = choose(parts, worker);
+        let (choice, wider) = choose(parts, worker);
         reserved_for = wider;
-        let Some(attempt) = queue.and_then(|queue| assign(parts, id, queue)) else { break };
-        parts.start(id, attempt);
+        let Some(Choice { queue, seat, is_backfill }) = choice else { break };
+        let lead = seat.world.as_ref().map_or(id, |world| world.members[0].worker);
+        let Some(attempt) = assign(parts, lead, queue, seat) else { break };
+        parts.start(lead, Attempt { is_backfill, ..attempt });
+        if lead != id {
+            parts.workers.index_if_open(lead);
+        }
     }
     parts.backlog.reserve(id, reserved_for);
     parts.workers.index_if_open(id)
@@ -59,20 +75,24 @@ pub(super) fn may_start_on(parts: &Parts, worker: &Worker) -> bool {
         && !parts.is_capped(worker.site)
 }
 
-/// Whether the worker could run the task, were it empty.
+/// Whether the worker could run the task, were it empty, and for an MPI task its whole pilot.
 pub(super) fn suits(parts: &Parts, worker: &Worker, waiting: &Waiting) -> bool {
-    let Waiting { task, needs, .. } = waiting;
-    if !needs.allows(worker.site)
-        || !needs.size.fits(worker.record.capacity)
-        || waiting.lacked_room_on(worker.site, &worker.record.node).is_some()
-    {
-        return false;
-    }
+    waiting.needs.allows(worker.site)
+        && waiting.size().fits(worker.record.capacity)
+        && waiting.lacked_room_on(worker.site, &worker.record.node).is_none()
+        && has_time_for(parts, worker, waiting)
+        && (!waiting.is_mpi() || mpi::pilot_holds(parts, worker, waiting))
+}
+
+fn has_time_for(parts: &Parts, worker: &Worker, Waiting { task, needs, .. }: &Waiting) -> bool {
     let Some(left) = worker.deadline.map(|deadline| deadline.since(parts.now())) else {
         return true;
     };
     // A pilot's margins must not bar a task from the very pilots that were ordered for it.
-    let is_fresh = worker.is_fresh(parts.now());
+    let is_fresh = match needs.footprint.is_mpi() {
+        true => mpi::crew(parts, worker).any(|fellow| fellow.is_fresh(parts.now())),
+        false => worker.is_fresh(parts.now()),
+    };
     match needs.time {
         _ if left < LAST_MOMENT => false,
         Some(time) => time <= left || (is_fresh && Some(time) <= worker.walltime),
@@ -83,54 +103,99 @@ pub(super) fn suits(parts: &Parts, worker: &Worker, waiting: &Waiting) -> bool {
     }
 }
 
-/// Each queue's first task that suits the worker, in order of position. Those that want a GPU go
-/// first, since the worker's pilot was ordered for them.
+/// Each queue's first task that suits the worker, in order of position. Within the highest priority
+/// those that want a GPU go first, since the worker's pilot was ordered for them.
 pub(super) fn candidates<'a>(
     parts: &'a Parts,
     worker: &'a Worker,
 ) -> impl Iterator<Item = (QueueId, &'a Waiting)> {
+    let (awaited, priority) =
+        (parts.backlog.awaited_priority(), |it: &Waiting| it.task.position.priority);
     let heads = parts.backlog.heads();
-    let for_gpus = heads
-        .clone()
-        .take_while(|_| worker.record.capacity.gpus > 0)
-        .filter(|(_, first)| first.needs.size.gpus > 0);
-    for_gpus
-        .chain(heads.filter(|(_, first)| first.needs.size.gpus == 0))
-        .filter(|(_, first)| suits(parts, worker, first))
+    let heads = heads.take_while(move |(_, first)| awaited.is_none_or(|it| priority(first) <= it));
+    let suited = heads.filter(|(_, first)| suits(parts, worker, first));
+    let highest = match worker.record.capacity.gpus {
+        0 => None,
+        _ => suited.clone().next().map(|(_, first)| priority(first)),
+    };
+    let leads = move |first: &Waiting| first.size().gpus > 0 && Some(priority(first)) == highest;
+    let for_gpus = highest.map(|_| suited.clone().filter(move |(_, first)| leads(first)));
+    for_gpus.into_iter().flatten().chain(suited.filter(move |(_, first)| !leads(first)))
 }
 
-/// The queue of the earliest task that can start, and that of an earlier, wider one for which the
-/// worker keeps room. Only as many workers keep room as there are such tasks.
-fn choose(parts: &Parts, worker: &Worker) -> (Option<QueueId>, Option<QueueId>) {
-    let free = worker.free();
-    let mut blocked: Option<(QueueId, Size)> = None;
-    let mut reserved_for = None;
-    for (id, first) in candidates(parts, worker) {
-        let size = first.size_on(worker.record.capacity);
-        if !size.fits(free) {
-            blocked.get_or_insert((id, size));
-        } else if let Some((wide_id, wide_size)) = blocked
-            && !size.fits(free.minus(wide_size))
-            && let Some(wide) = parts.backlog.first_unreserved(wide_id, worker.id())
-            && wide.task.position < first.task.position
-        {
-            reserved_for = Some(wide_id);
-        } else {
-            return (Some(id), reserved_for);
+struct Choice {
+    queue: QueueId,
+    seat: Seat,
+    is_backfill: bool,
+}
+
+/// The earliest task that can start, and the queue of an earlier, wider one for which the worker
+/// keeps room. Only as many keep room as there are such tasks.
+fn choose(parts: &Parts, worker: &Worker) -> (Option<Choice>, Option<(QueueId, Keeper)>) {
+    let mut blocked: Option<(QueueId, Keeper, &Waiting)> = None;
+    let (mut forecast, mut reserved_for) = (None, None);
+    for (queue, first) in candidates(parts, worker) {
+        let Some(seat) = seat_for(parts, worker, first, blocked.map(|(queue, ..)| queue)) else {
+            let pilot = worker.record.pilot.filter(|_| first.is_mpi());
+            let keeper = pilot.map_or(Keeper::Worker(worker.id()), Keeper::Pilot);
+            let wide = || Some((queue, keeper, parts.backlog.first_unreserved(queue, keeper)?));
+            blocked = blocked.or_else(wide);
+            continue;
+        };
+        let earlier = blocked.filter(|(.., wide)| wide.task.position < first.task.position);
+        let Some((wide_queue, keeper, wide)) = earlier else {
+            return (Some(Choice { queue, seat, is_backfill: false }), reserved_for);
+        };
+        let forecast = forecast.get_or_insert_with(|| Forecast::new(parts, worker, wide));
+        let is_backfill = forecast.ends_in_time(parts, first);
+        let is_here =
+            seat.world.iter().flat_map(|it| &it.members).all(|it| it.worker == worker.id());
+        if is_backfill || (is_here && forecast.can_spare(seat.claim, wide)) {
+            return (Some(Choice { queue, seat, is_backfill }), reserved_for);
         }
+        reserved_for = Some((wide_queue, keeper));
     }
     (None, reserved_for)
 }
 
+/// Where the task could start now. An MPI task stays off workers that keep room for an earlier
+/// one, unless that is of the queue which the caller has `weighed`.
+fn seat_for(
+    parts: &Parts,
+    worker: &Worker,
+    waiting: &Waiting,
+    weighed: Option<QueueId>,
+) -> Option<Seat> {
+    if !waiting.is_mpi() {
+        return Some(Seat { claim: worker.room.claim_for(waiting)?, world: None });
+    }
+    let is_kept = |other: &Worker| {
+        let kept = parts.backlog.reserved_on(other.id()).filter(|_| other.id() != worker.id());
+        kept.is_some_and(|(queue, position)| {
+            Some(queue) != weighed && position < waiting.task.position
+        })
+    };
+    let is_usable = |other: &&Worker| {
+        may_start_on(parts, other) && has_time_for(parts, other, waiting) && !is_kept(other)
+    };
+    Some(Seat::in_world(mpi::world(waiting, mpi::crew(parts, worker).filter(is_usable))?.into()))
+}
+
 /// Sends the queue's first task to the worker. The caller files the attempt as running or prefetched.
-pub(super) fn assign(parts: &mut Parts, id: WorkerId, queue: QueueId) -> Option<Attempt> {
+pub(super) fn assign(
+    parts: &mut Parts,
+    id: WorkerId,
+    queue: QueueId,
+    seat: Seat,
+) -> Option<Attempt> {
     let (mut waiting, now) = (parts.backlog.pop(queue)?, parts.now());
     parts.attempts.number(&mut waiting);
     let worker = &parts.workers[id];
     let (state, is_on_trial) = (&parts.sites[worker.site], worker.quarantine.is_some());
-    let has_whole_pilot = worker.is_fresh(now)
+    let is_fresh = |member: &Member| parts.workers[member.worker].is_fresh(now);
+    let has_whole_pilot = (worker.is_fresh(now) || seat.other_members().iter().any(is_fresh))
         && parts.sites.pilot(worker.record.pilot).is_none_or(|pilot| !pilot.was_unattended);
-    let attempt = Attempt::new(waiting, worker.record.capacity, now, has_whole_pilot);
+    let attempt = Attempt::new(waiting, seat, now, has_whole_pilot);
     let task = &attempt.waiting.task;
     if is_on_trial {
         parts.workers.begin_trial(id, task.id, now);
@@ -146,7 +211,7 @@ pub(super) fn assign(parts: &mut Parts, id: WorkerId, queue: QueueId) -> Option<
     let assignment = Assignment {
         attempt: attempt.id(),
         size: attempt.size(),
-        layout: None,
+        layout: attempt.seat.layout(),
         timeout: task.requirements.timeout,
         memory_limit: task.requirements.memory_limit,
         program: task.program.clone(),

@@ -5,35 +5,19 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use super::demand::{Demand, demand};
+use super::outlook::nodes_to_keep;
 use super::pilots::release;
 use super::progress::blame_for_no_task;
 use super::status::{first_for, why_unsuited};
 use crate::model::{Allocation, Problem, SchedulerKind, SiteCapacity, SiteId};
-use crate::parts::{Lane, Parts, Pilot, PilotSize, SiteState, Stage};
+use crate::parts::{Parts, Pilot, PilotSize, Stage};
 
 /// Demand often returns within moments, and a place in the queue is worth keeping that long.
 const SURPLUS_GRACE: Duration = Duration::from_secs(10);
 
 /// Time for a pilot to start and to stop.
 const OVERHEAD: Duration = Duration::from_mins(1);
-
-/// The waiting work that one site could run.
-#[derive(Default)]
-struct Demand {
-    tasks: f64,
-    cores: f64,
-    nodes: f64,
-    /// By declared times or, failing those, observed ones. Absent if any is unknown.
-    core_seconds: Option<f64>,
-    /// By declared times alone.
-    node_seconds: Option<f64>,
-    longest: Duration,
-    /// The memory of all of it, and what a node needs to be full of the most demanding kind.
-    memory: f64,
-    node_memory: u64,
-    /// A bit for each site that could run all of it.
-    helpers: u64,
-}
 
 pub(crate) fn plan(parts: &mut Parts, site: SiteId) {
     let Some(capacity) = parts.sites[site].capacity.clone() else { return };
@@ -50,58 +34,24 @@ pub(crate) fn plan(parts: &mut Parts, site: SiteId) {
         if has_work { capacity.max_pilots.saturating_mul(capacity.max_nodes) } else { 0 }
     } else {
         let useful = nodes_within_caps(parts, site, &demand, 1.0);
-        cancel_surplus(parts, site, on_order.saturating_sub(useful));
+        // Smaller pilots, on order or at work, do nothing for a task of several nodes.
+        let wide = useful.min(demand.wide_nodes.ceil() as u32);
+        let wide_on_order =
+            parts.sites.pilots_of(site).map(|pilot| wide_to_come(parts, pilot, &demand)).sum();
+        let surplus = (on_order.saturating_sub(useful), u32::saturating_sub(wide_on_order, wide));
+        cancel_surplus(parts, site, &demand, surplus);
         nodes_within_caps(parts, site, &demand, share_left(parts, site, &demand))
             .saturating_sub(on_order)
+            .max(wide.saturating_sub(wide_on_order))
     };
     let held_back = order_nodes(parts, site, &capacity, &demand, wanted).err();
     parts.sites.note_held_back(site, held_back);
 }
 
-fn demand(parts: &Parts, site: SiteId, capacity: &SiteCapacity) -> Demand {
-    let state = &parts.sites[site];
-    let mut demand = Demand {
-        core_seconds: Some(0.0),
-        node_seconds: Some(0.0),
-        helpers: u64::MAX,
-        ..Demand::default()
-    };
-    for (id, first) in parts.backlog.heads() {
-        let needs = first.needs;
-        let would_order =
-            |state: &SiteState| state.could_hold(&needs) && !first.has_lacked_room_at(state.id);
-        let holders = parts.sites.iter().filter(|other| would_order(other));
-        let has_plainer_site = holders
-            .clone()
-            .any(|other| other.stopped.is_none() && other.site.gpus_per_node.unwrap_or(0) == 0);
-        // GPU hours are dear. They go to other tasks only where nothing else can run those.
-        let would_waste_gpus =
-            capacity.node.gpus > 0 && needs.size.gpus == 0 && needs.named_sites.is_none();
-        if !would_order(state) || (would_waste_gpus && has_plainer_site) {
-            continue;
-        }
-        let tasks = parts.backlog.len_of(id) as f64;
-        let cores = tasks * f64::from(needs.size.cores);
-        let nodes = tasks / f64::from(needs.size.count_in(capacity.node).max(1));
-        let declared = needs.time.or(state.site.task_time.map(|time| time.0));
-        let known = parts.backlog.mean_time(id.0).filter(|_| id.1 == Lane::Main).or(declared);
-        let add =
-            |sum: Option<f64>, n: f64, time: Option<Duration>| Some(sum? + n * time?.as_secs_f64());
-        // A queue's tasks differ a little.
-        let sizes = parts.backlog.window(id).iter().take(64).map(|waiting| waiting.needs.size);
-        let largest = sizes.max_by_key(|size| size.memory).unwrap_or(needs.size);
-        let at_once = u64::from(largest.count_in(capacity.node).max(1));
-        demand.memory += tasks * largest.memory as f64;
-        demand.node_memory = demand.node_memory.max(largest.memory.saturating_mul(at_once));
-        demand.tasks += tasks;
-        demand.cores += cores;
-        demand.nodes += nodes;
-        demand.core_seconds = add(demand.core_seconds, cores, known);
-        demand.node_seconds = add(demand.node_seconds, nodes, declared);
-        demand.longest = demand.longest.max(declared.unwrap_or_default());
-        demand.helpers &= holders.map(|other| 1 << other.id.0).sum::<u64>();
-    }
-    demand
+/// The pilot's nodes, if all are yet to be used, and it could hold the widest task.
+fn wide_to_come(parts: &Parts, pilot: &Pilot, demand: &Demand) -> u32 {
+    let is_wide = demand.width > 1 && pilot.record.nodes >= demand.width;
+    if is_wide && pilot.nodes_to_come(parts.now()) > 0 { pilot.record.nodes } else { 0 }
 }
 
 /// The share of the demand that running pilots will not have started when a new one arrives.
@@ -147,7 +97,9 @@ fn order_nodes(
     let step = parts.sites[site].site.node_granularity.get().min(capacity.max_nodes);
     while nodes > 0 {
         let (room, limit) = parts.sites.room_for_pilots(site, capacity.max_pilots, parts.now());
-        let size = nodes.clamp(capacity.min_nodes, capacity.max_nodes).next_multiple_of(step);
+        let width = if parts.sites[site].site.is_batch() { demand.width } else { 1 };
+        let size = (nodes.min(capacity.max_nodes) / width).max(1) * width;
+        let size = size.max(capacity.min_nodes).next_multiple_of(step);
         let mut count = (nodes / size).clamp(1, room.max(1));
         if room == 0 {
             if parts.sites.pilots_left(site) == Some(0) {
@@ -166,19 +118,43 @@ fn order_nodes(
             *time = affordable.min(*time);
             count = count.min(affordable.div_duration_f64(*time) as u32);
         }
-        let each =
-            PilotSize { nodes: size, walltime, memory: memory(parts, site, capacity, demand) };
+        let cores = fewer_cores(parts, capacity, demand).filter(|_| size == 1);
+        let memory = memory(parts, site, capacity, demand, cores);
+        let each = PilotSize { nodes: size, cores, walltime, memory };
         parts.sites.order(site, count, each, &mut parts.effects);
         nodes = nodes.saturating_sub(count * size);
     }
     Ok(())
 }
 
+/// Whether more tasks may come than are ready now.
+fn expects_more(parts: &Parts) -> bool {
+    parts.lifecycle.is_input_open() || parts.backlog.held() > 0
+}
+
+/// Just enough for the last few tasks, if that is no more than half a node.
+fn fewer_cores(parts: &Parts, capacity: &SiteCapacity, demand: &Demand) -> Option<u32> {
+    let all = capacity.cores.filter(|_| capacity.may_shrink && !expects_more(parts))?;
+    // Memory may come with cores.
+    let for_memory = demand.memory / capacity.node.memory as f64 * f64::from(all);
+    let cores = demand.cores.max(for_memory).ceil() as u32;
+    (demand.nodes < 1.0 && cores <= all / 2).then_some(cores)
+}
+
 /// For each node, if the waiting tasks need more than the site gives unasked.
-fn memory(parts: &Parts, site: SiteId, capacity: &SiteCapacity, demand: &Demand) -> Option<u64> {
-    let all = if parts.lifecycle.is_input_open() { u64::MAX } else { demand.memory.ceil() as u64 };
+fn memory(
+    parts: &Parts,
+    site: SiteId,
+    capacity: &SiteCapacity,
+    demand: &Demand,
+    cores: Option<u32>,
+) -> Option<u64> {
+    let all = if expects_more(parts) { u64::MAX } else { demand.memory.ceil() as u64 };
     let needed = demand.node_memory.min(all).min(capacity.largest.memory);
-    (needed > parts.sites[site].default_memory?).then_some(needed)
+    let default = parts.sites[site].default_memory?;
+    let of_node =
+        cores.zip(capacity.cores).map_or(1.0, |(few, all)| f64::from(few) / f64::from(all));
+    (needed as f64 > default as f64 * of_node).then_some(needed)
 }
 
 /// No longer than the backlog can use, since short requests start sooner.
@@ -191,8 +167,7 @@ fn walltime(
 ) -> Option<Duration> {
     let longest_pilot = capacity.pilot_time?;
     let is_dynamic = parts.sites[site].site.allocation == Allocation::Dynamic;
-    let Some(node_seconds) =
-        demand.node_seconds.filter(|_| is_dynamic && !parts.lifecycle.is_input_open())
+    let Some(node_seconds) = demand.node_seconds.filter(|_| is_dynamic && !expects_more(parts))
     else {
         return Some(longest_pilot);
     };
@@ -234,17 +209,28 @@ fn stop_once_empty(parts: &mut Parts, site: SiteId, problem: Problem) {
     }
 }
 
-/// Cancels the youngest queued pilots, as far as they fit into `surplus` nodes.
-fn cancel_surplus(parts: &mut Parts, site: SiteId, mut surplus: u32) {
+/// Cancels the youngest queued pilots, as far as they fit into the surplus of all nodes, and into
+/// that of the nodes in wide pilots.
+fn cancel_surplus(
+    parts: &mut Parts,
+    site: SiteId,
+    demand: &Demand,
+    (mut surplus, mut wide): (u32, u32),
+) {
     let since = parts.sites.note_surplus(site, surplus > 0, parts.effects.now());
     let is_overdue = since.is_some_and(|since| parts.now() >= since + SURPLUS_GRACE);
+    if is_overdue {
+        surplus = surplus.saturating_sub(nodes_to_keep(parts, site));
+    }
     let is_spare =
         |p: &Pilot| p.stage == Stage::Ordered || (is_overdue && p.stage == Stage::Queued);
     for id in parts.sites.pilot_ids(site, is_spare).into_iter().rev() {
-        if let Some(rest) =
-            parts.sites.pilot(id).and_then(|pilot| surplus.checked_sub(pilot.record.nodes))
+        if let Some(pilot) = parts.sites.pilot(id)
+            && let Some(rest) = surplus.checked_sub(pilot.record.nodes)
+            && let Some(wide_rest) = wide.checked_sub(wide_to_come(parts, pilot, demand))
         {
             surplus = rest;
+            wide = wide_rest;
             release(parts, id);
         }
     }
@@ -253,10 +239,11 @@ fn cancel_surplus(parts: &mut Parts, site: SiteId, mut surplus: u32) {
 fn release_idle(parts: &mut Parts, site: SiteId, demand: &Demand) {
     let state = &parts.sites[site];
     let is_capped = parts.is_capped(site);
-    // No other pilot would do better than these, but a service may get tasks that suit them.
+    // No other pilot would do better than these, but later tasks may suit them.
     let is_all_there_is = !state.site.is_batch();
     if state.site.scheduler == SchedulerKind::Manual
         || (is_all_there_is && parts.lifecycle.is_input_open())
+        || (is_all_there_is && parts.backlog.held() > 0 && parts.under_way() > 0)
     {
         return;
     }
@@ -268,17 +255,30 @@ fn release_idle(parts: &mut Parts, site: SiteId, demand: &Demand) {
         Allocation::Dynamic => state.site.idle_timeout.0,
         Allocation::Static => return,
     };
+    let awaits_nodes = |pilot: &Pilot| {
+        let nodes = state.capacity.as_ref().filter(|_| is_all_there_is).map(|it| it.most_nodes);
+        pilot.is_joining(nodes.unwrap_or(pilot.record.nodes), parts.now())
+    };
     let is_idle = |pilot: &Pilot| {
         pilot.stage == Stage::Working
                 && pilot.busy == 0
                 && parts.now() >= pilot.last_busy + patience
+                && !(demand.width > 1 && awaits_nodes(pilot))
                 && pilot.workers.iter().all(|&id| parts.workers[id].takes_tasks())
                 // A new pilot would most likely get the same bad node.
                 && (demand.tasks == 0.0 || pilot.workers.is_disjoint(parts.workers.quarantined()))
     };
-    for id in parts.sites.pilot_ids(site, is_idle) {
+    let idle = parts.sites.pilot_ids(site, is_idle);
+    let mut kept = if idle.is_empty() || is_useless { 0 } else { nodes_to_keep(parts, site) };
+    // The youngest have the most time left.
+    for id in idle.into_iter().rev() {
         let Some(pilot) = parts.sites.pilot(id) else { continue };
-        let asked = parts.sites[site].capacity.as_ref().map_or(0, |capacity| capacity.node.cores);
+        if kept > 0 {
+            kept = kept.saturating_sub(pilot.record.nodes);
+            continue;
+        }
+        let usual = parts.sites[site].capacity.as_ref().map_or(0, |capacity| capacity.node.cores);
+        let asked = pilot.record.cores.unwrap_or(usual);
         // Nodes that have left say nothing of the grant.
         let is_short = pilot.cores < pilot.workers.len() as u32 * asked;
         if is_useless && !pilot.has_run_task && is_short && !pilot.is_inherited && !is_all_there_is

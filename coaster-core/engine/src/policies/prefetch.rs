@@ -6,7 +6,7 @@ use std::time::Duration;
 use coaster_protocol::{LINGER, TaskId, ToWorker, WorkerId};
 
 use super::placement::{LAST_MOMENT, assign, candidates, may_start_on, suits};
-use crate::parts::{Attempt, AttemptState, Parts, Worker};
+use crate::parts::{Attempt, AttemptState, Claim, Parts, Seat, Waiting, Worker};
 
 /// Shared among the workers. Each may still have enough to make a message worth its cost.
 const MOST_IN_ALL: usize = 32_768;
@@ -27,14 +27,18 @@ fn top_up(parts: &mut Parts, id: WorkerId) {
     let (worker, holdings) = (&parts.workers[id], parts.attempts.on(id));
     let Some(size) = holdings.unfinished().next().map(Attempt::size) else { return };
     let wanted = depth(parts, worker).saturating_sub(worker.prefetched);
-    if wanted == 0 || worker.has_room() || holdings.running.values().any(|it| it.size() != size) {
+    let is_plain = |it: &Waiting| !it.is_mpi() && it.needs.footprint.gpu_part.is_none();
+    let is_unlike = |it: &Attempt| it.size() != size || !is_plain(&it.waiting);
+    if wanted == 0 || worker.has_room() || holdings.running.values().any(is_unlike) {
         return;
     }
     for _ in 0..wanted {
         let next = candidates(parts, &parts.workers[id]).next();
-        let next = next.filter(|(_, first)| first.needs.size == size && !first.runs_alone());
+        let next = next
+            .filter(|(_, first)| first.size() == size && is_plain(first) && !first.runs_alone());
         let Some((queue, _)) = next.filter(|_| may_risk_another(parts)) else { break };
-        let Some(attempt) = assign(parts, id, queue) else { break };
+        let seat = Seat { claim: Claim::of(size), world: None };
+        let Some(attempt) = assign(parts, id, queue, seat) else { break };
         parts.prefetch(id, attempt);
     }
 }
@@ -55,12 +59,33 @@ fn depth(parts: &Parts, worker: &Worker) -> usize {
         running.values().next().is_some_and(|it| it.waiting.task.program.files.is_some());
     let horizon = if has_files { 4 } else { 2 } * (round_trip + LINGER);
     let is_ending = worker.deadline.is_some_and(|end| end <= parts.now() + horizon + LAST_MOMENT);
-    if !parts.lifecycle.starts_tasks() || !worker.is_trusted() || worker.recalls > 0 || is_ending {
+    let may_start = parts.lifecycle.starts_tasks() && !parts.lifecycle.spaces_starts();
+    if !may_start
+        || !worker.is_trusted()
+        || worker.recalls > 0
+        || !worker.guests.is_empty()
+        || is_ending
+    {
         return 0;
     }
     let turns = horizon.div_duration_f64(pace.max(Duration::from_micros(1)));
     let share = (MOST_IN_ALL / parts.workers.len()).clamp(SMALLEST_SHARE, MOST_PER_WORKER);
     if turns < 0.05 { 0 } else { ((turns * running.len() as f64).ceil() as usize).min(share) }
+}
+
+/// Tasks that were sent ahead give way to one that has become ready since.
+pub(crate) fn recall_for_higher_priority(parts: &mut Parts) {
+    let priority = |waiting: &Waiting| waiting.task.position.priority;
+    let Some(first) = parts.backlog.firsts().next() else { return };
+    let gives_way = |&id: &WorkerId| {
+        let (worker, last) = (&parts.workers[id], parts.attempts.on(id).prefetched.back());
+        last.is_some_and(|last| priority(&last.waiting) > priority(first))
+            && worker.recalls == 0
+            && suits(parts, worker, first)
+    };
+    for id in Vec::from_iter(parts.workers.prefetching().iter().copied().filter(gives_way)) {
+        recall_all(parts, id);
+    }
 }
 
 pub(super) fn recall_all(parts: &mut Parts, id: WorkerId) {
@@ -88,7 +113,7 @@ fn recall(parts: &mut Parts, id: WorkerId, tasks: Vec<TaskId>) {
 /// fill all slots that have nothing ahead. What is not needed goes out again when it is back.
 fn recall_for_idle_slots(parts: &mut Parts) {
     let idle = || parts.workers.open().filter(|worker| may_start_on(parts, worker)).take(256);
-    let kept_for = |worker: &Worker| parts.backlog.reserved_position(worker.id());
+    let kept_for = |worker: &Worker| Some(parts.backlog.reserved_on(worker.id())?.1);
     // Idle workers are much alike, so one speaks for each kind.
     let kind = |worker: &Worker| (worker.site, worker.free(), kept_for(worker));
     let mut kinds: Vec<&Worker> = Vec::new();

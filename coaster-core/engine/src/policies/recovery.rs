@@ -5,12 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use coaster_protocol::{Hello, TaskId, ToWorker, WorkerId};
+use coaster_protocol::{AttemptId, Hello, Layout, TaskId, ToWorker, WorkerId};
 
 use super::joining;
 use super::membership::stop_awaiting;
 use crate::model::{Action, Past, Task};
-use crate::parts::{Attempt, Parts, Worker};
+use crate::parts::{Attempt, Claim, Departure, Parts, Seat, Worker};
 
 pub(crate) fn inherit(parts: &mut Parts, mut past: Past) {
     let now = parts.now();
@@ -49,7 +49,7 @@ pub(crate) fn found(parts: &mut Parts, id: WorkerId, tasks: Vec<Task>) {
     }
     for task in tasks {
         let task_id = task.id;
-        if numbers.get(&task_id).is_some_and(|numbers| adopt(parts, id, task, numbers)) {
+        if numbers.get(&task_id).is_some_and(|numbers| adopt(parts, &hello, task, numbers)) {
             numbers.remove(&task_id);
         }
     }
@@ -75,7 +75,8 @@ fn refresh(parts: &mut Parts, hello: &Hello) {
 }
 
 /// Makes the worker's latest attempt at the task the one that counts, if it is news.
-fn adopt(parts: &mut Parts, id: WorkerId, mut task: Task, numbers: &[u32]) -> bool {
+fn adopt(parts: &mut Parts, hello: &Hello, mut task: Task, numbers: &[u32]) -> bool {
+    let id = hello.worker;
     let unrecorded = numbers.iter().filter(|&&number| number > task.history.attempts);
     let Some(&number) = unrecorded.clone().max() else { return false };
     let rival = parts.lifecycle.adopted(task.id);
@@ -92,8 +93,22 @@ fn adopt(parts: &mut Parts, id: WorkerId, mut task: Task, numbers: &[u32]) -> bo
     // The worker had further attempts only because the earlier ones failed.
     task.history.failures += unrecorded.count() as u32 - 1;
     task.history.attempts = number;
-    let capacity = parts.workers[id].record.capacity;
-    let attempt = Attempt::new(parts.sites.resolve(task), capacity, parts.now(), false);
+    let is_it =
+        |(attempt, _): &&(AttemptId, Layout)| *attempt == AttemptId { task: task.id, number };
+    let layout = hello.layouts.iter().find(is_it).map(|(_, layout)| layout);
+    let (waiting, capacity) = (parts.sites.resolve(task), parts.workers[id].record.capacity);
+    let seat = match layout {
+        Some(Layout::World(world)) => Seat::in_world(world.clone()),
+        _ => Seat {
+            claim: Claim::new(&waiting, capacity, layout.and_then(Layout::shared_gpu)),
+            world: None,
+        },
+    };
+    let mut attempt = Attempt::new(waiting, seat, parts.now(), false);
+    // The welcome that follows has it killed.
+    if attempt.seat.other_members().iter().any(|it| parts.workers.get(it.worker).is_none()) {
+        attempt.lost_member = Some(Departure::Early);
+    }
     parts.lifecycle.adopt(id, attempt.id());
     parts.start(id, attempt);
     true

@@ -16,7 +16,7 @@ pub(super) const CUT_OFF: &str = "its worker ended under it";
 /// Records the one result of a task that is neither in the backlog nor on a worker.
 pub(super) fn settle(parts: &mut Parts, result: TaskResult) {
     let state = result.state;
-    parts.lifecycle.count_result(state);
+    parts.lifecycle.count_results(state, 1);
     parts.effects.record(Record::Result(result));
     let failures = parts.lifecycle.failures();
     if state == State::Failed && parts.lifecycle.failure_limit() == Some(failures) {

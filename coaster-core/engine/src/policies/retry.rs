@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use coaster_protocol::{AttemptId, HEARTBEAT, Outcome, TaskId, Trouble, WorkerId};
 
+use super::mpi::lost_member;
 use super::quarantine::judge_node;
 use super::results::{CUT_OFF, explain, settle_as, try_again};
 use crate::model::{Action, Copying, EndedAttempt, Record, Span, State, command_line};
-use crate::parts::{Attempt, Parts, Waiting, Worker};
+use crate::parts::{Attempt, Departure, Parts, Waiting, Worker};
 
 /// A task fails once so many workers have died under it.
 const MAX_LOSSES: u32 = 4;
@@ -25,6 +26,7 @@ pub(super) fn finished(parts: &mut Parts, worker: WorkerId, id: AttemptId, mut o
     // A kill that this core did not order was an earlier one's, for a reason that is lost.
     if outcome.trouble == Some(Trouble::CutOff)
         || (outcome.trouble == Some(Trouble::Killed) && !attempt.is_cancelled)
+        || (!outcome.succeeded() && lost_member(parts, attempt).is_some())
     {
         return interrupted(parts, worker, id.task, Some(outcome));
     }
@@ -99,7 +101,8 @@ pub(super) fn interrupted(parts: &mut Parts, id: WorkerId, task: TaskId, outcome
     let Some(mut attempt) = parts.release(id, task) else { return };
     let worker = &parts.workers[id];
     let ran = outcome.as_ref().map_or(parts.now().since(attempt.since), |outcome| outcome.wall);
-    let error = if worker.is_at_deadline(parts.now()) {
+    let departure = lost_member(parts, &attempt);
+    let error = if worker.is_at_deadline(parts.now()) || departure == Some(Departure::AtDeadline) {
         // Out of our hearing, the task may have ended long before its worker did.
         let is_seen = outcome.is_some() || worker.is_at_deadline(worker.last_heard() + HEARTBEAT);
         is_seen.then(|| outlasted(parts, worker, &mut attempt, ran)).flatten()
@@ -108,14 +111,17 @@ pub(super) fn interrupted(parts: &mut Parts, id: WorkerId, task: TaskId, outcome
     } else if worker.is_doomed {
         signalled(worker, &mut attempt.waiting, ran)
     } else {
-        outcome.is_none().then(|| lost(worker, &mut attempt.waiting)).flatten()
+        (outcome.is_none() || departure.is_some())
+            .then(|| lost(worker, &mut attempt.waiting))
+            .flatten()
     };
     let outcome =
         outcome.unwrap_or(Outcome { started: attempt.since.0, wall: ran, ..Outcome::default() });
     if error.is_some() && !attempt.is_cancelled {
         settle_as(parts, State::Failed, error, &attempt, (id, outcome));
     } else {
-        try_again(parts, id, attempt, CUT_OFF.to_owned(), Some(outcome));
+        let error = if departure.is_some() { "one of its nodes ended under it" } else { CUT_OFF };
+        try_again(parts, id, attempt, error.to_owned(), Some(outcome));
     }
 }
 

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use coaster_protocol::WorkerId;
 
+use super::mpi::{crew, pilot_holds, wanted};
 use super::placement::suits;
 use crate::model::{
     Bytes, PilotCounts, Problem, RunningTask, SchedulerKind, SiteId, SiteStatus, SlotCounts, Span,
     Status, Tally, count,
 };
-use crate::parts::{Parts, Stage, Waiting, Worker};
+use crate::parts::{Claim, Parts, Stage, Waiting, Worker};
 
 pub(crate) fn status(parts: &Parts) -> Status {
     Status {
@@ -26,7 +27,7 @@ pub(crate) fn running_tasks(parts: &Parts) -> impl Iterator<Item = RunningTask> 
     parts.attempts.all_running().map(|(worker, attempt)| RunningTask {
         attempt: attempt.id(),
         worker,
-        cores: attempt.size().cores,
+        cores: attempt.claims(worker).map(|(_, claim)| claim.size.cores).sum(),
         started: attempt.since,
     })
 }
@@ -72,6 +73,11 @@ fn site_status(parts: &Parts, site: SiteId) -> SiteStatus {
     let mut waiting = reasons.into_iter().flatten().reduce(|all, next| format!("{all}; {next}"));
     if waiting.is_none() && used < state.slots.max(1) && parts.queued() == 0 {
         waiting = Some("no task is waiting".to_owned());
+    } else if waiting.is_none()
+        && used < state.slots.max(1)
+        && parts.queued() == parts.backlog.held()
+    {
+        waiting = Some("the remaining tasks wait for others to end".to_owned());
     } else if waiting.is_none() && pilots.queued + pilots.running == 0 && state.slots == 0 {
         let why = if parts.backlog.awaits_load() {
             "reading the tasks"
@@ -85,6 +91,7 @@ fn site_status(parts: &Parts, site: SiteId) -> SiteStatus {
         let is_there = |worker: &&Worker| worker.site == site && worker.takes_tasks();
         let why = match parts.workers.iter().find(is_there) {
             _ if parts.lifecycle.is_recovering() => "waiting for other sites' workers to reconnect",
+            _ if parts.lifecycle.delays_start(parts.now()) => "waiting out --delay",
             _ if parts.is_capped(site) => "at the limit of -j",
             None if pilots.queued > 0 => "its worker is starting",
             None => "its workers are leaving, or have lost their link",
@@ -112,9 +119,9 @@ pub(super) fn first_for(parts: &Parts, site: SiteId) -> Option<&Waiting> {
 pub(super) fn why_unsuited(
     parts: &Parts,
     worker: &Worker,
-    Waiting { task, needs, .. }: &Waiting,
+    waiting @ Waiting { task, .. }: &Waiting,
 ) -> Problem {
-    let (size, has, node) = (needs.size, worker.record.capacity, &worker.record.node);
+    let (size, has, node) = (waiting.size(), worker.record.capacity, &worker.record.node);
     let site = &parts.sites[worker.site].site;
     let lacks = |needed: String, granted: String, remedy: &str| {
         let what = format!("task {} needs {needed}, and {node} was granted {granted}", task.id);
@@ -135,6 +142,15 @@ pub(super) fn why_unsuited(
         )
     } else if size.cores > has.cores {
         lacks(count(size.cores, "core"), has.cores.to_string(), site.short_grant_cure())
+    } else if waiting.is_mpi() && !pilot_holds(parts, worker, waiting) {
+        let (needs, nodes) =
+            (ranks_or_nodes(waiting), count(crew(parts, worker).count() as u64, "node"));
+        let what = format!(
+            "task {} needs {needs}, more than the {nodes} of the pilot on {node} hold",
+            task.id
+        );
+        Problem::new(what)
+            .remedy("if no larger pilot comes, check `max_pilots`, `launcher` and `directives`")
     } else if let Some(error) =
         parts.backlog.firsts().find_map(|first| first.lacked_room_on(worker.site, node))
     {
@@ -152,6 +168,13 @@ pub(super) fn why_unsuited(
     }
 }
 
+fn ranks_or_nodes(waiting: &Waiting) -> String {
+    count(
+        wanted(waiting),
+        if waiting.needs.footprint.nodes.is_some() { "whole node" } else { "rank" },
+    )
+}
+
 /// Why cores of the site are idle although tasks wait.
 fn why_idle(parts: &Parts, site: SiteId) -> Option<String> {
     let first = first_for(parts, site)
@@ -164,13 +187,14 @@ fn why_idle(parts: &Parts, site: SiteId) -> Option<String> {
     let Some(next) = parts.backlog.firsts().find(|first| suits(parts, worker, first)) else {
         return Some(format!("{idle}: {}", why_unsuited(parts, worker, first).one_line()));
     };
-    let (size, free) = (next.size_on(worker.record.capacity), worker.free());
+    let (size, free) = (Claim::new(next, worker.record.capacity, None).size, worker.free());
     let needs = match () {
+        () if next.is_mpi() => ranks_or_nodes(next),
+        () if worker.room.claim_for(next).is_some() => return None,
         () if size.cores > free.cores => count(size.cores, "core"),
         () if size.memory > free.memory => format!("{} of memory", Bytes(size.memory)),
         () if size.gpus > free.gpus => count(size.gpus, "GPU"),
-        () if size.slots > free.slots => "a worker to itself".to_owned(),
-        () => return None,
+        () => "a worker to itself".to_owned(),
     };
     Some(format!("{idle} held for task {}, which needs {needs}", next.task.id))
 }

@@ -79,8 +79,12 @@ impl Agent {
     fn job(&self, order: &Order) -> Option<Job> {
         let site = self.site();
         let scheduler = scheduler::named(&site.scheduler)?;
-        let request =
-            Request { site: &site, order, cores: self.cores.get()?, walltime: order.walltime? };
+        let request = Request {
+            site: &site,
+            order,
+            cores: order.cores.or(self.cores.get())?,
+            walltime: order.walltime?,
+        };
         let path = format!("{}/{}.sh", self.paths.pilots, order.first);
         let submission = scheduler.submit(&request, &path);
         let script = scheduler::job_script(scheduler, &request, &self.paths);

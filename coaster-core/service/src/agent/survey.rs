@@ -116,5 +116,6 @@ async fn this_job(warnings: &mut Vec<String>) -> Result<Facts> {
     warnings.extend(String::from_utf8_lossy(&listing.stderr).lines().map(str::to_owned));
     let listing = String::from_utf8_lossy(&listing.stdout);
     let cores = listing.split_whitespace().filter_map(|cores| cores.parse::<NonZeroU32>().ok());
-    Ok(Facts { cores: cores.max().map(NonZeroU32::get), ..Facts::default() })
+    let nodes = Some(cores.clone().count() as u32).filter(|&nodes| nodes > 0);
+    Ok(Facts { cores: cores.max().map(NonZeroU32::get), nodes, ..Facts::default() })
 }

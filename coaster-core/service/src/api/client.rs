@@ -180,6 +180,11 @@ impl Run {
         ask!(self, Request::Submit(origin, tasks) => Submitted)
     }
 
+    /// Has a service run tasks again. Returns how many, with those that they held back.
+    pub async fn rerun(&mut self, failures: bool, tasks: Vec<TaskId>) -> Result<u64> {
+        ask!(self, Request::Rerun { failures, tasks } => Requeued)
+    }
+
     /// Returns once the status counts every result that could be read before.
     pub async fn settle(&mut self) -> Result<()> {
         ask!(self, Request::Settle => Done)
@@ -255,7 +260,7 @@ impl Run {
             let _ = link::send(&mut link.writer, &request).await;
             if let Ok(reply) = link.reader.receive().await {
                 return reply;
-            } else if matches!(request, Request::Submit(..)) {
+            } else if matches!(request, Request::Submit(..) | Request::Rerun { .. }) {
                 return Err(unanswered());
             } else if matches!(request, Request::Stage(..)) {
                 return Err(Problem::new("the connection to the service broke").into());

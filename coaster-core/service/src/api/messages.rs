@@ -40,6 +40,11 @@ pub(crate) enum Request {
     /// A batch that is kept aside until this connection's next `Submit`.
     Stage(Origin, Vec<NewTask>),
     Submit(Origin, Vec<NewTask>),
+    /// Queues the failed tasks again if so wanted, and these however they ended.
+    Rerun {
+        failures: bool,
+        tasks: Vec<TaskId>,
+    },
     Login(String, Option<PathBuf>),
 }
 
@@ -57,6 +62,7 @@ pub(crate) enum Reply {
     Stints(Vec<Stint>),
     Cancelled(usize),
     Submitted(TaskId),
+    Requeued(u64),
     Login((Option<Vec<String>>, bool)),
     Done(()),
 }

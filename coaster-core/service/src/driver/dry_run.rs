@@ -33,8 +33,7 @@ impl Opening {
 
     async fn plan_through(mut self, gateways: &[Gateway]) -> Result<(u64, Vec<SitePlan>)> {
         let (config, mut plans) = (self.record.config()?, Vec::new());
-        let mut events =
-            Vec::from_iter(self.added.iter().map(|(&queue, &count)| Event::Added { queue, count }));
+        let mut events = self.store.first_news()?;
         for (site, gateway) in config.sites.iter().cloned().zip(gateways) {
             let capacity = capacity(&site, gateway).await.at(format_args!("site {}", site.name))?;
             events.push(Event::Surveyed(SiteId(plans.len()), Ok(capacity.clone().into())));

@@ -185,6 +185,9 @@ impl Core {
     fn take(&mut self, now: Time, input: Input) -> Option<Job> {
         match input {
             Input::Event(event) => tell(&mut self.engine, now, event),
+            Input::Events(events) => {
+                events.into_iter().for_each(|event| tell(&mut self.engine, now, event))
+            }
             Input::Traffic(traffic) => {
                 let permit = self.connections.take(traffic, |event| {
                     if let Some(event) = self.stager.intercept(event) {
@@ -223,6 +226,7 @@ impl Core {
                 self.loads.push(Job::Load { queue, after, limit })
             }
             Action::Find(worker, tasks) => self.jobs.push(Job::Find(worker, tasks)),
+            Action::Foresee(ending, horizon) => self.loads.push(Job::Foresee(ending, horizon)),
             Action::ListInputs(copying) => self.stager.list_inputs(copying),
             Action::Deliver(copying, outputs) => self.stager.deliver(copying, outputs),
             Action::Record(record) => {

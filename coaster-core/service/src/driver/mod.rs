@@ -23,6 +23,8 @@ pub use signals::{Signals, catch_interrupt};
 pub use start::{Feed, Prepared};
 pub use vacant::{Changes, Purpose, Vacant};
 
+pub use crate::store::Mended;
+
 /// Runs `work` on this thread, with a few more for file access.
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread()

@@ -3,6 +3,8 @@
 use std::path::Path;
 
 use coaster_engine::problem::{Problem, Result};
+use coaster_engine::task::Requirements;
+use coaster_engine::text::quote;
 use coaster_protocol::Context;
 use serde::Serialize;
 
@@ -11,7 +13,7 @@ use crate::intake::{NewTask, Origin, Samples};
 use crate::net::ownership::Ownership;
 use crate::net::presence::Vacancy;
 use crate::scheduler::Surroundings;
-use crate::store::{Added, RunDir, RunRecord, Store};
+use crate::store::{Mended, RunDir, RunRecord, Store};
 
 /// What the program keeps in a run for its own use.
 #[derive(Clone, Copy)]
@@ -20,6 +22,8 @@ pub enum Note {
     TaskFiles,
     AwaitsStdin,
     IsService,
+    /// How many tasks were cancelled since their lines had left the task file.
+    Retired,
 }
 
 impl Note {
@@ -29,6 +33,7 @@ impl Note {
             Note::TaskFiles => "task_files",
             Note::AwaitsStdin => "awaits_stdin",
             Note::IsService => "is_service",
+            Note::Retired => "retired",
         }
     }
 }
@@ -39,22 +44,23 @@ pub struct Opening {
     pub(super) store: Store,
     /// Absent in a dry run.
     pub(super) ownership: Option<Ownership>,
-    pub(super) added: Added,
+    /// Its tasks come from an edited file, and take the place of those that it has.
+    pub(super) is_mending: bool,
     pub(super) samples: Samples,
     /// Names the tasks' source in a refusal, before a line's number.
-    pub origin: String,
+    pub(super) origin: String,
     /// The variables for its pilots and its scheduler's commands.
     pub surroundings: Surroundings,
 }
 
 impl Opening {
     pub(super) fn new(record: RunRecord, store: Store, ownership: Option<Ownership>) -> Opening {
-        let (added, samples, origin) = Default::default();
+        let (is_mending, samples, origin) = Default::default();
         Opening {
             record,
             store,
             ownership,
-            added,
+            is_mending,
             samples,
             origin,
             surroundings: Surroundings::now(),
@@ -86,7 +92,31 @@ impl Opening {
         for alike in tasks.chunk_by(|a, b| a.requirements == b.requirements) {
             self.samples.add(&alike[0].requirements.or(&origin.defaults), alike[0].line);
         }
-        self.store.add_tasks(origin, tasks, &mut self.added).map(drop)
+        match self.is_mending {
+            true => self.store.add_lines(origin, tasks),
+            false => self.store.add_tasks(origin, tasks),
+        }
+    }
+
+    /// Follows the last `add`. Fails if the tasks wait for one that is unknown, or for each other.
+    pub fn end_input(&mut self, origin: &Origin) -> Result<Option<Mended>> {
+        self.origin.clone_from(&origin.source);
+        if !self.is_mending {
+            return self.store.link(&origin.source)?.map(|()| None);
+        }
+        let mended = self.store.finish_mending(origin)?;
+        // A worker's result would be taken for that of the new command.
+        if mended.changed + mended.outdated + mended.removed > 0
+            && !self.store.sites_in_use()?.is_empty()
+        {
+            let dir = quote(self.store.dir().to_string());
+            return Err(Problem::new(format!("{dir} has pilots that may still run its old tasks"))
+                .remedy(format!(
+                    "finish it with `coaster resume {dir}`, or end them with `coaster cancel {dir}`"
+                )));
+        }
+        self.store.reopen(&Requirements::default(), |_, _| ())?;
+        Ok(Some(mended))
     }
 
     pub fn note(&mut self, note: Note, value: &impl Serialize) -> Result<()> {

@@ -57,6 +57,28 @@ impl Handle {
         self.writer.add(Draft::default().finish(origin, tasks).map_err(refused)?).await
     }
 
+    /// The same for all of `batches` or none, so that any may name another. They are read on
+    /// another thread.
+    pub async fn add_whole(
+        &self,
+        origin: Arc<Origin>,
+        mut batches: impl Iterator<Item = coaster_engine::problem::Result<Vec<NewTask>>>
+        + Send
+        + 'static,
+    ) -> Result<TaskId> {
+        let (dir, (reply, replied)) = (self.dir.clone(), tokio::sync::oneshot::channel());
+        let gather = move || {
+            let draft = batches
+                .try_fold(Draft::default(), |draft, tasks| draft.add(&origin, &tasks?, dir.path()));
+            let _ = reply.send(draft.and_then(|draft| draft.finish(origin, Vec::new())));
+        };
+        std::thread::Builder::new()
+            .name("stdin".to_owned())
+            .spawn(gather)
+            .map_err(Problem::from)?;
+        self.writer.add(replied.await.map_err(Problem::from)?.map_err(refused)?).await
+    }
+
     pub async fn note_end_of_stdin(&self) {
         let note = |store: &mut Store| store.set_meta(Note::AwaitsStdin.key(), &false);
         self.writer.send(Job::Edit(Box::new(note))).await;
@@ -81,23 +103,36 @@ impl Handle {
         self.fence.loss() == Some(Loss::Gone)
     }
 
+    async fn check_running(&self) -> Result<()> {
+        match self.inbox.look(|engine| engine.is_running()).await {
+            Some(true) => Ok(()),
+            _ => Err(refused(takes_no_more())),
+        }
+    }
+
     async fn settle(&self) -> Result<()> {
         Ok(self.inbox.settle().await.ok_or_else(unanswered)??)
     }
 
     async fn cancel_tasks(&self, ids: Vec<TaskId>) -> Result<usize> {
+        let ids = self.writer.visit(move |store| {
+            ids.iter().try_for_each(|&id| store.check_id(id)).map_err(refused)?;
+            Ok(store.unfinished(&ids)?)
+        });
+        let ids = ids.await?;
         let running = self.inbox.look(|engine| {
             engine.running_tasks().map(|task| (task.attempt.task, task.attempt.number)).collect()
         });
         let (attempts, cancelled) = (running.await.ok_or_else(unanswered)?, ids.clone());
         let note = move |store: &mut Store| store.note_cancelled_tasks(&cancelled, &attempts);
         self.writer.send(Job::Edit(Box::new(note))).await;
+        let count = ids.len();
         let tickets = self.writer.visit(move |store| {
-            ids.iter().try_for_each(|&id| store.check_id(id)).map_err(refused)?;
-            Ok(store.unfinished(&ids)?)
+            let tickets =
+                store.unfinished(&ids)?.into_iter().filter_map(|id| store.ticket(id).transpose());
+            Ok(tickets.collect::<std::result::Result<_, _>>()?)
         });
         let tickets = tickets.await?;
-        let count = tickets.len();
         self.inbox.tell(Event::CancelTasks(tickets)).await;
         // The cancellation is on disk, whatever becomes of this core.
         let _ = self.settle().await;
@@ -175,11 +210,19 @@ impl Server {
             Request::Submit(origin, tasks) => {
                 let submission =
                     std::mem::take(draft).finish(origin.into(), tasks).map_err(refused)?;
-                if core.inbox.look(|engine| engine.is_running()).await != Some(true) {
-                    return Err(refused(takes_no_more()));
-                }
+                core.check_running().await?;
                 let first = core.writer.add(submission).await?;
                 core.settle().await.map(|()| Reply::Submitted(first))
+            }
+            Request::Rerun { failures, tasks } => {
+                let check = move |store: &Store| {
+                    tasks.iter().try_for_each(|&id| store.check_id(id)).map_err(refused)?;
+                    Ok(tasks)
+                };
+                let tasks = core.writer.visit(check).await?;
+                core.check_running().await?;
+                let count = core.writer.rerun(failures, tasks).await?;
+                core.settle().await.map(|()| Reply::Requeued(count))
             }
             Request::Login(site, socket) => self.login(&site, socket.as_deref()).map_err(refused),
         }

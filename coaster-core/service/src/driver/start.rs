@@ -14,13 +14,14 @@ use coaster_protocol::Variables;
 use futures_util::future::{LocalBoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::event_loop::{Core, MESSAGE_BACKLOG, Message, Messages, snapshot};
 use super::gateway::{Gateway, Gateways};
-use super::opening::Opening;
+use super::opening::{Note, Opening};
 use super::serving::{Handle, Server};
 use super::signals::Signals;
 use super::store_thread;
@@ -64,14 +65,13 @@ impl Opening {
     /// `env` is this core's own, which pilots may inherit.
     pub async fn prepare(mut self, env: Variables) -> Result<Prepared> {
         let ownership = self.take_ownership()?;
-        let Opening { record, mut store, added, samples, origin, surroundings, .. } = self;
+        let Opening { record, mut store, samples, origin, surroundings, .. } = self;
         ownership.fence().check()?;
         let mut all_env: BTreeSet<_> = store.meta("core_env")?.unwrap_or_default();
         all_env.extend(env);
         store.set_meta("core_env", &all_env)?;
         let config = Config { env: all_env.into_iter().collect(), ..record.config()? };
-        let mut first_events = vec![Event::Inherited(store.past()?)];
-        first_events.extend(added.into_iter().map(|(queue, count)| Event::Added { queue, count }));
+        let mut first_events = store.first_news()?;
         let gateways =
             Gateways::open(store.dir(), &record, &store.dir().access().pem()?, &surroundings)?;
         let in_use = store.sites_in_use()?;
@@ -151,6 +151,10 @@ async fn survey(
 impl Prepared {
     pub fn dir(&self) -> &RunDir {
         self.store.dir()
+    }
+
+    pub fn note<T: DeserializeOwned>(&self, note: Note) -> Result<Option<T>> {
+        self.store.meta(note.key())
     }
 
     /// How to start workers, for each site where the user does that.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use coaster_engine::problem::{Problem, Result};
-use coaster_engine::task::{Position, QueueKey};
+use coaster_engine::task::{QueueKey, Turn};
 use coaster_engine::{Ending, Event, Record};
 use coaster_protocol::{TaskId, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
@@ -16,7 +16,7 @@ use crate::api::messages::{self, Error, refused, unanswered};
 use crate::api::reading::{Reader, Snapshot, Visit};
 use crate::net::fence::Fence;
 use crate::net::inbox::{Inbox, Input};
-use crate::store::{Added, Store};
+use crate::store::Store;
 
 const GROUP_COMMIT: Duration = Duration::from_millis(50);
 
@@ -36,11 +36,14 @@ pub(super) enum Job {
     },
     Load {
         queue: QueueKey,
-        after: Position,
+        after: Turn,
         limit: usize,
     },
     Find(WorkerId, Vec<TaskId>),
     Add(Submission, oneshot::Sender<messages::Result<TaskId>>),
+    Foresee(Vec<TaskId>, Duration),
+    /// The failed tasks if so wanted, and these.
+    Rerun(bool, Vec<TaskId>, oneshot::Sender<messages::Result<u64>>),
     /// A change that the engine has no part in.
     Edit(Edit),
     CloseInput,
@@ -134,6 +137,12 @@ impl Writer {
         replied.await.unwrap_or_else(|_| Err(unanswered()))
     }
 
+    pub(super) async fn rerun(&self, failures: bool, ids: Vec<TaskId>) -> messages::Result<u64> {
+        let (reply, replied) = oneshot::channel();
+        self.send(Job::Rerun(failures, ids, reply)).await;
+        replied.await.unwrap_or_else(|_| Err(unanswered()))
+    }
+
     /// Reads once all that was sent so far is on disk.
     pub(super) async fn visit<T: Send + 'static>(
         &self,
@@ -200,6 +209,7 @@ impl StoreThread {
                 self.fence.pass();
                 self.work(job);
             }
+            self.tell_news();
             if self.bytes >= GROUP_BYTES || self.due.is_some_and(|due| due <= Instant::now()) {
                 self.commit();
             }
@@ -220,6 +230,7 @@ impl StoreThread {
             }
             Job::Load { queue, after, limit } => {
                 // A task that a crash could lose must not run, since its id would go to another.
+                // Nor must one whose prerequisite a crash could make run again.
                 if self.has_unsaved_tasks {
                     self.commit();
                 }
@@ -236,21 +247,29 @@ impl StoreThread {
                 drop(done.send(Err(refused(takes_no_more()))))
             }
             Job::Add(submission, done) => {
-                let mut added = Added::new();
-                self.has_unsaved_tasks = true;
                 let admitted = self
                     .healthy()
                     .map_err(Error::from)
                     .and_then(|store| store.admit(submission.bulk()).map_err(refused));
-                let first = admitted.and_then(|()| {
-                    let first = self.attempt(|store| submission.insert(store, &mut added));
-                    first.ok_or_else(|| self.failure.clone().unwrap_or_else(takes_no_more).into())
-                });
-                added
-                    .into_iter()
-                    .for_each(|(queue, count)| self.tell(Event::Added { queue, count }));
-                self.commit_within(GROUP_COMMIT);
+                let first = admitted
+                    .and_then(|()| self.change(|store| submission.insert(store))?.map_err(refused));
                 let _ = done.send(first);
+            }
+            Job::Foresee(ending, horizon) => {
+                self.tell_news();
+                if let Some(tasks) = self.attempt(|store| store.foresee(ending, horizon)) {
+                    self.tell(Event::Foreseen(tasks));
+                }
+                self.commit_within(GROUP_COMMIT);
+            }
+            Job::Rerun(.., done) if self.is_input_closed => {
+                let problem = Problem::new("the run is still running, and is no open service");
+                let remedy = "wait until it has ended, or end it with `coaster stop --drain`";
+                drop(done.send(Err(refused(problem.remedy(remedy)))))
+            }
+            Job::Rerun(failures, ids, done) => {
+                self.tell_news();
+                let _ = done.send(self.change(|store| store.rerun(failures, &ids)));
             }
             Job::Edit(edit) => {
                 self.attempt(edit);
@@ -281,6 +300,22 @@ impl StoreThread {
         self.inbox.send_blocking(Input::Event(event));
     }
 
+    /// Adds tasks, or queues them again.
+    fn change<T>(&mut self, work: impl FnOnce(&mut Store) -> Result<T>) -> messages::Result<T> {
+        let changed = self.attempt(work);
+        self.has_unsaved_tasks = true;
+        self.tell_news();
+        self.commit_within(GROUP_COMMIT);
+        changed.ok_or_else(|| self.failure.clone().unwrap_or_else(takes_no_more).into())
+    }
+
+    fn tell_news(&mut self) {
+        if let Some(events) = self.attempt(Store::news).filter(|events| !events.is_empty()) {
+            self.has_unsaved_tasks = true;
+            self.inbox.send_blocking(Input::Events(events));
+        }
+    }
+
     fn publish(&mut self) {
         if let Some(snapshot) = self.snapshot.take() {
             let store_failure = self.failure.clone();
@@ -294,6 +329,7 @@ impl StoreThread {
     }
 
     fn commit(&mut self) {
+        self.tell_news();
         self.due = None;
         self.bytes = 0;
         self.has_unsaved_tasks = false;

@@ -10,7 +10,7 @@ use coaster_engine::problem::{At, Result};
 use coaster_protocol::{TaskId, link};
 
 use crate::intake::{Bulk, NewTask, Origin};
-use crate::store::{Added, Store};
+use crate::store::Store;
 
 /// All batches but the last, in a file with no name.
 #[derive(Default)]
@@ -54,17 +54,17 @@ impl Submission {
         &self.earlier.bulk
     }
 
-    /// Returns the first id.
-    pub(super) fn insert(self, store: &mut Store, added: &mut Added) -> Result<TaskId> {
-        let mut first = None;
-        if let Some(mut file) = self.earlier.file {
-            file.rewind()?;
-            let mut file = BufReader::new(file);
-            for _ in 0..self.earlier.batches {
-                first.get_or_insert(store.insert(&self.origin, link::decode(&mut file)?, added)?);
+    /// Returns the first id, or why the tasks are refused.
+    pub(super) fn insert(self, store: &mut Store) -> Result<Result<TaskId>> {
+        store.submit(&self.origin.source, |store| {
+            if let Some(mut file) = self.earlier.file {
+                file.rewind()?;
+                let mut file = BufReader::new(file);
+                for _ in 0..self.earlier.batches {
+                    store.insert(&self.origin, link::decode(&mut file)?)?;
+                }
             }
-        }
-        let last = store.insert(&self.origin, self.last, added)?;
-        Ok(first.unwrap_or(last))
+            store.insert(&self.origin, self.last)
+        })
     }
 }

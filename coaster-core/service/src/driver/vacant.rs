@@ -3,7 +3,7 @@
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::task::Requirements;
 use coaster_engine::text::quote;
-use coaster_engine::{Ending, Record, Tally, TaskResult};
+use coaster_engine::{Ending, Record, Tally};
 use coaster_protocol::TaskId;
 use serde::de::DeserializeOwned;
 
@@ -18,6 +18,8 @@ pub enum Purpose {
     #[default]
     Finish,
     Serve,
+    /// To be given its task file again.
+    Mend,
     /// Only to clear its pilots away.
     Cancel,
 }
@@ -77,19 +79,14 @@ impl Vacant {
 
     /// Returns how many were unfinished. One that a worker still runs is killed when the run is resumed.
     pub fn cancel_tasks(self, ids: &[TaskId]) -> Result<usize> {
-        if self.store.unfinished(ids)?.is_empty() {
-            return Ok(0);
+        let unfinished = self.store.unfinished(ids)?;
+        if !unfinished.is_empty() {
+            self.edit(|store| {
+                store.note_cancelled_tasks(&unfinished, &Default::default())?;
+                store.settle_cancellations()
+            })?;
         }
-        self.edit(|store| {
-            let tasks = store.find(ids)?;
-            for task in &tasks {
-                store.record(Record::Result(TaskResult::cancelled(
-                    task.id,
-                    task.history.attempts,
-                )))?;
-            }
-            Ok(tasks.len())
-        })
+        Ok(unfinished.len())
     }
 
     /// Leaves its workers waiting for a core.
@@ -115,17 +112,18 @@ impl Vacant {
         check_pilots_stay_in_reach(&self.store, &self.record()?.sites, &record.sites)?;
         let (ownership, store) = self.claim(&record)?;
         let mut opening = Opening::new(record, store, Some(ownership));
-        let Opening { store, samples, added, .. } = &mut opening;
+        let Opening { store, samples, is_mending, .. } = &mut opening;
+        if changes.purpose == Purpose::Mend {
+            *is_mending = true;
+            return store.begin_mending().map(|()| opening);
+        }
         // Their submitters were told so, and may have submitted them again.
         if changes.purpose == Purpose::Serve && store.ending()? == Some(Ending::Cancelled) {
             store.cancel_unfinished()?;
         }
-        if changes.repeats_failures {
-            store.forget_failures()?;
-        }
-        store.forget_results(&changes.repeated)?;
+        store.forget_results(changes.repeats_failures, &changes.repeated)?;
         let will_run = changes.purpose != Purpose::Cancel;
-        *added = store.reopen(&changes.requirements, |wanted, id| {
+        store.reopen(&changes.requirements, |wanted, id| {
             if will_run {
                 samples.add(wanted, id.0.into());
             }

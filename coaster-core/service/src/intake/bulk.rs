@@ -29,7 +29,7 @@ pub(crate) fn check_limits(tasks: u64, shapes: usize) -> Result<()> {
     }
     if shapes > MAX_SHAPES {
         return Err(Problem::new(format!(
-            "unfinished tasks would have more than {MAX_SHAPES} combinations of cores, memory, gpus, time and sites"
+            "unfinished tasks would have more than {MAX_SHAPES} combinations of cores, memory, gpus, time and sites, with priority, ranks and nodes"
         ))
         .remedy("round their requests to fewer values"));
     }

@@ -19,8 +19,10 @@ pub const MAX_TASKS: u32 = 100_000_000;
 pub(crate) const MAX_SHAPES: usize = 4096;
 
 /// What the tasks of one submission share.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Origin {
+    /// With a task's line number, this names its place.
+    pub source: String,
     pub context: coaster_protocol::Context,
     #[serde(with = "as_json")]
     pub defaults: Requirements,

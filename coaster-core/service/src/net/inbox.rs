@@ -37,6 +37,8 @@ pub(crate) enum Traffic {
 
 pub(crate) enum Input {
     Event(Event),
+    /// The engine must not act between them.
+    Events(Vec<Event>),
     Traffic(Traffic),
     Send(WorkerId, ToWorker),
     Warn(String),

@@ -90,7 +90,7 @@ impl Scheduler for Custom {
     }
 
     fn customs(&self, _: &Site) -> Customs {
-        Customs { takes_memory_requests: false, ..Customs::default() }
+        Customs { takes_memory_requests: false, shares_nodes: false, ..Customs::default() }
     }
 
     fn program(&self, site: &Site) -> String {

@@ -2,7 +2,6 @@
 //! running task has ended and has its result.
 
 use coaster_engine::problem::Result;
-use coaster_engine::task::Ticket;
 use coaster_protocol::TaskId;
 use rustc_hash::FxHashMap;
 
@@ -19,14 +18,15 @@ impl Store {
             return Ok(());
         }
         self.begin()?;
-        for Ticket { task: id, .. } in self.unfinished(ids)? {
+        let unfinished = self.unfinished(ids)?;
+        for &id in &unfinished {
             let attempts = attempts.get(&id).copied().unwrap_or(0);
             self.write(
                 "INSERT OR IGNORE INTO cancellations (task, attempts) VALUES (?, ?)",
                 [id.0, attempts],
             )?;
         }
-        Ok(())
+        self.cancel_held(&unfinished)
     }
 
     pub(crate) fn note_cancelled_run(&mut self) -> Result<()> {
@@ -43,7 +43,7 @@ impl Store {
         Ok(self.db.query_one(select, [], |row| row.get::<_, u32>(0))?.into())
     }
 
-    pub(super) fn settle_cancellations(&mut self) -> Result<()> {
+    pub(crate) fn settle_cancellations(&mut self) -> Result<()> {
         self.begin()?;
         let settled = self.db.execute(
             "INSERT OR IGNORE INTO results (task, state, attempts)

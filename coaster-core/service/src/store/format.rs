@@ -16,7 +16,7 @@ struct Step {
 }
 
 /// In order: the first leads from format 1. A step that is released never changes.
-const STEPS: [Step; 2] = [TO_FORMAT_2, TO_FORMAT_3];
+const STEPS: [Step; 3] = [TO_FORMAT_2, TO_FORMAT_3, TO_FORMAT_4];
 
 const TO_FORMAT_2: Step = Step {
     disguise: "
@@ -55,6 +55,33 @@ const TO_FORMAT_3: Step = Step {
                  PRIMARY KEY (task, attempt, worker)
              ) WITHOUT ROWID",
         )?)
+    },
+};
+
+const TO_FORMAT_4: Step = Step {
+    disguise: "CREATE TEMP VIEW pilots AS SELECT *, NULL AS cores FROM main.pilots",
+    migrate: |store| {
+        store.db.execute_batch(
+            "ALTER TABLE pilots ADD cores INTEGER;
+             CREATE TABLE spans (first INTEGER PRIMARY KEY, last INTEGER NOT NULL, turn INTEGER);
+             CREATE INDEX spans_by_turn ON spans (turn);
+             CREATE TABLE gates (
+                 first INTEGER PRIMARY KEY, last INTEGER NOT NULL, line INTEGER NOT NULL,
+                 prerequisites TEXT NOT NULL, unmet INTEGER NOT NULL
+             );
+             CREATE TABLE marks (key TEXT, task INTEGER, PRIMARY KEY (key, task)) WITHOUT ROWID;
+             CREATE TABLE cohorts (
+                 id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, frontier INTEGER NOT NULL, first_bad INTEGER
+             );
+             CREATE INDEX cohorts_by_frontier ON cohorts (frontier);
+             CREATE TABLE waits (
+                 gate INTEGER, cohort INTEGER, up_to INTEGER, must_succeed INTEGER NOT NULL,
+                 PRIMARY KEY (gate, cohort, up_to)
+             ) WITHOUT ROWID;
+             CREATE INDEX waits_by_target ON waits (cohort, up_to);
+             INSERT INTO spans (first, last, turn) SELECT 1, id, 1 FROM tasks ORDER BY id DESC LIMIT 1",
+        )?;
+        store.mark_stored_tasks()
     },
 };
 

@@ -7,7 +7,9 @@
 mod admission;
 mod cancellations;
 mod format;
+mod graph;
 mod log;
+mod mending;
 mod output;
 mod printing;
 mod records;
@@ -21,10 +23,12 @@ use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::{Config, Ending, State, Tally};
 use format::{APPLICATION_ID, FORMAT};
+pub use mending::Mended;
 pub use output::{Cursor, Page};
 pub use printing::{PrintOrder, Selection};
 pub use rows::{Row, Warnings};
@@ -33,7 +37,6 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-pub use tasks::Added;
 pub use usage::{Cause, Fate, Overview, Stint};
 
 use crate::config::Settings;
@@ -47,6 +50,9 @@ pub struct RunRecord {
     pub sites: Vec<Settings>,
     pub max_running: Option<u32>,
     pub max_failures: Option<u64>,
+    /// The least time between two starts.
+    #[serde(default)]
+    pub start_delay: Option<Duration>,
     /// The bytes that are kept of each task's stdout, and of its stderr.
     pub max_output: u64,
 }
@@ -58,6 +64,7 @@ impl RunRecord {
             sites: self.sites.iter().map(Settings::site).collect::<Result<_>>()?,
             max_running: self.max_running,
             max_failures: self.max_failures,
+            start_delay: self.start_delay,
             env: Vec::new(),
         })
     }
@@ -70,6 +77,7 @@ pub struct Store {
     /// Knows nothing of running tasks: they count as queued.
     tally: Tally,
     cache: tasks::Cache,
+    graph: graph::Graph,
     last_printout: i64,
     max_output: u64,
     overflows: Arc<Mutex<Option<output::Overflows>>>,
@@ -150,6 +158,7 @@ impl Store {
         let mut store = Store {
             last_printout: 0,
             cache: tasks::Cache::read(&db)?,
+            graph: graph::Graph::default(),
             db,
             dir: dir.clone(),
             log: log::Log::new(log)?,
@@ -236,6 +245,7 @@ impl Store {
 
     pub fn commit(&mut self) -> Result<()> {
         if self.has_uncommitted() {
+            self.propagate()?;
             // The database must never point at output that a crash could lose.
             let log = self.dir.output_log();
             self.log.sync(&log).at(log.display())?;
@@ -271,6 +281,27 @@ impl Store {
         Ok(())
     }
 
+    /// Undoes all that `work` has changed, unless it is to be kept.
+    fn tentatively<T>(
+        &mut self,
+        work: impl FnOnce(&mut Store) -> Result<T>,
+        is_kept: impl FnOnce(&T) -> bool,
+    ) -> Result<T> {
+        self.begin()?;
+        self.propagate()?;
+        let (tally, graph, shapes) = (self.tally, self.graph.clone(), self.cache.shapes.len());
+        self.write("SAVEPOINT tentative", [])?;
+        let outcome = work(self)?;
+        if !is_kept(&outcome) {
+            self.write("ROLLBACK TO tentative", [])?;
+            self.tally = tally;
+            self.graph = graph;
+            self.cache.roll_back(shapes);
+        }
+        self.write("RELEASE tentative", [])?;
+        Ok(outcome)
+    }
+
     pub fn meta<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let mut select = self.db.prepare_cached("SELECT value FROM meta WHERE key = ?")?;
         let json: Option<String> = select.query_one([key], |row| row.get(0)).optional()?;
@@ -302,7 +333,7 @@ fn connect(path: &Path, flags: OpenFlags, is_locked: bool) -> Result<Connection>
     if !is_locked {
         db.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
     }
-    db.set_prepared_statement_cache_capacity(32);
+    db.set_prepared_statement_cache_capacity(64);
     Ok(db)
 }
 
@@ -343,9 +374,10 @@ mod tests {
     }
 
     fn add_task(store: &mut Store) {
-        let origin = Origin { context: Default::default(), defaults: Default::default() };
+        let origin = Origin::default();
         let task = NewTask::new(Command::Shell("true".into()), 1).unwrap();
-        store.add_tasks(&origin, vec![task], &mut Added::new()).unwrap();
+        store.add_tasks(&origin, vec![task]).unwrap();
+        store.link("").unwrap().unwrap();
     }
 
     #[test]

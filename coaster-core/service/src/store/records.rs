@@ -6,7 +6,8 @@ use coaster_engine::problem::Result;
 use coaster_engine::units::Time;
 use coaster_engine::{EndedAttempt, PilotRecord, Record, TaskResult, WorkerRecord};
 use coaster_protocol::{Exit, Outcome, PilotId, Size, TaskId, WorkerId};
-use rusqlite::params;
+use rusqlite::types::FromSql;
+use rusqlite::{OptionalExtension, params};
 
 use super::Store;
 
@@ -47,8 +48,8 @@ impl Store {
                 ],
             )?,
             Record::Pilot(pilot) => self.write(
-                "REPLACE INTO pilots (id, site, first, element, job, nodes, walltime, ordered, submitted, started, ended)
-                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "REPLACE INTO pilots (id, site, first, element, job, nodes, walltime, ordered, submitted, started, ended, cores)
+                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 params![
                     pilot.id.0,
                     pilot.site,
@@ -61,6 +62,7 @@ impl Store {
                     seconds(pilot.submitted),
                     seconds(pilot.started),
                     seconds(pilot.ended),
+                    pilot.cores,
                 ],
             )?,
         }
@@ -73,7 +75,7 @@ impl Store {
 
     pub(crate) fn pilots_after(&self, after: PilotId, most: u32) -> Result<Vec<PilotRecord>> {
         let select = format!(
-            "SELECT id, site, first, element, job, nodes, walltime, ordered, submitted, started, ended
+            "SELECT id, site, first, element, job, nodes, walltime, ordered, submitted, started, ended, cores
              FROM pilots WHERE id > {after} ORDER BY id LIMIT {most}"
         );
         self.all(&select, |row| {
@@ -89,6 +91,7 @@ impl Store {
                 submitted: time(row, 8)?,
                 started: time(row, 9)?,
                 ended: time(row, 10)?,
+                cores: row.get(11)?,
             })
         })
     }
@@ -157,6 +160,7 @@ impl Store {
         )?;
         self.tally.queued -= 1;
         *self.tally.of(state) += 1;
+        self.graph.note_end(task, state);
         Ok(())
     }
 
@@ -170,6 +174,24 @@ impl Store {
              AND NOT EXISTS (SELECT 1 FROM results WHERE (task, attempts, worker) = (?1, ?2, ?3))",
             (id.task.0, id.number, worker.0, error, code, signal, started, ended, cpu, rss),
         )
+    }
+
+    /// The same for a statement that is used often.
+    pub(super) fn list<T>(&self, sql: &str, values: impl rusqlite::Params) -> Result<Vec<T>>
+    where
+        T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>,
+    {
+        let mut select = self.db.prepare_cached(sql)?;
+        Ok(select.query_map(values, |row| row.try_into())?.collect::<Result<_, _>>()?)
+    }
+
+    /// The first column of the first row, unless there is none or it is null.
+    pub(super) fn value<T: FromSql>(
+        &self,
+        sql: &str,
+        values: impl rusqlite::Params,
+    ) -> Result<Option<T>> {
+        Ok(self.db.prepare_cached(sql)?.query_row(values, |row| row.get(0)).optional()?.flatten())
     }
 
     pub(super) fn write(&self, sql: &str, values: impl rusqlite::Params) -> Result<()> {

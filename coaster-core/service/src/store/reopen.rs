@@ -11,7 +11,7 @@ use rusqlite::params;
 use rustix::io::Errno;
 
 use super::tasks::{Extra, SubmissionId, stored_env};
-use super::{Added, RunDir, Store, damaged, lock, own, private_file};
+use super::{RunDir, Store, damaged, lock, own, private_file};
 
 const PAGE_ROWS: i64 = 4096;
 
@@ -101,24 +101,44 @@ impl Store {
         self.all(select, |row| Ok(row.get(0)?))
     }
 
-    /// Queues the failed tasks again, with all their retries.
-    pub(crate) fn forget_failures(&mut self) -> Result<()> {
-        self.forget_results_where("state = 'failed'")
-    }
-
-    /// Queues these tasks again, however they ended, with all their retries.
-    pub(crate) fn forget_results(&mut self, ids: &[TaskId]) -> Result<()> {
+    /// Queues the failed tasks again if so wanted, and these however they ended, with all their
+    /// retries. What they held back comes back, and is held back again if it has another cause.
+    pub(crate) fn forget_results(
+        &mut self,
+        failures: bool,
+        ids: &[TaskId],
+    ) -> Result<(Vec<u32>, Tally)> {
+        if !failures && ids.is_empty() {
+            return Ok(Default::default());
+        }
         ids.iter().try_for_each(|&id| self.check_id(id))?;
+        self.propagate()?;
         let ids = serde_json::to_string(ids)?;
-        self.forget_results_where(&format!("task IN (SELECT value FROM json_each('{ids}'))"))
+        self.forget_results_where(&format!(
+            "(({failures} AND state = 'failed') OR (state = 'cancelled' AND error NOT NULL)
+              OR task IN (SELECT value FROM json_each('{ids}')))"
+        ))
     }
 
-    fn forget_results_where(&mut self, filter: &str) -> Result<()> {
+    /// The same while an engine runs. Returns how many are queued again.
+    pub(crate) fn rerun(&mut self, failures: bool, ids: &[TaskId]) -> Result<u64> {
+        let before = self.tally.queued;
+        let (tasks, forgotten) = self.forget_results(failures, ids)?;
+        self.requeue(&tasks, forgotten)?;
+        Ok(self.tally.queued.saturating_sub(before))
+    }
+
+    /// Returns those tasks, and how they had ended.
+    pub(super) fn forget_results_where(&mut self, filter: &str) -> Result<(Vec<u32>, Tally)> {
         self.begin()?;
         let select = format!("SELECT state, count(*) FROM results WHERE {filter} GROUP BY state");
         let counts = self.all(&select, |row| {
             Ok((super::state(row.get_ref(0)?.as_str()?)?, row.get::<_, u32>(1)?))
         })?;
+        let tasks = self
+            .all(&format!("SELECT task FROM results WHERE {filter} ORDER BY task"), |row| {
+                Ok(row.get(0)?)
+            })?;
         self.db.execute_batch(&format!(
             "INSERT OR IGNORE INTO earlier_attempts (task, attempt, worker, shape, error, exit_code,
                  signal, started, ended, cpu_seconds, max_rss_bytes)
@@ -128,13 +148,16 @@ impl Store {
              REPLACE INTO histories (task, attempts, failures, losses)
              SELECT task, max(r.attempts, ifnull(h.attempts, 0)), 0, 0
              FROM results r LEFT JOIN histories h USING (task) WHERE {filter};
+             DELETE FROM cancellations WHERE task IN (SELECT task FROM results WHERE {filter});
              DELETE FROM results WHERE {filter}"
         ))?;
+        let mut forgotten = Tally::default();
         for (state, count) in counts {
             *self.tally.of(state) -= u64::from(count);
+            *forgotten.of(state) += u64::from(count);
             self.tally.queued += u64::from(count);
         }
-        Ok(())
+        Ok((tasks, forgotten))
     }
 
     /// Shows `change` what each submission with unfinished tasks shares, and keeps the
@@ -167,12 +190,12 @@ impl Store {
         Ok(())
     }
 
-    /// Applies `changes` to every unfinished task, shows each to `visit`, and counts them.
+    /// Applies `changes` to every unfinished task, shows each to `visit`, and queues them.
     pub(crate) fn reopen(
         &mut self,
         changes: &Requirements,
         mut visit: impl FnMut(&Requirements, TaskId),
-    ) -> Result<Added> {
+    ) -> Result<()> {
         self.begin()?;
         self.db.execute_batch("DELETE FROM meta WHERE key IN ('ending', 'is_cancelled')")?;
         if *changes != Requirements::default() {
@@ -191,7 +214,7 @@ impl Store {
             }
             self.cache.submissions.clear();
         }
-        let (mut added, mut after) = (Added::new(), 0);
+        let mut after = 0;
         loop {
             let select = format!(
                 "SELECT id, submission, shape, extra FROM tasks WHERE id > {after}
@@ -202,7 +225,7 @@ impl Store {
                 Ok((row.get(0)?, SubmissionId(row.get(1)?), QueueKey(row.get(2)?), extra))
             })?;
             if page.is_empty() {
-                return Ok(added);
+                return self.restart_graph();
             }
             for (id, submission, old_shape, mut extra) in page {
                 after = id;
@@ -220,7 +243,6 @@ impl Store {
                     self.write("UPDATE tasks SET shape = ? WHERE id = ?", params![shape.0, id])?;
                 }
                 visit(&requirements, TaskId(id));
-                *added.entry(shape).or_default() += 1;
             }
         }
     }

@@ -75,7 +75,7 @@ impl RunDir {
         Ok(dir)
     }
 
-    pub(crate) fn in_use(&self) -> Problem {
+    pub fn in_use(&self) -> Problem {
         Problem::new(format!("{self} is already in use"))
             .remedy("give --dir a new or empty directory, or leave it out")
     }

@@ -1,7 +1,7 @@
--- Format 3. A change needs a step in format.rs, and a run of the new format among the fixtures.
+-- Format 4. A change needs a step in format.rs, and a run of the new format among the fixtures.
 
 -- JSON values: `run`, `invocation`, `tally`, and perhaps `core_env`, `awaits_stdin`, `is_service`,
--- `task_files`, `is_cancelled` and `ending`.
+-- `task_files`, `retired`, `is_cancelled` and `ending`.
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
 -- `env` is NAME=value, each ended by NUL. `defaults` is JSON, for what tasks leave unsaid.
@@ -20,6 +20,35 @@ CREATE TABLE tasks (
 -- Most runs have one shape, and pay nothing for this.
 CREATE INDEX tasks_by_shape ON tasks (shape) WHERE shape != 0;
 
+-- Runs of consecutive tasks, which together cover all. `turn` is that of the first, and the others
+-- follow it. A span has none while it waits for other tasks.
+CREATE TABLE spans (first INTEGER PRIMARY KEY, last INTEGER NOT NULL, turn INTEGER);
+CREATE INDEX spans_by_turn ON spans (turn);
+
+-- Runs of consecutive tasks, from consecutive lines, that wait for the same. `prerequisites` is
+-- their `after` and `after_any` as JSON, and `unmet` counts the gate's waits that are not over.
+CREATE TABLE gates (
+    first INTEGER PRIMARY KEY, last INTEGER NOT NULL, line INTEGER NOT NULL,
+    prerequisites TEXT NOT NULL, unmet INTEGER NOT NULL
+);
+
+-- What tasks can be waited for by: their names and their declared outputs.
+CREATE TABLE marks (key TEXT, task INTEGER, PRIMARY KEY (key, task)) WITHOUT ROWID;
+
+-- The tasks of one mark, if several and waited for. All below `frontier` have ended, and
+-- `first_bad` is the lowest that has ended in another way than done.
+CREATE TABLE cohorts (
+    id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, frontier INTEGER NOT NULL, first_bad INTEGER
+);
+CREATE INDEX cohorts_by_frontier ON cohorts (frontier);
+
+-- A gate waits for a cohort's tasks up to an id, or with cohort 0 for that task alone.
+CREATE TABLE waits (
+    gate INTEGER, cohort INTEGER, up_to INTEGER, must_succeed INTEGER NOT NULL,
+    PRIMARY KEY (gate, cohort, up_to)
+) WITHOUT ROWID;
+CREATE INDEX waits_by_target ON waits (cohort, up_to);
+
 -- Tasks that were queued again after an attempt.
 CREATE TABLE histories (
     task INTEGER PRIMARY KEY, attempts INTEGER NOT NULL, failures INTEGER NOT NULL,
@@ -29,7 +58,7 @@ CREATE TABLE histories (
 -- The latest attempt that a task began, unless its worker's tasks were very short.
 CREATE TABLE starts (task INTEGER PRIMARY KEY, attempt INTEGER NOT NULL, worker INTEGER NOT NULL);
 
--- Times are Unix seconds.
+-- Times are Unix seconds. A cancelled task has an error if one that it waited for held it back.
 CREATE TABLE results (
     task INTEGER PRIMARY KEY, state TEXT NOT NULL, attempts INTEGER NOT NULL, error TEXT,
     worker INTEGER, exit_code INTEGER, signal INTEGER, started REAL, ended REAL,
@@ -69,5 +98,5 @@ CREATE TABLE workers (
 CREATE TABLE pilots (
     id INTEGER PRIMARY KEY, site TEXT NOT NULL, first INTEGER NOT NULL, element INTEGER, job TEXT,
     nodes INTEGER NOT NULL, walltime REAL, ordered REAL NOT NULL, submitted REAL, started REAL,
-    ended REAL
+    ended REAL, cores INTEGER
 );

@@ -1,14 +1,13 @@
 //! The backlog on disk: adding tasks, and loading them for the engine a window at a time.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bstr::{BString, ByteSlice};
 use coaster_engine::problem::{At, Problem, Result};
-use coaster_engine::task::{History, Position, QueueKey, Requirements, Shape, Task, Ticket};
+use coaster_engine::task::{History, Position, QueueKey, Requirements, Shape, Task, Ticket, Turn};
 use coaster_protocol::{Command, Context, Files, Program, Streams, TaskId, Variables};
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, params};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
@@ -18,14 +17,19 @@ use crate::intake::{Bulk, NewTask, Origin};
 /// A load stops at this, however many tasks were asked for.
 const LOAD_BYTES: usize = 1 << 20;
 
+/// Tasks beside their spans: found by id, or those whose turns come after `?1`, in that order.
+const BY_ID: &str =
+    "tasks CROSS JOIN spans ON first = (SELECT max(first) FROM spans WHERE first <= id)";
+const BY_TURN: &str = "spans CROSS JOIN tasks ON id BETWEEN first + max(0, ?1 + 1 - turn) AND last";
+const AFTER_TURN: &str = "turn >= (SELECT ifnull(max(turn), 0) FROM spans WHERE turn <= ?1)
+    ORDER BY turn, first, id";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct SubmissionId(pub(super) i64);
 
-/// How many tasks of each shape were added.
-pub type Added = BTreeMap<QueueKey, u64>;
-
 pub(super) struct Cache {
     pub(super) shapes: FxHashMap<Shape, QueueKey>,
+    by_id: Vec<Shape>,
     /// Those of the unfinished tasks, and perhaps more.
     pub(super) shapes_in_use: FxHashSet<QueueKey>,
     pub(super) submissions: FxHashMap<SubmissionId, (Arc<Context>, Arc<Requirements>)>,
@@ -85,16 +89,56 @@ impl Extra {
     pub(super) fn parse(json: Option<&str>) -> Result<Extra> {
         Ok(json.map(serde_json::from_str).transpose()?.unwrap_or_default())
     }
+
+    pub(super) fn json(&self) -> Result<Option<String>> {
+        Ok((*self != Extra::default()).then(|| serde_json::to_string(self)).transpose()?)
+    }
+
+    pub(super) fn into_program(self, command: Command) -> Program {
+        let files = |[inputs, outputs]: [Vec<Name>; 2]| Files {
+            inputs: convert(inputs),
+            outputs: convert(outputs),
+        };
+        let streams = |names: [Option<Name>; 3]| {
+            let [stdin, stdout, stderr] = names.map(|name| name.map(BString::from));
+            Streams { stdin, stdout, stderr }
+        };
+        Program {
+            command,
+            cwd: self.cwd.map(Into::into),
+            env: self.env.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+            files: self.files.map(files).map(Box::new),
+            streams: self.streams.map(streams).map(Box::new),
+        }
+    }
 }
 
 impl Cache {
+    pub(super) fn shape(&self, queue: QueueKey) -> &Shape {
+        &self.by_id[queue.0 as usize]
+    }
+
+    fn position(&self, queue: QueueKey, turn: i64) -> Position {
+        Position { priority: self.shape(queue).priority(), turn: Turn(turn as u64) }
+    }
+
+    /// To when there were so many shapes.
+    pub(super) fn roll_back(&mut self, shapes: usize) {
+        for shape in self.by_id.drain(shapes..) {
+            self.shapes.remove(&shape).map(|id| self.shapes_in_use.remove(&id));
+        }
+        self.submissions.clear();
+        self.last_submission = None;
+    }
+
     pub(super) fn read(db: &Connection) -> Result<Cache> {
-        let mut select = db.prepare("SELECT shape, id FROM shapes")?;
-        let shapes = select.query_and_then([], |row| -> Result<_> {
-            Ok((serde_json::from_str(row.get_ref(0)?.as_str()?)?, QueueKey(row.get(1)?)))
-        })?;
+        let mut select = db.prepare("SELECT shape FROM shapes ORDER BY id")?;
+        let shapes = select
+            .query_and_then([], |row| Ok(serde_json::from_str(row.get_ref(0)?.as_str()?)?))?;
+        let by_id: Vec<Shape> = shapes.collect::<Result<_>>()?;
         Ok(Cache {
-            shapes: shapes.collect::<Result<_>>()?,
+            shapes: by_id.iter().cloned().zip((0..).map(QueueKey)).collect(),
+            by_id,
             shapes_in_use: FxHashSet::default(),
             submissions: FxHashMap::default(),
             last_submission: None,
@@ -104,7 +148,10 @@ impl Cache {
 
 impl Store {
     /// Most submitters send much from one place, so the last entry is used again where it can be.
-    fn submission_id(&mut self, Origin { context, defaults }: &Origin) -> Result<SubmissionId> {
+    pub(super) fn submission_id(
+        &mut self,
+        Origin { context, defaults, .. }: &Origin,
+    ) -> Result<SubmissionId> {
         if let Some(last) = self.cache.last_submission
             && let known = self.submission(last)?
             && (&*known.0, &*known.1) == (context, defaults)
@@ -123,70 +170,49 @@ impl Store {
         Ok(*self.cache.last_submission.insert(SubmissionId(self.db.last_insert_rowid())))
     }
 
-    pub fn add_tasks(
-        &mut self,
-        origin: &Origin,
-        tasks: Vec<NewTask>,
-        added: &mut Added,
-    ) -> Result<TaskId> {
+    /// For a submission that [`Store::link`] ends.
+    pub fn add_tasks(&mut self, origin: &Origin, tasks: Vec<NewTask>) -> Result<()> {
         let mut bulk = Bulk::default();
         bulk.add(&tasks, &origin.defaults)?;
         self.admit(&bulk)?;
-        let inserted = self.insert(origin, tasks, added);
-        inserted.at(format_args!("cannot store the tasks in {}", self.dir))
+        self.insert(origin, tasks).at(format_args!("cannot store the tasks in {}", self.dir))
     }
 
-    /// Gives admitted tasks the next ids, of which it returns the first.
-    pub fn insert(
+    /// Takes the tasks that `fill` inserts, and returns the first id. If what they wait for is
+    /// refused, it takes none.
+    pub(crate) fn submit(
         &mut self,
-        origin: &Origin,
-        tasks: Vec<NewTask>,
-        added: &mut Added,
-    ) -> Result<TaskId> {
+        source: &str,
+        fill: impl FnOnce(&mut Store) -> Result<()>,
+    ) -> Result<Result<TaskId>> {
+        let first = TaskId(self.tally.total() as u32 + 1);
+        let linked =
+            self.tentatively(|store| fill(store).and_then(|()| store.link(source)), Result::is_ok)?;
+        Ok(linked.map(|()| first))
+    }
+
+    /// Gives admitted tasks the next ids.
+    pub(crate) fn insert(&mut self, origin: &Origin, tasks: Vec<NewTask>) -> Result<()> {
         self.begin()?;
-        let mut shapes = Vec::with_capacity(tasks.len());
+        let mut rows = Vec::with_capacity(tasks.len());
         for alike in tasks.chunk_by(|a, b| a.requirements == b.requirements) {
             let shape = self.shape_id(alike[0].requirements.or(&origin.defaults).shape())?;
-            shapes.resize(shapes.len() + alike.len(), shape);
+            for task in alike {
+                self.tally.queued += 1;
+                let id = self.tally.total() as u32;
+                self.place(id, shape, task, &origin.context)?;
+                rows.push((id, shape));
+            }
         }
-        let (submission, first) = (self.submission_id(origin)?, self.tally.total() + 1);
+        let submission = self.submission_id(origin)?;
         let mut insert = self.db.prepare_cached(
             "INSERT INTO tasks (id, submission, shape, command, extra) VALUES (?, ?, ?, ?, ?)",
         )?;
-        for (NewTask { name, params, program, requirements, .. }, shape) in
-            tasks.into_iter().zip(shapes)
-        {
-            let extra = Extra {
-                name,
-                files: program.files.map(|files| [files.inputs, files.outputs].map(convert)),
-                streams: (program.streams)
-                    .map(|it| [it.stdin, it.stdout, it.stderr].map(|path| path.map(Name::from))),
-                params,
-                cwd: program.cwd.map(|cwd| cwd.to_string()),
-                env: program
-                    .env
-                    .iter()
-                    .map(|(name, value)| (name.to_string(), value.to_string()))
-                    .collect(),
-                requirements,
-            };
-            let extra =
-                (extra != Extra::default()).then(|| serde_json::to_string(&extra)).transpose()?;
-            let command = match program.command {
-                Command::Shell(line) => line.into(),
-                Command::Argv(argv) => nul_ended(argv.iter()),
-            };
-            insert.execute(params![
-                self.tally.total() as i64 + 1,
-                submission.0,
-                shape.0,
-                command,
-                extra
-            ])?;
-            self.tally.queued += 1;
-            *added.entry(shape).or_default() += 1;
+        for (task, (id, shape)) in tasks.into_iter().zip(rows) {
+            let (command, extra) = stored(task);
+            insert.execute(params![id, submission.0, shape.0, command, extra.json()?])?;
         }
-        Ok(TaskId(first as u32))
+        Ok(())
     }
 
     pub(super) fn shape_id(&mut self, shape: Shape) -> Result<QueueKey> {
@@ -199,6 +225,7 @@ impl Store {
             "INSERT INTO shapes (id, shape) VALUES (?, ?)",
             params![id.0, serde_json::to_string(&shape)?],
         )?;
+        self.cache.by_id.push(shape.clone());
         self.cache.shapes.insert(shape, id);
         self.cache.shapes_in_use.insert(id);
         Ok(id)
@@ -225,33 +252,41 @@ impl Store {
         Ok(found)
     }
 
-    /// The next tasks of a shape that have no result.
-    pub fn load(&mut self, shape: QueueKey, after: Position, limit: usize) -> Result<Vec<Task>> {
+    /// The next ready tasks of a shape that have no result.
+    pub fn load(&mut self, shape: QueueKey, after: Turn, limit: usize) -> Result<Vec<Task>> {
         // Only this wording lets SQLite use the partial index.
         let index = if shape.0 == 0 { "" } else { "AND shape != 0" };
-        let filter = format!("shape = ? {index} AND id > ? ORDER BY id LIMIT ?");
-        self.unfinished_where(&filter, params![shape.0, after.0 as i64, limit as i64], LOAD_BYTES)
+        let filter = format!("shape = ?2 {index} AND {AFTER_TURN} LIMIT ?3");
+        self.unfinished_where(
+            BY_TURN,
+            &filter,
+            params![after.0 as i64, shape.0, limit as i64],
+            LOAD_BYTES,
+        )
     }
 
-    /// Those of `ids` that have no result.
+    /// The same, of every shape.
+    pub(super) fn load_all(&mut self, after: Turn) -> Result<Vec<Task>> {
+        self.unfinished_where(BY_TURN, AFTER_TURN, [after.0 as i64], LOAD_BYTES)
+    }
+
+    /// Those of `ids` that are ready, and have no result.
     pub fn find(&mut self, ids: &[TaskId]) -> Result<Vec<Task>> {
-        self.unfinished_where(
-            "id IN (SELECT value FROM json_each(?))",
-            [serde_json::to_string(ids)?],
-            usize::MAX,
-        )
+        let filter = "turn NOT NULL AND id IN (SELECT value FROM json_each(?))";
+        self.unfinished_where(BY_ID, filter, [serde_json::to_string(ids)?], usize::MAX)
     }
 
     fn unfinished_where(
         &mut self,
+        source: &str,
         filter: &str,
         values: impl rusqlite::Params,
         most_bytes: usize,
     ) -> Result<Vec<Task>> {
         let bytes = Cell::new(0);
         let mut select = self.db.prepare_cached(&format!(
-            "SELECT id, submission, command, extra, h.attempts, failures, losses, shape
-             FROM tasks LEFT JOIN histories h ON h.task = id
+            "SELECT id, submission, command, extra, h.attempts, failures, losses, shape, turn + id - first
+             FROM {source} LEFT JOIN histories h ON h.task = id
              WHERE NOT EXISTS (SELECT 1 FROM results r WHERE r.task = id) AND {filter}"
         ))?;
         let rows = select.query_and_then(values, |row| -> Result<_> {
@@ -262,28 +297,13 @@ impl Store {
             if before > most_bytes {
                 return Ok(None);
             }
-            let extra = Extra::parse(extra)?;
-            let program = Program {
-                command: command(stored),
-                cwd: extra.cwd.map(Into::into),
-                files: extra.files.map(|[inputs, outputs]| {
-                    Box::new(Files { inputs: convert(inputs), outputs: convert(outputs) })
-                }),
-                streams: extra.streams.map(|names| {
-                    let [stdin, stdout, stderr] = names.map(|name| name.map(BString::from));
-                    Box::new(Streams { stdin, stdout, stderr })
-                }),
-                env: extra
-                    .env
-                    .into_iter()
-                    .map(|(name, value)| (name.into(), value.into()))
-                    .collect(),
-            };
+            let mut extra = Extra::parse(extra)?;
             let own = (extra.requirements != Requirements::default())
-                .then(|| Box::new(extra.requirements));
+                .then(|| Box::new(std::mem::take(&mut extra.requirements)));
+            let program = extra.into_program(command(stored));
             Ok(Some((
                 TaskId(row.get(0)?),
-                QueueKey(row.get(7)?),
+                (QueueKey(row.get(7)?), row.get(8)?),
                 SubmissionId(row.get(1)?),
                 Arc::new(program),
                 own,
@@ -292,35 +312,35 @@ impl Store {
         });
         let rows: Vec<_> = rows?.map_while(Result::transpose).collect::<Result<_>>()?;
         drop(select);
-        let tasks = rows.into_iter().map(|(id, queue, submission, program, own, history)| {
-            let (context, defaults) = self.submission(submission)?;
-            let requirements = own.map(|own| Arc::new(own.or(&defaults))).unwrap_or(defaults);
-            Ok(Task { id, queue, position: position(id), requirements, program, context, history })
-        });
+        let tasks =
+            rows.into_iter().map(|(id, (queue, turn), submission, program, own, history)| {
+                let (context, defaults) = self.submission(submission)?;
+                let requirements = own.map(|own| Arc::new(own.or(&defaults))).unwrap_or(defaults);
+                let position = self.cache.position(queue, turn);
+                Ok(Task { id, queue, position, requirements, program, context, history })
+            });
         tasks.collect()
     }
 
     /// Those of `ids` that have no result.
-    pub fn unfinished(&self, ids: &[TaskId]) -> Result<Vec<Ticket>> {
-        let mut select = self.db.prepare_cached(
-            "SELECT shape FROM tasks WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM results WHERE task = ?1)",
-        )?;
+    pub fn unfinished(&self, ids: &[TaskId]) -> Result<Vec<TaskId>> {
+        let mut select = self.db.prepare_cached("SELECT 1 FROM results WHERE task = ?")?;
         let mut found = Vec::new();
         for &id in ids {
             self.check_id(id)?;
-            found.extend(
-                select
-                    .query_one([id.0], |row| {
-                        Ok(Ticket {
-                            task: id,
-                            queue: QueueKey(row.get(0)?),
-                            position: position(id),
-                        })
-                    })
-                    .optional()?,
-            );
+            found.extend((!select.exists([id.0])?).then_some(id));
         }
         Ok(found)
+    }
+
+    /// Absent if the task waits for others.
+    pub(crate) fn ticket(&self, task: TaskId) -> Result<Option<Ticket>> {
+        let select =
+            format!("SELECT shape, turn + id - first FROM {BY_ID} WHERE id = ? AND turn NOT NULL");
+        Ok(self.list(&select, [task.0])?.pop().map(|(shape, turn): (u32, i64)| {
+            let queue = QueueKey(shape);
+            Ticket { task, queue, position: self.cache.position(queue, turn) }
+        }))
     }
 
     pub(crate) fn check_id(&self, id: TaskId) -> Result<()> {
@@ -333,9 +353,25 @@ impl Store {
     }
 }
 
-/// Tasks take their turns in input order, and those of one shape share a queue.
-fn position(id: TaskId) -> Position {
-    Position(id.0.into())
+/// A task's `command` and `extra` columns.
+pub(super) fn stored(
+    NewTask { name, params, program, requirements, .. }: NewTask,
+) -> (Vec<u8>, Extra) {
+    let env = program.env.iter().map(|(name, value)| (name.to_string(), value.to_string()));
+    let extra = Extra {
+        name,
+        cwd: program.cwd.map(|cwd| cwd.to_string()),
+        env: env.collect(),
+        requirements,
+        files: program.files.map(|files| [files.inputs, files.outputs].map(convert)),
+        streams: (program.streams)
+            .map(|it| [it.stdin, it.stdout, it.stderr].map(|path| path.map(Name::from))),
+        params,
+    };
+    match program.command {
+        Command::Shell(line) => (line.into(), extra),
+        Command::Argv(argv) => (nul_ended(argv.iter()), extra),
+    }
 }
 
 pub(super) fn command(stored: &[u8]) -> Command {

@@ -1,10 +1,11 @@
 //! Finds a slot that idles while a task that fits it waits, in the backlog or on another worker.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use coaster_engine::site::Staging;
-use coaster_engine::{Action, Engine, Past, Record};
+use coaster_engine::units::Gpus;
+use coaster_engine::{Action, Engine, Footprint, Past, Record};
 use coaster_protocol::{HEARTBEAT, LINGER, SILENCE, Size, ToWorker, WorkerId};
 
 use super::waiting::{Demand, Waiting};
@@ -72,11 +73,11 @@ impl<'a> Idleness<'a> {
         self.outlasted = self.outlasted.max(walltime);
     }
 
-    fn size_on(&self, batch: usize, worker: &Worker) -> Option<Size> {
+    fn footprint_on(&self, batch: usize, worker: &Worker) -> Option<Footprint> {
         let (batch, place) = (&self.scenario.batches[batch], &self.scenario.places[worker.site]);
         let sites = &batch.requirements.sites;
         let may_run = sites.is_empty() || sites.contains(&place.site.name);
-        may_run.then(|| batch.requirements.size())
+        may_run.then(|| batch.requirements.footprint())
     }
 
     fn lacks_room_on(&self, batch: usize, worker: &Worker) -> bool {
@@ -91,9 +92,34 @@ impl<'a> Idleness<'a> {
         let takes_tasks =
             worker.link.is_up(waiting.now) && !worker.is_leaving && worker.streak < 10;
         let room = worker.capacity.minus(worker.used).minus(waiting.room_kept_on(index));
+        let room = worker.guests.iter().fold(room, |room, guest| room.minus(guest.size));
+        let mut shared = BTreeMap::<usize, u16>::new();
+        for running in worker.running.values().filter(|it| it.gpu_part < Gpus::ONE) {
+            *shared.entry(running.gpus[0]).or_default() += running.gpu_part;
+        }
+        let room = room.minus(Size { gpus: shared.len() as u32, ..Size::default() });
         for batch in 0..self.supplies.len() {
-            let size = self.size_on(batch, worker).filter(|_| takes_tasks);
-            let count = size.map_or(0, |size| size.count_in(room)) as usize;
+            let count = match self.footprint_on(batch, worker).filter(|_| takes_tasks) {
+                Some(Footprint { size, gpu_part: Some(part), ranks: None, nodes: None }) => {
+                    let on_shared =
+                        shared.values().map(|taken| u32::from((Gpus::ONE - taken) / part));
+                    let places = room.gpus * u32::from(Gpus::ONE / part) + on_shared.sum::<u32>();
+                    // One that waits for its files keeps a part that is not known here.
+                    if waiting.room_kept_on(index).slots > 0 {
+                        0
+                    } else {
+                        size.count_in(Size { gpus: places, ..room })
+                    }
+                }
+                Some(footprint) if footprint.is_mpi() => {
+                    let is_barred = (footprint.nodes.is_some()
+                        && room.slots < worker.capacity.slots)
+                        || (footprint.size.gpus > 0 && room.gpus < worker.capacity.gpus);
+                    let ranks = footprint.count_in(room);
+                    if is_barred || ranks < footprint.least_per_node() { 0 } else { ranks }
+                }
+                footprint => footprint.map_or(0, |footprint| footprint.count_in(room)),
+            } as usize;
             let Supply { places, oldest } = &mut self.supplies[batch];
             places.resize_with(places.len().max(index + 1), VecDeque::new);
             let places = &mut places[index];
@@ -141,18 +167,16 @@ impl<'a> Idleness<'a> {
             }
             for &(since, index) in supply.oldest.range(..(limit, 0)) {
                 let worker = &workers[index];
-                let is_held_for_wider = |(other, (wider, supply)): (usize, (&Demand, &Supply))| {
+                let is_held_for_wider = |(other, (wider, _)): (usize, (&Demand, &Supply))| {
                     // One is wider if the room that has been free all this time does not hold it.
                     (wider.count > 0 || wider.since >= limit)
                         && self
-                            .size_on(other, worker)
-                            .is_some_and(|size| size.fits(worker.capacity))
-                        && supply.places[index].front().is_none_or(|&time| time >= limit)
+                            .footprint_on(other, worker)
+                            .is_some_and(|it| it.size.fits(worker.capacity))
+                        && !self.has_had_room(other, index, workers, limit, now)
                 };
-                let is_excused = worker.link.incoming > 0
-                    || self.lacks_room_on(batch, worker)
+                let is_excused = !self.has_had_room(batch, index, workers, limit, now)
                     || self.capped[worker.site] >= limit
-                    || now + self.time_needed(batch, worker) >= worker.deadline
                     || demands.clone().any(is_held_for_wider);
                 require!(
                     Idle,
@@ -165,6 +189,38 @@ impl<'a> Idleness<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Whether a task of the batch could have started on the worker ever since `limit`, and for an
+    /// MPI task on enough of its pilot's.
+    fn has_had_room(
+        &self,
+        batch: usize,
+        index: usize,
+        workers: &[Worker],
+        limit: Duration,
+        now: Duration,
+    ) -> bool {
+        let wanted = self.scenario.batches[batch].requirements.footprint();
+        let places = |(other, worker): (usize, &Worker)| {
+            let is_usable = worker.link.incoming == 0
+                && !self.lacks_room_on(batch, worker)
+                && now + self.time_needed(batch, worker) < worker.deadline;
+            let places = self.supplies[batch].places.get(other).filter(|_| is_usable);
+            places.map_or(0, |places| places.partition_point(|&time| time < limit) as u32)
+        };
+        if !wanted.is_mpi() {
+            return places((index, &workers[index])) > 0;
+        }
+        let pilot = |worker: &Worker| (worker.site, worker.job);
+        let crew =
+            workers.iter().enumerate().filter(|(_, other)| pilot(other) == pilot(&workers[index]));
+        match wanted.nodes {
+            Some(nodes) => {
+                crew.filter(|&it| places(it) >= wanted.least_per_node()).count() >= nodes as usize
+            }
+            None => Some(crew.map(places).sum()) >= wanted.ranks,
+        }
     }
 
     /// Tasks that a lost worker holds count against a cap, so only the engine knows if one is reached.

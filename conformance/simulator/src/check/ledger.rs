@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
-use coaster_engine::task::Ticket;
 use coaster_engine::{Action, Ending, Event, Past, Record, State, Tally, TaskResult};
 use coaster_protocol::{
     AttemptId, Exit, FromWorker, Outcome, Report, TaskId, ToWorker, Trouble, WorkerId,
@@ -114,11 +113,11 @@ impl<'a> Ledger<'a> {
         self.user_commands
     }
 
-    pub(super) fn cancel(&mut self, tickets: &[Ticket]) {
+    pub(super) fn cancel(&mut self, tasks: &[TaskId]) {
         self.user_commands += 1;
         let command = self.user_commands;
-        for ticket in tickets {
-            self.task(ticket.task).cancelled.get_or_insert(command);
+        for &task in tasks {
+            self.task(task).cancelled.get_or_insert(command);
         }
     }
 

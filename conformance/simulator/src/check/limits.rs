@@ -1,17 +1,16 @@
 //! What each site and node really uses, against what it may.
 
-use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use coaster_engine::{Action, Order, Record};
-use coaster_protocol::Size;
 use coaster_worker::state::Start;
 use lrm_mocks::model::{Model, Share, State};
 
 use super::{Check, require};
 use crate::agenda::START;
-use crate::worker::{Running, Worker};
-use crate::{Fault, Scenario, SiteOutcome};
+use crate::worker::{Running, Worker, all_cores};
+use crate::{Fault, Place, Scenario, SiteOutcome};
 
 #[derive(Clone, Default)]
 struct Load {
@@ -22,6 +21,7 @@ struct Load {
 pub(super) struct Usage<'a> {
     scenario: &'a Scenario,
     pub(super) sites: Vec<SiteOutcome>,
+    pub(super) starts: Vec<Option<RangeInclusive<Duration>>>,
     loads: Vec<Load>,
     granted_cores: u64,
     busy_cores: u64,
@@ -37,12 +37,24 @@ fn cores(shares: &[Share]) -> u64 {
     shares.iter().map(|share| share.cores.len() as u64).sum()
 }
 
+/// Only an MPI task may raise `max_nodes`, and only where the user has left it alone.
+fn most_nodes(scenario: &Scenario, site: usize) -> u32 {
+    let Place { site, profile, .. } = &scenario.places[site];
+    let has_mpi = scenario.batches.iter().any(|batch| batch.requirements.footprint().is_mpi());
+    if has_mpi && !site.given.contains("max_nodes") {
+        profile.nodes.count
+    } else {
+        site.max_nodes.get()
+    }
+}
+
 impl<'a> Usage<'a> {
     pub(super) fn new(scenario: &'a Scenario) -> Usage<'a> {
         Usage {
             scenario,
             sites: vec![SiteOutcome::default(); scenario.places.len()],
             loads: vec![Load::default(); scenario.places.len()],
+            starts: vec![None; scenario.batches.len()],
             granted_cores: 0,
             busy_cores: 0,
             granted_seconds: 0.0,
@@ -73,12 +85,13 @@ impl<'a> Usage<'a> {
         for (site, load) in self.sites.iter_mut().zip(&self.loads) {
             site.node_seconds += f64::from(load.nodes) * seconds;
         }
-        for (place, site) in self.scenario.places.iter().zip(&self.sites) {
+        for (index, (place, site)) in self.scenario.places.iter().zip(&self.sites).enumerate() {
+            let Some(most) = place.site.max_node_hours else { continue };
             // A pilot's start is known to the second, and by its node's clock.
             let skew = place.defects.node_clocks.iter().map(|skew| skew.abs()).max().unwrap_or(0);
-            let nodes = site.pilots_started * place.site.max_nodes.get();
+            let nodes = site.pilots_started * most_nodes(self.scenario, index);
             let hours = (site.node_seconds - f64::from(nodes) * (1 + 2 * skew) as f64) / 3600.0;
-            let is_within = place.site.max_node_hours.is_none_or(|most| hours <= most);
+            let is_within = hours <= most;
             require!(
                 Limits,
                 is_within || self.is_unseen,
@@ -118,7 +131,7 @@ impl<'a> Usage<'a> {
             (site.max_total_pilots.is_none_or(|most| total <= most.get()), "max_total_pilots"),
             (live <= site.max_pilots.get(), "max_pilots"),
             (site.max_queued_pilots.is_none_or(|most| queued <= most.get()), "max_queued_pilots"),
-            (order.nodes <= site.max_nodes.get(), "max_nodes"),
+            (order.nodes <= most_nodes(self.scenario, index), "max_nodes"),
             (order.nodes.is_multiple_of(site.node_granularity.get()), "node_granularity"),
             (order.walltime <= Some(site.pilot_time.0), "pilot_time"),
             (site.arrays || order.count == 1, "arrays"),
@@ -139,25 +152,21 @@ impl<'a> Usage<'a> {
         self.granted_cores -= cores(shares);
     }
 
-    pub(super) fn task_starts(&mut self, worker: &Worker, start: &Start) -> Check {
-        let (task, size) = (start.assignment.attempt.task, start.assignment.size);
+    pub(super) fn task_starts(
+        &mut self,
+        worker: &Worker,
+        start: &Start,
+        batch: usize,
+        time: Duration,
+    ) -> Check {
+        let task = start.assignment.attempt.task;
+        let first = self.starts[batch].as_ref().map_or(time, |times| *times.start());
+        self.starts[batch] = Some(first..=time);
         self.loads[worker.site].tasks += 1;
         self.sites[worker.site].tasks_started += 1;
-        self.busy_cores += u64::from(size.cores);
+        self.busy_cores += u64::from(all_cores(&start.assignment));
 
         let site = &self.scenario.places[worker.site].site;
-        let slots = site.tasks_per_node.map_or(worker.grant.slots, |tasks| tasks.get());
-        let cores = worker.grant.cores.max(if site.oversubscribe { slots } else { 0 });
-        let (used, allowed) = (worker.used.plus(size), Size { slots, cores, ..worker.grant });
-        require!(Grant, used.fits(allowed), "task {task} makes it {used:?} of {allowed:?}");
-        require!(Grant, !worker.running.contains_key(&start.slot), "task {task} shares its slot");
-        let is_free = |gpu: &&usize| {
-            **gpu < allowed.gpus as usize
-                && worker.running.values().all(|it| !it.gpus.contains(gpu))
-        };
-        let gpus = BTreeSet::from_iter(start.gpus.iter().filter(is_free)).len() as u32;
-        require!(Grant, gpus == size.gpus, "task {task} gets the GPUs {:?}", start.gpus);
-
         // A worker that is cut off and given up goes on with its tasks.
         if !(self.is_unseen && self.has_lost_a_worker) {
             let (here, everywhere) =
@@ -171,6 +180,6 @@ impl<'a> Usage<'a> {
 
     pub(super) fn task_ends(&mut self, worker: &Worker, running: &Running) {
         self.loads[worker.site].tasks -= 1;
-        self.busy_cores -= u64::from(running.size.cores);
+        self.busy_cores -= u64::from(running.cores);
     }
 }

@@ -2,9 +2,11 @@
 //! only [`Invariant::Books`] by the engine's own books. This file hands each event to the checks
 //! that it concerns.
 
+mod grant;
 mod idle;
 mod ledger;
 mod limits;
+mod order;
 mod progress;
 mod waiting;
 
@@ -12,14 +14,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use coaster_engine::task::Ticket;
 use coaster_engine::{Action, Ending, Engine, Event, Order, Past, Record, State, Tally};
 use coaster_protocol::{AttemptId, FromWorker, PilotId, TaskId, ToWorker, Trouble};
 use coaster_worker::state::Start;
+pub(crate) use grant::gpu_part;
 use idle::Idleness;
 use ledger::Ledger;
 use limits::Usage;
 use lrm_mocks::model::{Model, Share};
+use order::Precedence;
 use progress::Progress;
 use waiting::Waiting;
 
@@ -33,12 +36,15 @@ use crate::{Fault, Outcome, Scenario};
 pub enum Invariant {
     /// The engine's counts and indexes agree with what they count.
     Books,
-    /// No node runs more than it was granted, and no two of its tasks share a slot or a GPU.
+    /// No node runs more than it was granted, with the ranks of other nodes' tasks. No two of its
+    /// tasks share a slot, or more than all of a GPU. An MPI task gets its ranks, in one pilot.
     Grant,
     /// No site goes beyond its limits, or runs a task that names others.
     Limits,
     /// No slot idles for two round trips while a task that fits it waits anywhere.
     Idle,
+    /// A task starts only after those that it waits for, and after like ones of a higher priority.
+    Order,
     /// Every task is recorded once, none starts again unless its last attempt failed or was lost,
     /// and no attempt's number is used twice.
     Once,
@@ -100,6 +106,7 @@ struct TaskChecks<'a> {
     ledger: Ledger<'a>,
     waiting: Waiting,
     idleness: Idleness<'a>,
+    order: Precedence,
 }
 
 impl<'a> Checker<'a> {
@@ -116,6 +123,7 @@ impl<'a> Checker<'a> {
                 ledger: Ledger::new(scenario, store),
                 waiting: Waiting::new(scenario, store),
                 idleness: Idleness::new(scenario),
+                order: Precedence::new(scenario, store),
             }),
         }
     }
@@ -187,10 +195,17 @@ impl<'a> Checker<'a> {
         self.tasks.as_ref().map_or(0, |tasks| tasks.ledger.user_commands())
     }
 
-    pub(crate) fn user_cancels(&mut self, tickets: &[Ticket]) {
+    pub(crate) fn user_cancels(&mut self, tasks: &[TaskId]) {
         if let Some(TaskChecks { ledger, waiting, .. }) = &mut self.tasks {
-            ledger.cancel(tickets);
-            tickets.iter().for_each(|ticket| waiting.finish(ticket.task));
+            ledger.cancel(tasks);
+            tasks.iter().for_each(|&task| waiting.finish(task));
+        }
+    }
+
+    pub(crate) fn tasks_are_ready(&mut self, tasks: &[TaskId]) {
+        if let Some(TaskChecks { waiting, order, .. }) = &mut self.tasks {
+            tasks.iter().for_each(|&task| waiting.make_ready(task));
+            order.tasks_are_ready(tasks);
         }
     }
 
@@ -206,7 +221,8 @@ impl<'a> Checker<'a> {
         self.with_ledger(|ledger| ledger.conclude(&ending, tasks));
         self.note(self.progress.check_ending(&ending));
         let (duration, fill) = (self.progress.last_result - START, self.usage.fill());
-        let outcome = Outcome { ending, duration, tasks, errors, fill, sites: self.usage.sites };
+        let Usage { sites, starts, .. } = self.usage;
+        let outcome = Outcome { ending, duration, tasks, errors, fill, starts, sites };
         self.violation.map_or(Ok(outcome), Err)
     }
 }
@@ -215,7 +231,8 @@ impl<'a> Checker<'a> {
 impl Checker<'_> {
     pub(crate) fn core_starts(&mut self, past: &Past, store: &Store) {
         self.progress.core_starts();
-        if let Some(TaskChecks { ledger, waiting, idleness }) = &mut self.tasks {
+        if let Some(TaskChecks { ledger, waiting, idleness, order }) = &mut self.tasks {
+            order.core_starts();
             ledger.core_starts(past);
             waiting.core_starts(store);
             idleness.core_starts(past, self.now);
@@ -223,7 +240,8 @@ impl Checker<'_> {
     }
 
     pub(crate) fn engine_hears(&mut self, event: &Event) {
-        if let Some(TaskChecks { ledger, waiting, .. }) = &mut self.tasks {
+        if let Some(TaskChecks { ledger, waiting, order, .. }) = &mut self.tasks {
+            order.engine_hears(event);
             ledger.engine_hears(event);
             waiting.engine_hears(event);
         }
@@ -232,11 +250,12 @@ impl Checker<'_> {
     pub(crate) fn engine_acts(&mut self, action: &Action, workers: &[Worker]) {
         self.progress.engine_acts(action, self.now);
         self.usage.engine_acts(action, self.now);
-        let Some(TaskChecks { ledger, waiting, idleness }) = &mut self.tasks else { return };
+        let Some(TaskChecks { ledger, waiting, idleness, order }) = &mut self.tasks else { return };
+        let is_in_order = order.engine_acts(action);
         waiting.engine_acts(action);
         idleness.engine_acts(action);
         let check = ledger.engine_acts(action, workers, self.now);
-        self.note(check);
+        self.note(check.and(is_in_order));
     }
 
     pub(crate) fn record_is_stored(&mut self, record: &Record, store: &Store) {
@@ -298,9 +317,19 @@ impl Checker<'_> {
         self.with_ledger(|ledger| ledger.worker_exits(index, worker));
     }
 
-    pub(crate) fn task_starts(&mut self, index: usize, worker: &Worker, start: &Start) {
-        let within_limits = self.usage.task_starts(worker, start);
-        self.note(within_limits);
+    pub(crate) fn task_starts(
+        &mut self,
+        index: usize,
+        workers: &[Worker],
+        start: &Start,
+        store: &Store,
+    ) {
+        let (worker, task) = (&workers[index], start.assignment.attempt.task);
+        let batch = store.row(task).batch;
+        let within_limits = self.usage.task_starts(worker, start, batch, self.now - START);
+        let is_lost = |index| self.is_lost(index);
+        let within_grant = grant::check(self.scenario, (workers, index), start, batch, is_lost);
+        self.note(within_grant.and(within_limits).and(order::check_prerequisites(task, store)));
         self.with_waiting(|waiting| waiting.task_starts(index, start.assignment.attempt.task));
         self.with_ledger(|ledger| ledger.task_starts(index, worker, start));
     }

@@ -113,7 +113,12 @@ impl Waiting {
         for (id, row) in (1..).zip(&store.rows) {
             self.tasks[id as usize - 1].is_finished = row.result.is_some();
             self.send(TaskId(id), None);
+            self.set(TaskId(id), false);
         }
+    }
+
+    pub(super) fn make_ready(&mut self, task: TaskId) {
+        self.set(task, true);
     }
 
     pub(super) fn engine_hears(&mut self, event: &Event) {

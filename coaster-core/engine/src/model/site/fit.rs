@@ -63,6 +63,7 @@ pub(super) struct Fit {
     pub(super) cores: Option<u32>,
     pub(super) min_nodes: u32,
     pub(super) max_nodes: u32,
+    pub(super) most_nodes: u32,
     pub(super) min_time: Duration,
     pub(super) max_time: Duration,
     pub(super) remarks: Vec<String>,
@@ -137,6 +138,11 @@ impl Site {
             max_time = min_time;
         }
         let max_nodes = max_nodes - max_nodes % step;
-        Ok(Fit { cores, min_nodes, max_nodes, min_time: min_time.min(max_time), max_time, remarks })
+        let most_nodes = match lower(lower(limits.nodes.most, by_cores), facts.nodes) {
+            _ if self.given.contains("max_nodes") => max_nodes,
+            most => (most.unwrap_or(u32::MAX) / step * step).max(max_nodes),
+        };
+        let min_time = min_time.min(max_time);
+        Ok(Fit { cores, min_nodes, max_nodes, most_nodes, min_time, max_time, remarks })
     }
 }

@@ -93,6 +93,8 @@ pub struct Customs {
     pub takes_memory_requests: bool,
     /// A node's memory follows its slots, and a job's slots may be spread unevenly.
     pub counts_memory_per_slot: bool,
+    /// A job can ask for a few of a node's cores.
+    pub shares_nodes: bool,
     pub short_grant_cure: Cow<'static, str>,
 }
 
@@ -102,6 +104,7 @@ impl Default for Customs {
             has_arrays: true,
             takes_memory_requests: true,
             counts_memory_per_slot: false,
+            shares_nodes: true,
             short_grant_cure: "check `directives` and `skip_directives`, or set exclusive = true"
                 .into(),
         }

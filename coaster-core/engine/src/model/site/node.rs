@@ -6,7 +6,7 @@ use std::time::Duration;
 use coaster_protocol::{Grant, Size};
 use serde::{Deserialize, Serialize};
 
-use super::{Customs, Limits, SchedulerKind, Site, lower};
+use super::{Allocation, Customs, Limits, SchedulerKind, Site, lower};
 use crate::problem::Result;
 
 /// What a scheduler says of the queue that a site uses. Anything may be unknown.
@@ -52,6 +52,10 @@ pub struct SiteCapacity {
     pub min_time: Duration,
     pub min_nodes: u32,
     pub max_nodes: u32,
+    /// What a pilot may grow to for an MPI task.
+    pub most_nodes: u32,
+    /// The user and the scheduler let a pilot for a few small tasks ask for less than `cores`.
+    pub may_shrink: bool,
     pub max_pilots: u32,
     /// Where the scheduler's limits overrode a key.
     pub remarks: Vec<String>,
@@ -97,6 +101,14 @@ impl Site {
             min_time: fit.min_time,
             min_nodes: if self.is_batch() { fit.min_nodes } else { 1 },
             max_nodes: if self.is_batch() { fit.max_nodes } else { 1 },
+            most_nodes: match self.scheduler {
+                SchedulerKind::Batch(_) => fit.most_nodes,
+                SchedulerKind::Here => facts.nodes.unwrap_or(1),
+                SchedulerKind::Local | SchedulerKind::Manual => 1,
+            },
+            may_shrink: self.leaves_size_to_us()
+                && fit.min_nodes == 1
+                && facts.limits.cores.least <= Some(1),
             max_pilots: match self.scheduler {
                 SchedulerKind::Manual => 0,
                 SchedulerKind::Local | SchedulerKind::Here => 1,
@@ -105,6 +117,16 @@ impl Site {
             remarks: fit.remarks,
             warnings: Vec::new(),
         })
+    }
+
+    fn leaves_size_to_us(&self) -> bool {
+        self.is_batch()
+            && self.customs.shares_nodes
+            && self.allocation == Allocation::Dynamic
+            && !self.exclusive
+            && self.cores_per_node.or(self.tasks_per_node).is_none()
+            && self.memory_per_node.is_none()
+            && self.gpus_per_node.unwrap_or(0) == 0
     }
 
     /// What a worker may run at once: granted, not assumed. `ordered` is the memory that its pilot

@@ -24,7 +24,8 @@ use super::waiting::{Needs, Waiting};
 use super::workers::Worker;
 use super::{Check, require};
 use crate::model::{
-    Action, Config, Problem, SchedulerKind, Site, SiteCapacity, SiteId, Task, Time, WorkerRecord,
+    Action, Config, Problem, Requirements, SchedulerKind, Site, SiteCapacity, SiteId, Staging,
+    Task, Time, WorkerRecord,
 };
 
 /// A remote site whose link is down. Its relay and workers carry on unseen.
@@ -113,7 +114,7 @@ impl SiteState {
 
     pub(crate) fn could_hold(&self, needs: &Needs) -> bool {
         needs.allows(self.id)
-            && self.capacity.as_ref().is_some_and(|it| it.holds(needs.size, needs.time))
+            && self.capacity.as_ref().is_some_and(|it| it.holds(&needs.footprint, needs.time))
     }
 
     pub(crate) fn warn(&self, text: impl Display, effects: &mut Effects) {
@@ -173,13 +174,25 @@ impl Sites {
         self.max_running
     }
 
-    /// The task, with the sites that it names looked up.
+    /// With the sites that it names looked up.
+    pub(crate) fn needs(&self, wanted: &Requirements) -> Needs {
+        let named_sites =
+            (!wanted.sites.is_empty()).then(|| self.bits(|site| wanted.names(&site.name)));
+        Needs { footprint: wanted.footprint(), time: wanted.time, named_sites }
+    }
+
     pub(crate) fn resolve(&self, task: Task) -> Waiting {
-        let wanted = &task.requirements;
-        let bits = self.iter().map(|state| u64::from(wanted.names(&state.site.name)) << state.id.0);
-        let named_sites = (!wanted.sites.is_empty()).then(|| bits.sum());
-        let needs = Needs { size: wanted.size(), time: wanted.time, named_sites };
+        let mut needs = self.needs(&task.requirements);
+        // Copies would reach only the node that runs its command.
+        if needs.footprint.is_mpi() && task.program.files.is_some() {
+            let sharing = self.bits(|site| site.staging() == Staging::Shared);
+            needs.named_sites = Some(needs.named_sites.unwrap_or(u64::MAX) & sharing);
+        }
         Waiting { task, needs, mishaps: None }
+    }
+
+    fn bits(&self, filter: impl Fn(&Site) -> bool) -> u64 {
+        self.iter().map(|state| u64::from(filter(&state.site)) << state.id.0).sum()
     }
 
     pub(crate) fn surveyed(

@@ -15,6 +15,7 @@ const LARGEST_ARRAY: u32 = 1000;
 #[derive(Clone, Copy)]
 pub(crate) struct PilotSize {
     pub(crate) nodes: u32,
+    pub(crate) cores: Option<u32>,
     pub(crate) walltime: Option<Duration>,
     pub(crate) memory: Option<u64>,
 }
@@ -25,7 +26,7 @@ impl Sites {
         &mut self,
         site: SiteId,
         count: u32,
-        PilotSize { nodes, walltime, memory }: PilotSize,
+        PilotSize { nodes, cores, walltime, memory }: PilotSize,
         effects: &mut Effects,
     ) {
         let per_call = if self[site].submitter.uses_arrays { LARGEST_ARRAY } else { 1 };
@@ -40,6 +41,7 @@ impl Sites {
                     element: (count > 1).then_some(index),
                     job: None,
                     nodes,
+                    cores,
                     walltime,
                     ordered: now,
                     submitted: None,
@@ -71,10 +73,10 @@ impl Sites {
 
     /// The order that begins with this pilot.
     pub(crate) fn order_of(&self, first: PilotId) -> Option<Order> {
-        let &Pilot { record: PilotRecord { nodes, walltime, .. }, memory, .. } =
+        let &Pilot { record: PilotRecord { nodes, cores, walltime, .. }, memory, .. } =
             self.pilots.get(&first)?;
         let count = self.members(first).len() as u32;
-        Some(Order { name: self.job_name(first), first, count, nodes, walltime, memory })
+        Some(Order { name: self.job_name(first), first, count, nodes, cores, walltime, memory })
     }
 
     pub(crate) fn send_orders(&mut self, site: SiteId, effects: &mut Effects) {
@@ -134,6 +136,7 @@ impl Sites {
     ) {
         let mut members = self.members(first);
         let was_array = members.len() > 1;
+        let was_small = self.pilot(first).is_some_and(|pilot| pilot.record.cores.is_some());
         members.retain(|id| self.pilots[id].stage == Stage::Submitting);
         // What waits behind it would most likely fail alike.
         for id in self.pilot_ids(site, |pilot| pilot.stage == Stage::Ordered) {
@@ -158,6 +161,9 @@ impl Sites {
         } else if refusal.kind == RefusalKind::Closed && has_taken_jobs {
             // A queue that has taken this run's jobs will open again.
             self.hit_limit(site, 1, &refusal.problem, effects);
+        } else if let Some(capacity) = self.all[site.0].capacity.as_mut().filter(|_| was_small) {
+            // A submit filter may take only whole nodes, and no command shows that.
+            capacity.may_shrink = false;
         } else if !self.all[site.0].submitter.try_plain_job(was_array) {
             self.stop(site, refusal.problem, effects);
         }

@@ -114,12 +114,16 @@ impl Pilot {
         self.stage == Stage::Working && !self.has_run_task
     }
 
+    /// Whether some of its nodes run, and the others of so many are still expected.
+    pub(crate) fn is_joining(&self, nodes: u32, now: Time) -> bool {
+        self.stage == Stage::Working && now < self.since + JOIN_WINDOW && self.nodes_joined < nodes
+    }
+
     pub(crate) fn nodes_to_come(&self, now: Time) -> u32 {
-        let is_joining = self.stage == Stage::Working && now < self.since + JOIN_WINDOW;
         if self.is_untried() {
             // Until it proves useless, which takes moments, another would be as useless.
             self.record.nodes
-        } else if self.is_on_order() || is_joining {
+        } else if self.is_on_order() || self.is_joining(self.record.nodes, now) {
             self.record.nodes.saturating_sub(self.nodes_joined)
         } else {
             0

@@ -2,15 +2,17 @@
 
 mod link;
 mod quarantine;
+mod room;
 
 use std::collections::BTreeSet;
 use std::ops::{Bound, Index};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_protocol::{Context, Size, WorkerId};
+use coaster_protocol::{Context, Member, Size, TaskId, WorkerId};
 use link::Link;
 pub(crate) use quarantine::Quarantine;
+pub(crate) use room::{Claim, Room};
 use rustc_hash::FxHashMap;
 
 use super::{Check, require};
@@ -37,7 +39,9 @@ pub(crate) struct Worker {
     pub(crate) presence: Presence,
     /// Its pilot is being ended by a signal, which may not reach it.
     pub(crate) is_doomed: bool,
-    pub(crate) used: Size,
+    pub(crate) room: Room,
+    /// The MPI tasks of other workers that have ranks here. It does not know of them.
+    pub(crate) guests: Vec<(WorkerId, TaskId)>,
     /// How many attempts it holds ahead.
     pub(crate) prefetched: usize,
     /// Recalls that it has yet to answer.
@@ -61,6 +65,8 @@ impl Worker {
         now: Time,
     ) -> Worker {
         Worker {
+            room: Room::empty(record.capacity),
+            guests: Vec::new(),
             record,
             site,
             deadline,
@@ -68,7 +74,6 @@ impl Worker {
             admitted: None,
             presence: Presence::Staying,
             is_doomed: false,
-            used: Size::default(),
             prefetched: 0,
             recalls: 0,
             pace: None,
@@ -85,7 +90,7 @@ impl Worker {
     }
 
     pub(crate) fn free(&self) -> Size {
-        self.record.capacity.minus(self.used)
+        self.room.free()
     }
 
     pub(crate) fn has_room(&self) -> bool {
@@ -245,19 +250,40 @@ impl Workers {
     pub(super) fn resize(&mut self, id: WorkerId, capacity: Size, deadline: Option<Time>) {
         let worker = self.worker(id);
         worker.record.capacity = capacity;
+        worker.room.capacity = capacity;
         worker.deadline = deadline;
     }
 
-    pub(super) fn occupy(&mut self, id: WorkerId, size: Size) -> &Worker {
+    pub(super) fn occupy(&mut self, id: WorkerId, claim: Claim) -> &Worker {
         let worker = self.worker(id);
-        worker.used = worker.used.plus(size);
+        worker.room.occupy(claim);
         worker
     }
 
-    pub(super) fn vacate(&mut self, id: WorkerId, size: Size) -> &Worker {
+    pub(super) fn vacate(&mut self, id: WorkerId, claim: Claim) -> &Worker {
         let worker = self.worker(id);
-        worker.used = worker.used.minus(size);
+        worker.room.vacate(claim);
         worker
+    }
+
+    /// Keeps room on the other nodes of an MPI task that `lead` runs. One may be lost already.
+    pub(super) fn add_guest(&mut self, lead: WorkerId, task: TaskId, members: &[Member]) {
+        for member in members {
+            let Some(worker) = self.all.get_mut(&member.worker) else { continue };
+            worker.room.occupy(Claim::of(member.size));
+            worker.guests.push((lead, task));
+            self.index_if_open(member.worker);
+        }
+    }
+
+    pub(super) fn remove_guest(&mut self, lead: WorkerId, task: TaskId, members: &[Member]) {
+        for member in members {
+            let Some(worker) = self.all.get_mut(&member.worker) else { continue };
+            if worker.guests.extract_if(.., |guest| *guest == (lead, task)).count() > 0 {
+                worker.room.vacate(Claim::of(member.size));
+                self.request_dispatch(member.worker);
+            }
+        }
     }
 
     pub(super) fn count_prefetched(&mut self, id: WorkerId, change: isize) {

@@ -26,7 +26,8 @@ impl Probe<'_> {
     ) -> Asking<&Reply> {
         let (name, nodes, walltime) =
             ("coaster".to_owned(), capacity.min_nodes, capacity.pilot_time);
-        let order = Order { name, first: PilotId(0), count: 1, nodes, walltime, memory };
+        let order =
+            Order { name, first: PilotId(0), count: 1, nodes, cores: None, walltime, memory };
         let (cores, walltime) = (capacity.cores.unwrap_or(1), walltime.unwrap_or_default());
         let lines =
             self.scheduler.all_directives(&Request { site, order: &order, cores, walltime });

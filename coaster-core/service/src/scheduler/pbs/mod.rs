@@ -141,7 +141,7 @@ impl Scheduler for Pbs {
                 "set request = \"ppn\" (\"select\" on PBS Pro); if the site always gives whole nodes, set exclusive = true"
             }
         };
-        Customs { short_grant_cure: cure.into(), ..Customs::default() }
+        Customs { shares_nodes: false, short_grant_cure: cure.into(), ..Customs::default() }
     }
 
     fn directives(&self, request: &Request) -> Vec<String> {

@@ -80,6 +80,8 @@ impl Scheduler for Sge {
     fn customs(&self, _: &Site) -> Customs {
         Customs {
             counts_memory_per_slot: true,
+            // A parallel environment may hand its slots out only by whole nodes.
+            shares_nodes: false,
             short_grant_cure: "set `pe` to a parallel environment of the queue".into(),
             ..Customs::default()
         }

@@ -42,6 +42,7 @@ fn paths() -> Paths {
 fn job(site: &Site, count: u32, nodes: u32) -> String {
     let walltime = Duration::from_secs(5400);
     let order = Order {
+        cores: None,
         name: "coaster-x-7".to_owned(),
         first: PilotId(7),
         count,
