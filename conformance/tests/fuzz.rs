@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::time::Duration;
 
-use coaster_core::input::{Reading, Source, Warnings};
+use coaster_core::input::{Input, Labels, Reading, Source, Sweep, Warnings};
 use coaster_engine::Poll;
 use coaster_engine::site::Facts;
 use coaster_protocol::link::{self, Caller, Reader};
@@ -80,33 +80,75 @@ fn repository(path: &str) -> std::path::PathBuf {
 fn task_lines_and_templates() {
     let seeds = [
         "# note\necho a 'b c'\r\n\ngzip -9 x.dat",
-        r#"{"command": ["a", 1], "name": "n", "cwd": "d", "env": {"A": 1}, "cores": 2, "gpus": "1", "retries": 3}"#,
+        r#"{"command": ["a", 1], "name": "n", "cwd": "d", "env": {"A": 1}, "cores": 2, "gpus": "1", "retries": 3, "params": {"a": 1}}"#,
         r#"{"command": "a", "memory": "1.5G", "time": "1-02:03:04", "timeout": "1h30m", "sites": ["s"], "inputs": "i", "outputs": ["o/p"]}"#,
         "dock \"{/.}\" '{1}' $({//}) >{.}.log {#} {2/}\n:::\nd/a.b\nc\n:::\nx",
         "cat <<'E' <<-F; a[{}]=$((1+{})) `x \\`{}\\`` ${v:-{%}} # {}\n:::\na b",
         "sh\n-c\ncase {} in a) trap 'x {}' 0; [[ {} -gt 1 ]];; esac\n{%}\n:::\n1",
         "#!/bin/sh\n#SBATCH -n 1\ncd a; sbatch 'b c' $LAUNCHER_JID\n#DISBATCH BARRIER",
-        "cp\n{}\n{.}.{#}\n:::\na.b",
+        "cp\n{}\n{.}.{#}\n:::\na.b\n:::+\nc d",
     ];
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("tasks");
-    fuzz(&seeds.map(Vec::from), |input, _| {
-        let source = if input.windows(3).any(|three| three == b":::") {
+    fuzz(&seeds.map(Vec::from), |input, random| {
+        is_taken(if input.windows(3).any(|three| three == b":::") {
             // `::::` would name a file.
-            let words = input.split(|&byte| byte == b'\n').filter(|word| *word != b"::::");
-            Source::Template {
+            let words = input.split(|&byte| byte == b'\n').filter(|it| !it.starts_with(b"::::"));
+            Input::Template(Box::new(Sweep {
                 words: words.map(Into::into).collect(),
-                range: Some(1..=1),
-                files: Files::default(),
-            }
+                range: "1-1".parse().ok(),
+                separator: random.bool().then(|| regex_lite::Regex::new(" ").unwrap()),
+                ..Sweep::default()
+            }))
         } else {
             std::fs::write(&path, input).unwrap();
-            Source::File { path: path.clone(), is_json: input.starts_with(b"{") }
-        };
-        let reading = Reading { run: None, may_stream: false, warnings: Warnings::to(drop) };
-        source.open(&reading).is_ok_and(|tasks| {
-            tasks.stream.take(50).all(|task| task.map(|task| task.requirements.shape()).is_ok())
+            Input::File { path: path.clone(), is_json: input.starts_with(b"{") }
         })
+    });
+}
+
+fn is_taken(input: Input) -> bool {
+    let source = Source { input, labels: Labels::default(), after: Vec::new() };
+    let reading = Reading { run: None, may_stream: false, warnings: Warnings::to(drop) };
+    source.open(&reading).is_ok_and(|tasks| {
+        tasks.stream.take(50).all(|task| task.map(|task| task.requirements.shape()).is_ok())
+    })
+}
+
+#[test]
+fn tables_and_their_templates() {
+    let tables = [
+        "a,b c\n1,x\n\n-0.5,\"y,\"\"z\"\"\r\nw\"\n",
+        "\u{feff}sep=;\r\na;b c;\r\n;;\r\n1,5; d/e.f ;\r\n",
+        "\ta\tb c\r0\t2\t3\r",
+    ];
+    let commands = [
+        "echo {a} '{b c/.}' $(({a})) `x \"{{a}}\"` ${a} {2} | awk '{print}' <<E\n{a//} {{b}}\nE",
+        "sh\0-c\0echo {a} {{x}} {}\0{b c.}{#}\0:::+\0p\0q",
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("table");
+    let sweep = |table: &[u8], command: &[u8]| {
+        std::fs::write(&path, table).unwrap();
+        let words = command.split(|&byte| byte == 0).filter(|word| !word.starts_with(b"::::"));
+        let words = words.map(Into::into).collect();
+        let sweep = Sweep { words, table: Some(path.clone()), ..Sweep::default() };
+        is_taken(Input::Template(Box::new(sweep)))
+    };
+    fuzz(&tables.map(Vec::from), |input, random| {
+        sweep(input, commands[random.usize(..2)].as_ref())
+    });
+    fuzz(&commands.map(Vec::from), |input, random| {
+        sweep(tables[random.usize(..3)].as_ref(), input)
+    });
+}
+
+#[test]
+fn ranges() {
+    fuzz(&["1-10,15", "0-100:5", "008-010"].map(Vec::from), |input, _| {
+        let range = String::from_utf8_lossy(input).parse().ok();
+        let sweep = Sweep { words: vec!["echo".into()], range, ..Sweep::default() };
+        sweep.range.is_some() && is_taken(Input::Template(Box::new(sweep)))
     });
 }
 

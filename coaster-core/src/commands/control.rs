@@ -3,7 +3,6 @@
 use coaster_engine::Ending;
 use coaster_engine::problem::Result;
 use coaster_engine::text::{count, quote};
-use coaster_protocol::TaskId;
 use coaster_service::api::RunState;
 use coaster_service::driver::{Changes, Purpose, Vacant};
 
@@ -11,29 +10,35 @@ use super::inspect::Which;
 use super::reporter::Style;
 use super::resume::take_over;
 use super::start::{CoreArgs, More, host};
-use super::{Exit, say};
+use super::{Exit, chosen, say};
+use crate::input::Numbers;
 
 #[derive(clap::Args)]
 pub(super) struct CancelArgs {
     #[command(flatten)]
     which: Which,
-    /// Cancel only these tasks, and let the run go on
-    #[arg(long, value_name = "ID", num_args = 1.., value_delimiter = ',')]
-    task: Vec<u32>,
+    /// Cancel only these tasks, such as 1-10,15, and let the run go on
+    #[arg(long, value_name = "ID", num_args = 1..)]
+    task: Vec<Numbers>,
 }
 
-pub(super) async fn cancel(CancelArgs { which, mut task }: CancelArgs) -> Result<Exit> {
+/// So many ids fit one request.
+const BATCH: usize = 500_000;
+
+pub(super) async fn cancel(CancelArgs { which, task }: CancelArgs) -> Result<Exit> {
     let mut run = which.open_only_live().await?;
     let dir = run.dir.clone();
-    task.sort_unstable();
-    task.dedup();
-    let ids: Vec<TaskId> = task.into_iter().map(TaskId).collect();
-    if !ids.is_empty() {
-        let cancelled = if run.is_live() {
-            run.cancel_tasks(ids).await?
+    if !task.is_empty() {
+        chosen::check(&mut run, &task).await?;
+        let (ids, mut cancelled) = (chosen::ids(&task), 0);
+        if run.is_live() {
+            // The last first, so that none starts in the room that the others leave.
+            for some in ids.chunks(BATCH).rev() {
+                cancelled += run.cancel_tasks(some.to_vec()).await?;
+            }
         } else {
-            Vacant::confirm(&dir).await?.cancel_tasks(&ids)?
-        };
+            cancelled = Vacant::confirm(&dir).await?.cancel_tasks(&ids)?;
+        }
         say(format_args!("cancelled {}", count(cancelled as u64, "task")));
         return Ok(Exit::Success);
     }

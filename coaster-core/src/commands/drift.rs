@@ -2,8 +2,6 @@
 //! user's environment.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use bstr::{BStr, ByteSlice};
@@ -29,14 +27,7 @@ const OF_THE_SHELL: Names = Names(
 
 /// The files that the tasks or their items come from.
 pub(super) fn files_of(source: &Source) -> Vec<PathBuf> {
-    let mut files: Vec<PathBuf> = match source {
-        Source::File { path, .. } => vec![path.clone()],
-        Source::Template { words, .. } => {
-            let groups = words.chunk_by(|_, word| !word.starts_with(b":::"));
-            let names = groups.filter(|group| group[0] == "::::").flat_map(|group| &group[1..]);
-            names.map(|name| OsStr::from_bytes(name).into()).collect()
-        }
-    };
+    let mut files = source.paths();
     files.retain(|path| path != "-" && !path.starts_with("/dev") && !path.starts_with("/proc"));
     files
 }

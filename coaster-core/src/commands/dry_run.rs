@@ -1,16 +1,62 @@
-//! `coaster run --dry-run`: the pilots that would be ordered first, shown instead of submitted.
+//! `coaster run --dry-run`: the first commands and pilots, shown instead of submitted.
 
+use std::sync::mpsc::{Receiver, channel};
+
+use bstr::ByteSlice;
 use coaster_engine::problem::Result;
-use coaster_engine::text::count;
+use coaster_engine::text::{command_line, count, printable, quote};
 use coaster_engine::units::Span;
 use coaster_service::api::RunDir;
 use coaster_service::driver::{Opening, SitePlan};
+use coaster_service::intake::{NewTask, Target};
 
 use super::{Exit, print};
+use crate::input::Tasks;
 
-pub(super) async fn dry_run(opening: Opening, dir: &RunDir) -> Result<Exit> {
+const COMMANDS_SHOWN: u64 = 10;
+
+/// The commands come as the tasks are read.
+pub(super) fn first_commands(tasks: Tasks) -> (Tasks, Receiver<String>) {
+    let (shown, commands) = channel();
+    let stream = tasks.stream.zip(1..).map(move |(task, number)| {
+        if let (Ok(task), ..=COMMANDS_SHOWN) = (&task, number) {
+            let _ = shown.send(as_it_will_run(task));
+        }
+        task
+    });
+    (Tasks { stream: Box::new(stream), ..tasks }, commands)
+}
+
+/// What is not part of the command follows it as a comment.
+fn as_it_will_run(NewTask { name, after, program, .. }: &NewTask) -> String {
+    let mut notes = Vec::from_iter(name.iter().map(|name| format!("name {}", quote(name))));
+    notes.extend(after.iter().map(|it| {
+        let how = if it.must_succeed { "after" } else { "after_any" };
+        match &it.target {
+            Target::Id(id) => format!("{how} {id}"),
+            Target::Name(name) => format!("{how} {}", quote(name)),
+        }
+    }));
+    let streams = program.streams.iter().flat_map(|it| [&it.stdin, &it.stdout, &it.stderr]);
+    let paths = std::iter::once(&program.cwd).chain(streams);
+    for (key, path) in ["cwd", "stdin", "stdout", "stderr"].into_iter().zip(paths) {
+        notes.extend(path.iter().map(|path| format!("{key} {}", quote(path.to_str_lossy()))));
+    }
+    let notes = if notes.is_empty() { String::new() } else { format!("  # {}", notes.join(", ")) };
+    printable(&(command_line(&program.command) + &notes))
+}
+
+pub(super) async fn dry_run(
+    opening: Opening,
+    commands: Receiver<String>,
+    dir: &RunDir,
+) -> Result<Exit> {
     let (tasks, plans) = opening.plan(dir).await?;
     let mut text = format!("{}. Nothing was submitted.\n", count(tasks, "task"));
+    text.extend(commands.try_iter().map(|command| format!("  {command}\n")));
+    if tasks > COMMANDS_SHOWN {
+        text += &format!("  … and {} more\n", tasks - COMMANDS_SHOWN);
+    }
     for plan in &plans {
         text += &format!("\nsite {}: {}\n{}", plan.site.name, summary(plan), plan.scripts);
     }

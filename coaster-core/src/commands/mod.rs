@@ -1,6 +1,7 @@
 //! The command line: arguments and presentation only.
 
 mod abandoned;
+mod chosen;
 mod context;
 mod control;
 mod detach;
@@ -10,14 +11,18 @@ mod inspect;
 mod intake;
 mod login;
 mod mend;
+mod output;
+mod outputs;
 mod progress;
 mod reporter;
+mod results;
 mod resume;
 mod run;
 mod site_args;
 mod sites;
 mod start;
 mod submit;
+mod tags;
 mod task_args;
 
 use std::ffi::OsString;
@@ -46,7 +51,8 @@ const EXAMPLES: &str = "\
 Examples:
   coaster run tasks.txt
   coaster run --range 1-1000 -- echo hello {}
-  coaster run --scheduler slurm -- gzip {} ::: *.dat";
+  coaster run --scheduler slurm -- gzip {} ::: *.dat
+  coaster run --table sweep.csv -- ./model --alpha {alpha}";
 
 #[derive(Subcommand)]
 enum Command {
@@ -55,10 +61,10 @@ enum Command {
     Run(Box<run::RunArgs>),
     /// Show how far a run has come, and what each site is doing
     Status(inspect::StatusArgs),
-    /// List each task's state, exit code, host and resource use
-    Results(inspect::ResultsArgs),
-    /// Print one task's output
-    Output(inspect::OutputArgs),
+    /// List each task's state, exit code, host, resource use and params
+    Results(results::ResultsArgs),
+    /// Print tasks' kept output
+    Output(output::OutputArgs),
     /// Write a page that shows where the allocation went
     Report(inspect::ReportArgs),
     /// Cancel a run and its pilots, or some of its tasks
@@ -142,8 +148,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Stop(arguments) => block_on(control::stop(arguments)),
         Command::Run(arguments) => block_on(run::run(*arguments)),
         Command::Status(arguments) => block_on(inspect::status(arguments)),
-        Command::Results(arguments) => block_on(inspect::results(arguments)),
-        Command::Output(arguments) => block_on(inspect::output(arguments)),
+        Command::Results(arguments) => block_on(results::results(arguments)),
+        Command::Output(arguments) => block_on(output::output(arguments)),
         Command::Report(arguments) => block_on(inspect::report(arguments)),
         Command::Login(arguments) => block_on(login::login(arguments)),
         Command::Relay(RelayCommand::Attach { workdir }) => {

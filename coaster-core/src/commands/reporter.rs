@@ -1,7 +1,7 @@
 //! The thread that writes to the terminal. It reads tasks' output back from the store, so a slow
 //! reader of stdout costs no memory and holds no task up.
 
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -10,13 +10,14 @@ use coaster_engine::problem::{Problem, Result};
 use coaster_engine::text::{brief, count, quote};
 use coaster_engine::units::Span;
 use coaster_engine::{Ending, Tally};
-use coaster_protocol::{Stream, TaskId};
+use coaster_protocol::TaskId;
 use coaster_service::api::{Cursor, Page, PrintOrder, Row, Run, RunDir, Selection, Warnings};
 use coaster_service::driver::{Feed, Handle, Message};
 use coaster_service::relay::prompts;
 use tokio::sync::oneshot;
 
 use super::progress::Progress;
+use super::tags::PageWriter;
 use super::{detach, say};
 
 const FAILURES_NAMED: usize = 3;
@@ -29,6 +30,9 @@ pub(super) struct Style {
     /// Print output in the order of the tasks, not of their ends
     #[arg(short, long)]
     pub(super) keep_order: bool,
+    /// Begin each line of output with its task's items, or else its name or command, and a tab
+    #[arg(long)]
+    pub(super) tag: bool,
     #[arg(skip)]
     pub(super) hides_output: bool,
     /// Only warnings.
@@ -60,6 +64,7 @@ impl Reporter {
                 since: feed.printed_before,
                 order: style.order(),
             },
+            writer: PageWriter::new(style.tag),
             started: Instant::now(),
             has_lost_output: false,
             unread: None,
@@ -90,6 +95,7 @@ struct Printer {
     selection: Selection,
     /// Absent when output is not to be printed.
     cursor: Option<Cursor>,
+    writer: PageWriter,
     progress: Progress,
     started: Instant,
     has_lost_output: bool,
@@ -182,14 +188,19 @@ impl Printer {
         self.core.drop_overflow().await;
     }
 
+    async fn read_page(&mut self, from: Cursor) -> Result<Page> {
+        let page = self.run.printable(&self.selection, from).await?;
+        self.writer.look_up_tags(&mut self.run, &page).await.map(|()| page)
+    }
+
     async fn print_output(&mut self) {
         while let Some(from) = self.cursor {
-            let page = self.run.printable(&self.selection, from).await.map_err(Problem::from);
+            let page = self.read_page(from).await;
             self.unread = page.as_ref().err().cloned();
             let Ok(page) = page else { return };
             self.cursor = Some(page.next);
-            if !page.pieces.is_empty()
-                && let Err(error) = self.progress.suspend(|| write_page(&page))
+            if (!page.pieces.is_empty() || self.writer.is_in_stream())
+                && let Err(error) = self.progress.suspend(|| self.writer.write(&page))
             {
                 self.stop_printing().await;
                 // A terminal that has gone may say so before the signal does.
@@ -304,18 +315,4 @@ pub(super) fn tell_of_gaps(dir: &RunDir, page: &Page, weight_of_cut: &str) {
             "{weight_of_cut}: the output of task {task} is cut: what it wrote past --max-output was not kept"
         ));
     }
-}
-
-pub(super) fn write_page(page: &Page) -> io::Result<()> {
-    let mut stdout = BufWriter::with_capacity(64 << 10, io::stdout().lock());
-    for (stream, bytes) in &page.pieces {
-        match stream {
-            Stream::Stdout => stdout.write_all(bytes)?,
-            Stream::Stderr => {
-                stdout.flush()?;
-                io::stderr().write_all(bytes)?;
-            }
-        }
-    }
-    stdout.flush()
 }

@@ -6,7 +6,6 @@ use coaster_engine::problem::{Problem, Result};
 use coaster_engine::task::Requirements;
 use coaster_engine::text::{count, quote};
 use coaster_engine::{Ending, Tally};
-use coaster_protocol::TaskId;
 use coaster_service::api::{Run, RunDir, RunRecord};
 use coaster_service::config::Settings;
 use coaster_service::driver::{Changes, Note, Opening, Prepared, Purpose, Vacant};
@@ -16,7 +15,8 @@ use super::inspect::Which;
 use super::reporter::Style;
 use super::start::{CoreArgs, Invocation, More, host, prepare, unless_interrupted};
 use super::task_args::WantsArgs;
-use super::{Exit, SiteArgs, drift, say};
+use super::{Exit, SiteArgs, chosen, drift, say};
+use crate::input::Numbers;
 
 #[derive(clap::Args)]
 pub(super) struct ResumeArgs {
@@ -25,9 +25,9 @@ pub(super) struct ResumeArgs {
     /// Run the failed tasks again too, and those that they held back. A live service does so itself
     #[arg(long)]
     failed: bool,
-    /// Run these tasks again too, however they ended
-    #[arg(long, value_name = "ID", num_args = 1.., value_delimiter = ',')]
-    task: Vec<u32>,
+    /// Run these tasks again too, such as 1-10,15, however they ended
+    #[arg(long, value_name = "ID", num_args = 1..)]
+    task: Vec<Numbers>,
     /// Give the unfinished tasks this shell's environment, in place of the one they were submitted with
     #[arg(long)]
     current_env: bool,
@@ -43,13 +43,19 @@ pub(super) async fn resume(
     ResumeArgs { which, failed, task, current_env, style, core, requirements }: ResumeArgs,
 ) -> Result<Exit> {
     let dir = which.dir()?;
+    let vacant = Vacant::confirm(&dir).await;
+    match &vacant {
+        _ if task.is_empty() => {}
+        Ok(run) => chosen::check_within(&dir, &task, run.tally()?.total())?,
+        Err(_) => chosen::check(&mut Run::open(dir.clone()).await?, &task).await?,
+    }
     let changes = Changes {
         repeats_failures: failed,
-        repeated: task.into_iter().map(TaskId).collect(),
+        repeated: chosen::ids(&task),
         purpose: Purpose::Finish,
         requirements: requirements.requirements(),
     };
-    let run = match Vacant::confirm(&dir).await {
+    let run = match vacant {
         Err(is_live) if failed || !changes.repeated.is_empty() => {
             let has_options = current_env
                 || !core.is_default()

@@ -10,7 +10,7 @@ use coaster_service::config::Settings;
 use coaster_service::driver::{Changes, Note, Opening, Prepared, Purpose, Vacant};
 use coaster_service::place;
 
-use super::dry_run::dry_run;
+use super::dry_run::{dry_run, first_commands};
 use super::intake::Intake;
 use super::reporter::Style;
 use super::resume::take_over;
@@ -26,7 +26,7 @@ pub(super) struct RunArgs {
     /// Keep the run here, or mend the one that was started from this file [default: a new directory under ./coaster-runs]
     #[arg(long, value_name = "RUN")]
     dir: Option<PathBuf>,
-    /// Print the pilots that would be submitted first, and the node-hours; submit nothing
+    /// Print the first commands and pilots, and the node-hours; submit nothing
     #[arg(long, conflicts_with = "detach")]
     dry_run: bool,
     #[command(flatten)]
@@ -81,7 +81,7 @@ async fn create(
 pub(super) async fn run(
     RunArgs { tasks, dir, dry_run: is_dry, style, keeping, core, requirements }: RunArgs,
 ) -> Result<Exit> {
-    let source = tasks.source()?;
+    let source = tasks.source(style.tag)?;
     let files = drift::files_of(&source);
     // A detached run gives its stdin up.
     let tasks =
@@ -89,12 +89,14 @@ pub(super) async fn run(
     let record = new_record(&core, &keeping)?;
     if is_dry {
         let dir = RunDir::at(&dir.unwrap_or("coaster-runs/NNN".into()))?;
-        let (whole, opening) = (Tasks { is_stdin: false, ..tasks }, Opening::for_dry_run(record)?);
+        let (whole, commands) = first_commands(Tasks { is_stdin: false, ..tasks });
+        let opening = Opening::for_dry_run(record)?;
         let planning = async {
             dry_run(
                 intake::read(whole, requirements.requirements(), Vec::new(), opening)
                     .await?
                     .opening,
+                commands,
                 &dir,
             )
             .await

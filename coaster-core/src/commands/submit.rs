@@ -20,7 +20,8 @@ use coaster_service::messages::say_in_parting;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use super::reporter::{Style, summary, tell_of_gaps, write_page};
+use super::reporter::{Style, summary, tell_of_gaps};
+use super::tags::PageWriter;
 use super::task_args::{TaskArgs, WantsArgs};
 use super::{Exit, intake, printed, say};
 use crate::input::Tasks;
@@ -50,7 +51,7 @@ pub(super) async fn submit(
     let remedy =
         format!("start it with `coaster serve --dir {} --detach`", quote(dir.to_string_lossy()));
     let dir = RunDir::find(Some(&dir)).map_err(|problem| problem.remedy(&remedy))?;
-    let tasks = tasks.source()?.open(&intake::reading(Some(dir.path()), false))?;
+    let tasks = tasks.source(style.tag)?.open(&intake::reading(Some(dir.path()), false))?;
     let (source, defaults) = (tasks.origin.clone(), requirements.requirements());
     let origin = Origin { source, context: super::context::context()?, defaults };
     let (spool, total, demands) = spool(tasks, &origin.defaults)?;
@@ -138,7 +139,7 @@ async fn stage(run: &mut Run, origin: &Origin, spool: File, mut left: u64) -> Re
 async fn follow(run: &mut Run, mut ours: Selection, total: u64, style: Style) -> Result<Exit> {
     let (mut tally, mut counted) = (Tally { queued: total, ..Tally::default() }, 0);
     let (mut cursor, began) = (Cursor::default(), Instant::now());
-    let mut has_lost_output = false;
+    let (mut has_lost_output, mut writer) = (false, PageWriter::new(style.tag));
     loop {
         let is_over = run.status().await?.state != RunState::Running;
         let (last, more) = run.finished(&ours, counted).await?;
@@ -154,15 +155,21 @@ async fn follow(run: &mut Run, mut ours: Selection, total: u64, style: Style) ->
         let mut has_more = style.prints();
         while has_more {
             let page = run.printable(&ours, cursor).await?;
+            writer.look_up_tags(run, &page).await?;
             cursor = page.next;
             has_more = page.is_full;
             has_lost_output |= !page.lost.is_empty();
             // On another thread, so that a reader that has stalled cannot deafen us to Ctrl-C.
             let dir = run.dir.clone();
-            let write = move || write_page(&page).map(|()| tell_of_gaps(&dir, &page, "warning"));
-            if let failed @ Err(_) = spawn_blocking(write).await? {
-                return printed(failed).map(|_| Exit::Interrupted);
-            }
+            let write = move || {
+                writer.write(&page)?;
+                tell_of_gaps(&dir, &page, "warning");
+                Ok(writer)
+            };
+            writer = match spawn_blocking(write).await? {
+                Ok(writer) => writer,
+                Err(error) => return printed(Err(error)).map(|_| Exit::Interrupted),
+            };
         }
         if is_last {
             break;

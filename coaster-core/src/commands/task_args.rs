@@ -1,30 +1,47 @@
 //! The options that say what to run.
 
 use std::ffi::OsString;
-use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
+use bstr::BString;
 use clap::value_parser;
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::task::Requirements;
 use coaster_engine::units::{Bytes, Gpus, Span};
-use coaster_protocol::Files;
+use coaster_protocol::{Files, Streams, TaskId};
+use coaster_service::intake::{Prerequisite, Target};
+use regex_lite::Regex;
 
-use crate::input::Source;
+use crate::input::{Input, Labels, Numbers, Source, Sweep};
 
 #[derive(clap::Args)]
 pub(super) struct TaskArgs {
     /// One shell command a line; `-` is stdin; *.jsonl is JSON Lines
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// A command template with {} {.} {/} {//} {/.} {1} {#} {%}, then any `::: ITEM…` or `:::: FILE…`.
+    /// A command template with {} {.} {/} {//} {/.} {1} {#} {%}, then any `::: ITEM…` or `:::: FILE…`;
+    /// `:::+` and `::::+` pair a list with the one before.
     /// One word is shell text; several are a program and its arguments
     #[arg(last = true, value_name = "COMMAND", conflicts_with = "files")]
     template: Vec<OsString>,
-    /// Take the template's items from a range of numbers, such as 1-1000
-    #[arg(long, value_name = "A-B", value_parser = parse_range, conflicts_with = "files")]
-    range: Option<RangeInclusive<u64>>,
+    /// A task for each row of a CSV or TSV file with a header; {column} is its cell
+    #[arg(long, value_name = "FILE", conflicts_with = "files")]
+    table: Option<PathBuf>,
+    /// Take the template's items from numbers, such as 1-1000, 0-100:5 or 1-10,15
+    #[arg(long, value_name = "A-B", conflicts_with = "files")]
+    range: Option<Numbers>,
+    /// Pad the numbers of --range with zeros to so many digits
+    #[arg(long, value_name = "N", requires = "range", conflicts_with = "files")]
+    #[arg(value_parser = value_parser!(u8).range(..=32))]
+    pad: Option<u8>,
+    /// Items in files and on stdin end in NUL, as from `find -print0`
+    #[arg(short = '0', long, conflicts_with = "files")]
+    null: bool,
+    /// Split each item at this regular expression, into {1}, {2} and so on
+    #[arg(short = 'C', long, value_name = "REGEX", conflicts_with = "files")]
+    #[arg(value_parser = parse_separator)]
+    colsep: Option<Regex>,
     /// Files or folders that each task reads, such as {}. A remote site gets copies
     #[arg(long, value_name = "TEMPLATE", num_args = 1.., conflicts_with = "files")]
     input: Vec<OsString>,
@@ -34,6 +51,24 @@ pub(super) struct TaskArgs {
     /// Read FILE as JSON Lines, whatever its name
     #[arg(long, conflicts_with = "template")]
     jsonl: bool,
+    /// Each task's name, such as sim-{#}. Tasks that share a name are a group
+    #[arg(long, value_name = "TEMPLATE")]
+    name: Option<OsString>,
+    /// Start only once the tasks with this name or id are done. May be repeated
+    #[arg(long, value_name = "X", value_parser = parse_target)]
+    after: Vec<Target>,
+    /// The same, however they ended
+    #[arg(long, value_name = "X", value_parser = parse_target)]
+    after_any: Vec<Target>,
+    /// A file on the node for each task to read as its stdin
+    #[arg(long, value_name = "TEMPLATE")]
+    stdin: Option<OsString>,
+    /// A file on the node for each task's stdout, such as logs/{#}.out, in place of capture
+    #[arg(long, value_name = "TEMPLATE")]
+    stdout: Option<OsString>,
+    /// The same for its stderr
+    #[arg(long, value_name = "TEMPLATE")]
+    stderr: Option<OsString>,
 }
 
 #[derive(clap::Args)]
@@ -72,24 +107,45 @@ pub(super) struct WantsArgs {
 }
 
 impl TaskArgs {
-    pub(super) fn source(mut self) -> Result<Source> {
+    /// Tags need the items to be kept.
+    pub(super) fn source(mut self, keeps_items: bool) -> Result<Source> {
         if self.files.len() > 1 {
             return Err(Problem::new("more than one task file").remedy(
                 "put `--` before a command, as in `coaster run -- gzip {} ::: *.dat`, \
                  or join files with `cat`",
             ));
         }
-        if let Some(path) = self.files.pop() {
-            return Ok(Source::File { path, is_json: self.jsonl });
-        }
-        if self.template.is_empty() {
-            return Err(Problem::new("no tasks").remedy(
-                "give a file of commands, or a template as in `coaster run --range 1-10 -- echo {}`",
-            ));
-        }
-        let [words, inputs, outputs] = [self.template, self.input, self.output]
-            .map(|words| words.into_iter().map(|word| word.into_vec().into()).collect());
-        Ok(Source::Template { words, range: self.range, files: Files { inputs, outputs } })
+        let input = if let Some(path) = self.files.pop() {
+            Input::File { path, is_json: self.jsonl }
+        } else if self.template.is_empty() {
+            return Err(Problem::new("no tasks").remedy(match self.table {
+                Some(_) => "add a command, as in `coaster run --table t.csv -- ./model {alpha}`",
+                None => "give a file of commands, or a template as in `coaster run --range 1-10 -- echo {}`",
+            }));
+        } else {
+            let [words, inputs, outputs] = [self.template, self.input, self.output]
+                .map(|words| words.into_iter().map(bytes).collect());
+            Input::Template(Box::new(Sweep {
+                words,
+                files: Files { inputs, outputs },
+                table: self.table,
+                range: self.range,
+                width: self.pad.unwrap_or(0).into(),
+                is_nul_ended: self.null,
+                separator: self.colsep,
+                keeps_items,
+            }))
+        };
+        let [name, stdin, stdout, stderr] =
+            [self.name, self.stdin, self.stdout, self.stderr].map(|word| word.map(bytes));
+        let after = [(self.after, true), (self.after_any, false)].map(|(targets, must_succeed)| {
+            targets.into_iter().map(move |target| Prerequisite { target, must_succeed })
+        });
+        Ok(Source {
+            input,
+            labels: Labels { name, streams: Streams { stdin, stdout, stderr } },
+            after: after.into_iter().flatten().collect(),
+        })
     }
 }
 
@@ -111,11 +167,23 @@ impl WantsArgs {
     }
 }
 
-fn parse_range(text: &str) -> Result<RangeInclusive<u64>, String> {
-    let bounds =
-        text.split_once('-').and_then(|(a, b)| a.trim().parse().ok().zip(b.trim().parse().ok()));
-    match bounds {
-        Some((first, last)) if first <= last => Ok(first..=last),
-        _ => Err("write FIRST-LAST with the smaller number first, such as 1-1000".to_owned()),
+fn bytes(word: OsString) -> BString {
+    word.into_vec().into()
+}
+
+fn parse_target(text: &str) -> Result<Target, &'static str> {
+    match text.parse() {
+        _ if !text.bytes().all(|byte| byte.is_ascii_digit()) => Ok(Target::Name(text.to_owned())),
+        Ok(id @ 1..) => Ok(Target::Id(TaskId(id))),
+        _ => Err("give a task's name, or its id from 1"),
+    }
+}
+
+fn parse_separator(text: &str) -> Result<Regex, String> {
+    let remedy = r"write one such as , or '\t' or ' +', with a backslash before | and .";
+    match Regex::new(text) {
+        Ok(separator) if !separator.is_match("") && text != "." => Ok(separator),
+        Ok(_) => Err(format!("as a regular expression, that matches everywhere: {remedy}")),
+        Err(error) => Err(format!("{error}: {remedy}")),
     }
 }

@@ -91,7 +91,7 @@ fn only_assigns(line: &[u8]) -> bool {
 }
 
 const TABLE_REMEDY: &str =
-    "to pass each row to a command, write `coaster run -- COMMAND :::: FILE`";
+    "to pass each row to a command, write `coaster run --table FILE -- COMMAND {column}`";
 
 pub(super) fn doubt_name(file: &str, to: &Warnings) {
     let extension = file.rsplit_once('.').unwrap_or_default().1.to_lowercase();
@@ -191,17 +191,4 @@ fn is_surely_expanded(before: &[u8]) -> bool {
         && !before.trim_end_with(|last| last == '{').ends_with(b"\\$")
         && !before.starts_with(b". ")
         && ![" #", "<<", "source ", " . "].iter().any(|mark| before.contains_str(mark))
-}
-
-/// Warns of GNU parallel's placeholders that we lack.
-pub(super) fn doubt_placeholders(word: &[u8], to: &Warnings) {
-    let lacking = "{+/} {+.} {..} {+..} {...} {/..} {/...} {##} {0#} {0%} {-1} {-2}";
-    let found = lacking.split(' ').find(|it| word.contains_str(it));
-    let has_perl = word.contains_str("{=") && word.contains_str("=}");
-    if let Some(found) = found.or(has_perl.then_some("{= =}")) {
-        to.once(Doubt::ForeignPlaceholder, || {
-            Problem::new(format!("{found} is not a placeholder here, and stays as it is"))
-                .remedy("begin the command with `item={};`, and use the shell's own ${item%…}")
-        });
-    }
 }

@@ -10,7 +10,7 @@ use coaster_service::intake::{NewTask, Prerequisite, Target};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-const KEYS: [&str; 22] = [
+const KEYS: [&str; 23] = [
     "command",
     "name",
     "cwd",
@@ -33,6 +33,7 @@ const KEYS: [&str; 22] = [
     "stdin",
     "stdout",
     "stderr",
+    "params",
 ];
 
 pub(super) fn parse(line: &[u8], number: u64) -> Result<NewTask> {
@@ -59,6 +60,8 @@ pub(super) fn parse(line: &[u8], number: u64) -> Result<NewTask> {
         }
         task.program.env.push((name.into(), value.into()));
     }
+    let params = fields.take::<BTreeMap<String, Value>>("params")?.unwrap_or_default();
+    task.params = params.into_iter().map(|(name, value)| (name, as_cell(value))).collect();
     for (key, must_succeed) in [("after", true), ("after_any", false)] {
         let targets = fields.take_targets(key)?.into_iter();
         task.after.extend(targets.map(|target| Prerequisite { target, must_succeed }));
@@ -155,6 +158,14 @@ impl Fields {
             Some(Value::String(one)) => Ok(vec![one.clone()]),
             _ => Ok(self.take(key)?.unwrap_or_default()),
         }
+    }
+}
+
+fn as_cell(value: Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text,
+        other => other.to_string(),
     }
 }
 

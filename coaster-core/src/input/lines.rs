@@ -37,6 +37,35 @@ fn was_cut_short() -> bool {
     })
 }
 
+pub(super) const LINE_ENDS: &[u8] = b"\r\n";
+
+/// With its name for messages. `-` is standard input, which is taken as it comes if it `may_stream`.
+pub(super) fn open(
+    path: &Path,
+    may_stream: bool,
+    ends: &'static [u8],
+) -> Result<(String, Box<dyn Read + Send>)> {
+    let (name, file) = if path == "-" {
+        ("stdin".to_owned(), io::stdin().as_fd().try_clone_to_owned().map(File::from))
+    } else {
+        (path.display().to_string(), File::open(path))
+    };
+    let remedy = "check the path; to run one command, write `coaster run -- COMMAND`";
+    let file = file.map_err(|error| Problem::new(error).remedy(remedy)).at(&name)?;
+    if (may_stream && path == "-") || file.metadata().is_ok_and(|file| file.is_file()) {
+        return Ok((name, Box::new(file)));
+    }
+    Ok((name, Box::new(WholePipe::new(file, ends))))
+}
+
+pub(super) fn unreadable(error: io::Error) -> Problem {
+    let remedy = match error.kind() {
+        io::ErrorKind::FileTooLarge => "if it does end, save it to a file and give that",
+        _ => "give a readable text file",
+    };
+    Problem::new(error).remedy(remedy)
+}
+
 pub(super) struct Lines {
     reader: BufReader<Box<dyn Read + Send>>,
     pub(super) name: String,
@@ -48,31 +77,24 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    /// `-` is standard input, which is taken as it comes if it `may_stream`.
     pub(super) fn open(path: &Path, may_stream: bool, warnings: &Warnings) -> Result<Lines> {
-        let (name, file) = if path == "-" {
-            ("stdin".to_owned(), io::stdin().as_fd().try_clone_to_owned().map(File::from))
-        } else {
-            (path.display().to_string(), File::open(path))
-        };
-        let remedy = "check the path; to run one command, write `coaster run -- COMMAND`";
-        let file = file.map_err(|error| Problem::new(error).remedy(remedy)).at(&name)?;
-        if (may_stream && path == "-") || file.metadata().is_ok_and(|file| file.is_file()) {
-            return Ok(Lines::new(name, file, warnings));
-        }
-        Ok(Lines::new(name, WholePipe::new(file), warnings))
+        let (name, source) = open(path, may_stream, LINE_ENDS)?;
+        Ok(Lines::new(name, source, warnings))
+    }
+
+    /// As `find -print0` writes them. Every other byte is kept.
+    pub(super) fn open_nul_ended(path: &Path, may_stream: bool, to: &Warnings) -> Result<Lines> {
+        let (name, source) = open(path, may_stream, b"\0")?;
+        Ok(Lines::ended_by(0, name, source, to))
     }
 
     pub(super) fn new(name: String, source: impl Read + Send + 'static, to: &Warnings) -> Lines {
-        let reader: Box<dyn Read + Send> = Box::new(decoded(source));
-        Lines {
-            reader: BufReader::with_capacity(64 << 10, reader),
-            name,
-            number: 0,
-            end: b'\n',
-            is_broken: false,
-            warnings: to.clone(),
-        }
+        Lines::ended_by(b'\n', name, Box::new(decoded(source)), to)
+    }
+
+    fn ended_by(end: u8, name: String, source: Box<dyn Read + Send>, to: &Warnings) -> Lines {
+        let reader = BufReader::with_capacity(64 << 10, source);
+        Lines { reader, name, number: 0, end, is_broken: false, warnings: to.clone() }
     }
 
     fn read_raw(&mut self) -> io::Result<Vec<u8>> {
@@ -97,24 +119,23 @@ impl Lines {
     }
 
     fn read(&mut self) -> Result<Option<BString>> {
-        let mut line = self.read_raw().map_err(|error| match error.kind() {
-            io::ErrorKind::FileTooLarge => {
-                Problem::new(error).remedy("if it does end, save it to a file and give that")
-            }
-            _ => Problem::new(error).remedy("give a readable text file"),
-        })?;
+        let mut line = self.read_raw().map_err(unreadable)?;
         if line.is_empty() {
             return Ok(None);
         }
         if !line.ends_with(&[self.end]) && was_cut_short() {
             return Err(Problem::new("a signal ended the input in the middle of this line"));
         }
-        while line.pop_if(|byte| b"\r\n".contains(byte)).is_some() {}
+        let ends = if self.end == 0 { b"\0" } else { LINE_ENDS };
+        while line.pop_if(|byte| ends.contains(byte)).is_some() {}
         if line.len() > MAX_LINE {
             return Err(Problem::new("the line is longer than the limit of 1 MiB")
                 .remedy("give one task a line, and put a long command into a script"));
         }
-        if line.find_byteset(b"\r\n").is_some() {
+        if self.end == 0 {
+            return Ok(Some(line.into()));
+        }
+        if line.find_byteset(LINE_ENDS).is_some() {
             return Err(Problem::new("the line holds a carriage return with no line feed")
                 .remedy("save the file with Unix or Windows line ends"));
         }
@@ -131,7 +152,7 @@ impl Iterator for Lines {
         while !self.is_broken {
             self.number += 1;
             match self.read() {
-                Ok(Some(line)) if line.trim_ascii().is_empty() => {}
+                Ok(Some(line)) if self.end != 0 && line.trim_ascii().is_empty() => {}
                 Ok(line) => return Some(Ok((self.number, line?))),
                 Err(problem) => {
                     self.is_broken = true;

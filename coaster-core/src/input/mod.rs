@@ -1,17 +1,25 @@
-//! Tasks as users give them: lines of a file, JSON Lines, or a template with its items.
+//! Tasks as users give them: lines of a file, JSON Lines, or a template with its items or table.
 
 mod foreign;
 mod items;
 mod job_scripts;
 mod json;
 mod lines;
+mod numbers;
 mod outputs;
+mod parallel;
 mod shells;
 mod source;
 mod spool;
+mod sweep;
+mod table;
 mod template;
 mod warnings;
 
 pub(crate) use lines::beware_of_signals;
-pub use source::{Reading, Source, Tasks};
+pub use numbers::{Numbers, Steps};
+pub use source::{Input, Reading, Source, Tasks};
+pub use sweep::Sweep;
+pub(crate) use table::MAX_COLUMNS;
+pub use template::Labels;
 pub use warnings::Warnings;

@@ -1,4 +1,4 @@
-//! Declared outputs that would land on a run's record, or on another task's.
+//! Declared outputs and streams' files that would land on a run's record, or on another task's.
 
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
@@ -47,11 +47,12 @@ impl Outputs {
     }
 
     pub(super) fn check(&mut self, program: &Program, place: &dyn Fn() -> String) -> Result<()> {
-        let Some(files) = &program.files else { return Ok(()) };
+        let declared = program.files.iter().flat_map(|files| &files.outputs);
+        let streams = program.streams.iter().flat_map(|it| [&it.stdout, &it.stderr]).flatten();
         let cwd = program.cwd.as_ref().map_or(Path::new(""), |cwd| as_path(cwd));
         // A task may name its own outputs twice, so these are added after all are checked.
         let mut marks = Vec::new();
-        for output in &files.outputs {
+        for output in declared.chain(streams.filter(|path| !path.starts_with(b"/dev/"))) {
             let path = self.real_path(&cwd.join(as_path(output)));
             let about = |what, remedy| {
                 Problem::new(format!("the output {output:?} {what}")).remedy(remedy).at(place())

@@ -1,29 +1,35 @@
 //! The three ways of giving tasks, each as one lazy stream of them.
 
-use std::ffi::OsStr;
-use std::ops::RangeInclusive;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use bstr::{BString, ByteSlice};
 use coaster_engine::problem::{At, Problem, Result};
-use coaster_protocol::{Command, Files};
-use coaster_service::intake::{MAX_TASKS, NewTask};
+use coaster_protocol::Command;
+use coaster_service::intake::{MAX_TASKS, NewTask, Prerequisite};
 
-use super::items::{self, Combinations, Count};
 use super::job_scripts::JobScripts;
 use super::lines::{Lines, is_comment};
 use super::outputs::Outputs;
 use super::shells::inline_script;
-use super::template::Template;
+use super::sweep::Sweep;
+use super::template::Labels;
 use super::warnings::{Doubt, Warnings};
 use super::{foreign, json};
 
-pub enum Source {
+pub struct Source {
+    pub input: Input,
+    pub labels: Labels,
+    /// For the tasks that wait for none.
+    pub after: Vec<Prerequisite>,
+}
+
+pub enum Input {
     /// `-` is standard input.
-    File { path: PathBuf, is_json: bool },
-    /// The words after `--`: a template, then any `:::` and `::::` sources.
-    Template { words: Vec<BString>, range: Option<RangeInclusive<u64>>, files: Files },
+    File {
+        path: PathBuf,
+        is_json: bool,
+    },
+    Template(Box<Sweep>),
 }
 
 /// What the tasks are read for.
@@ -46,27 +52,55 @@ pub struct Tasks {
 }
 
 impl Source {
+    /// The files that the tasks or their items come from.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        match &self.input {
+            Input::File { path, .. } => vec![path.clone()],
+            Input::Template(sweep) => sweep.paths(),
+        }
+    }
+
     pub fn open(self, reading: &Reading) -> Result<Tasks> {
-        let (tasks, if_empty) = match self {
-            Source::File { path, is_json } => {
-                let extension = path.extension().unwrap_or_default();
-                let is_json = is_json
-                    || ["jsonl", "ndjson"].iter().any(|json| extension.eq_ignore_ascii_case(json));
-                let lines = Lines::open(&path, reading.may_stream, &reading.warnings)?;
-                let if_empty = format!("{} is empty, or holds only comments", lines.name);
-                let tasks = from_lines(lines, is_json, reading.warnings.clone());
-                (
-                    Tasks { is_stdin: reading.may_stream && path == Path::new("-"), ..tasks },
-                    if_empty,
-                )
-            }
-            Source::Template { words, range, files } => {
-                let tasks = from_template(&words, range, &files, reading)?;
-                (tasks, "a list of items is empty".to_owned())
+        let Source { input, labels, after } = self;
+        let (mut tasks, if_empty) = match input {
+            Input::File { path, is_json } => from_file(&path, is_json, &labels, reading)?,
+            Input::Template(sweep) => {
+                let if_empty = match sweep.table {
+                    Some(_) => "the table has only a header, or a list of items is empty",
+                    None => "a list of items is empty",
+                };
+                (sweep.open(&labels, reading)?, if_empty.to_owned())
             }
         };
+        if !after.is_empty() {
+            let wait = move |mut task: NewTask| {
+                if task.after.is_empty() {
+                    task.after.clone_from(&after);
+                }
+                task
+            };
+            tasks.stream = Box::new(tasks.stream.map(move |task| task.map(&wait)));
+        }
         Ok(checked(tasks, if_empty, reading))
     }
+}
+
+/// Also says what it means if there are none.
+fn from_file(
+    path: &Path,
+    is_json: bool,
+    labels: &Labels,
+    Reading { may_stream, warnings, .. }: &Reading,
+) -> Result<(Tasks, String)> {
+    let extension = path.extension().unwrap_or_default();
+    let is_json =
+        is_json || ["jsonl", "ndjson"].iter().any(|json| extension.eq_ignore_ascii_case(json));
+    let labels = labels.parse_alone(warnings)?;
+    let lines = Lines::open(path, *may_stream, warnings)?;
+    let if_empty = format!("{} is empty, or holds only comments", lines.name);
+    let Tasks { stream, origin, .. } = from_lines(lines, is_json, warnings.clone());
+    let stream = stream.zip(1..).map(move |(task, number)| labels.label_numbered(task?, number));
+    Ok((Tasks { stream: Box::new(stream), origin, is_stdin: *may_stream && path == "-" }, if_empty))
 }
 
 /// Adds the checks that do not depend on how the tasks were given.
@@ -140,72 +174,6 @@ fn shell_task(line: BString, number: u64) -> Result<NewTask> {
     NewTask::new(Command::Shell(line), number)
 }
 
-fn from_template(
-    words: &[BString],
-    range: Option<RangeInclusive<u64>>,
-    files: &Files,
-    Reading { may_stream, warnings, .. }: &Reading,
-) -> Result<Tasks> {
-    let mut groups = words.chunk_by(|_, word| !word.starts_with(b":::")).peekable();
-    let command = groups.next_if(|group| !group[0].starts_with(b":::")).ok_or_else(|| {
-        Problem::new("no command before `:::`").remedy("write `-- gzip {} ::: *.dat`")
-    })?;
-    for word in command {
-        foreign::doubt_placeholders(word, warnings);
-        foreign::check_variables(word, &Vec::new(), || "the command".to_owned(), warnings)?;
-    }
-    let mut template = Template::parse(command, files, warnings)?;
-    // Only the first source can stream: the others are repeated for each of its items.
-    let lines_of = |path: &[u8], is_first: bool| -> Result<(Stream<BString>, Count)> {
-        let streams = *may_stream && is_first && path == b"-";
-        let lines = Lines::open(Path::new(OsStr::from_bytes(path)), streams, warnings)?;
-        let count = if streams { Count::Open } else { Count::Unread };
-        Ok((items::from_lines(lines, warnings.clone()), count))
-    };
-    let mut sources: Vec<(Stream<BString>, Count)> = Vec::new();
-    if let Some(range) = range {
-        let count = Count::Known((range.end() - range.start()).saturating_add(1));
-        sources.push((Box::new(range.map(|number| Ok(number.to_string().into()))), count));
-    }
-    for group in groups {
-        match (group[0].as_slice(), &group[1..]) {
-            (b":::", items) => {
-                let count = Count::Known(items.len() as u64);
-                sources.push((Box::new(Vec::from(items).into_iter().map(Ok)), count));
-            }
-            (b"::::", paths @ [_, ..]) => {
-                for path in paths {
-                    sources.push(lines_of(path, sources.is_empty())?);
-                }
-            }
-            _ => {
-                return Err(Problem::new(format!("`{}` is not a source of items", group[0]))
-                    .remedy("write `::: ITEM…` or `:::: FILE…`"));
-            }
-        }
-    }
-    if sources.is_empty() && template.has_placeholder() {
-        sources.push(lines_of(b"-", true)?);
-    }
-    let origin = "task ".to_owned();
-    if sources.is_empty() {
-        let task = template.task(&[], 1);
-        return Ok(Tasks { stream: Box::new([task].into_iter()), origin, is_stdin: false });
-    }
-    template.expect_sources(sources.len())?;
-    let (first, count) = sources.remove(0);
-    let is_stdin = matches!(count, Count::Open);
-    let others = sources.into_iter().map(|(items, _)| items).collect();
-    let mut combinations = Combinations::new(first, count, others)?;
-    let tasks = (1..).map_while(move |number| {
-        let items = combinations.next().transpose()?;
-        Some(
-            items.and_then(|items| template.task(&items, number).at(format_args!("task {number}"))),
-        )
-    });
-    Ok(Tasks { stream: Box::new(tasks), origin, is_stdin })
-}
-
 #[cfg(test)]
 mod tests {
     use coaster_engine::text::command_line;
@@ -236,7 +204,8 @@ mod tests {
     fn sources_combine_with_the_last_turning_fastest() {
         let words: Vec<BString> = "x {#}{} ::: a b ::: c d".split(' ').map(Into::into).collect();
         let reading = Reading { run: None, may_stream: false, warnings: Warnings::to(drop) };
-        let tasks = from_template(&words, Some(8..=9), &Files::default(), &reading).unwrap();
+        let sweep = Sweep { words, range: "8-9".parse().ok(), ..Sweep::default() };
+        let tasks = sweep.open(&Labels::default(), &reading).unwrap();
         assert_eq!(
             commands(tasks).unwrap().concat().replace(' ', ""),
             "x18acx28adx38bcx48bdx59acx69adx79bcx89bd"

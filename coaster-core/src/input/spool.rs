@@ -22,11 +22,13 @@ pub(super) fn in_scratch(error: io::Error) -> io::Error {
 pub(super) struct WholePipe<R> {
     pipe: Option<R>,
     copy: SpooledTempFile,
+    /// The bytes that may end a line.
+    ends: &'static [u8],
 }
 
 impl<R: Read> WholePipe<R> {
-    pub(super) fn new(pipe: R) -> Self {
-        WholePipe { pipe: Some(pipe), copy: scratch_file() }
+    pub(super) fn new(pipe: R, ends: &'static [u8]) -> Self {
+        WholePipe { pipe: Some(pipe), copy: scratch_file(), ends }
     }
 
     fn fill(&mut self, mut pipe: R) -> io::Result<()> {
@@ -40,8 +42,8 @@ impl<R: Read> WholePipe<R> {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => return Err(error),
             };
-            let count = |end| memchr::memchr_iter(end, piece).count();
-            let ends = count(b'\n').max(count(b'\r'));
+            let count = |&end| memchr::memchr_iter(end, piece).count();
+            let ends = self.ends.iter().map(count).max().unwrap_or(0);
             lines += ends;
             bytes += piece.len();
             unbroken = if ends == 0 { unbroken + piece.len() } else { 0 };

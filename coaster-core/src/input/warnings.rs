@@ -20,6 +20,10 @@ pub(super) enum Doubt {
     OnlySubmits,
     SharedOutput,
     OutputHoldsRun,
+    DecimalComma,
+    ColumnAsVariable,
+    UnevenLists,
+    OperatorAsArgument,
 }
 
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use coaster_engine::text::{brief, count, printable};
 use coaster_engine::units::Span;
 use coaster_engine::{PilotRecord, Tally};
 use coaster_protocol::{Stream, TaskId};
-use coaster_service::api::{Cause, Cursor, Overview, Run, Stint};
+use coaster_service::api::{Cause, Cursor, Overview, Run, Stint, Wanted};
 use maud::{Markup, html};
 use rustc_hash::FxHashSet;
 
@@ -98,8 +98,9 @@ async fn failures(run: &mut Run, causes: Vec<Cause>, failed: u64) -> Result<Mark
     for cause in causes {
         let task = run.row(cause.first).await?;
         let what = task.map(|row| row.name.unwrap_or(row.command)).unwrap_or_default();
-        let stderr = run.output(cause.first, Stream::Stderr, Cursor::default()).await?.pieces.pop();
-        let stderr = stderr.map(|(_, bytes)| bytes.to_string()).unwrap_or_default();
+        let first = vec![Wanted { task: cause.first, attempt: None }];
+        let stderr = run.outputs(first, Stream::Stderr, Cursor::default()).await?.pieces.pop();
+        let stderr = stderr.map(|piece| piece.bytes.to_string()).unwrap_or_default();
         let last_line = stderr.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default();
         others -= u64::from(cause.count);
         rows.push(html! { tr {

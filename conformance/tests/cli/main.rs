@@ -10,6 +10,7 @@ mod field_cases;
 mod input;
 mod interface;
 mod limits;
+mod listings;
 mod manual;
 mod ordinary_sites;
 mod other_tools;
@@ -34,5 +35,6 @@ mod suite;
 #[path = "../support/mod.rs"]
 mod support;
 mod swift;
+mod tables;
 mod tasks;
 mod templates;

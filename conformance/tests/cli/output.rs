@@ -45,7 +45,10 @@ fn csv_has_the_fields_of_json_and_keeps_formulas_as_text() {
     let json = sandbox.ok("coaster results");
     let places: Vec<_> =
         header.split(',').map(|field| json.find(&format!("\"{field}\":")).unwrap()).collect();
-    assert!(places.is_sorted() && places.len() == sandbox.results()[0].as_object().unwrap().len());
+    // JSON has `params` too.
+    assert!(
+        places.is_sorted() && places.len() + 1 == sandbox.results()[0].as_object().unwrap().len()
+    );
     assert!(row.starts_with(r#"1,'=1+1,"echo ""a,b""",done,0,,,1,local,1,"#), "{row}");
 }
 

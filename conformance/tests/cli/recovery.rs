@@ -1,7 +1,7 @@
 //! The core dies or leaves, and another takes its place.
 
 use coaster_protocol::{Stream, TaskId};
-use coaster_service::store::{Cursor, RunDir, Store};
+use coaster_service::store::{Cursor, RunDir, Store, Wanted};
 
 use crate::support::{FAMILIES, Sandbox, assert_hellos, json_lines, sorted};
 
@@ -248,8 +248,10 @@ fn kill_often(tasks: u32, kills: u32) {
     for (id, (stream, word)) in
         (1..=tasks).flat_map(|id| [(id, (Stream::Stdout, "out")), (id, (Stream::Stderr, "err"))])
     {
-        let page = store.output(TaskId(id), stream, Cursor::default()).unwrap();
-        let text: String = page.pieces.iter().map(|(_, bytes)| bytes.to_string()).collect();
+        let page = store
+            .outputs(&[Wanted { task: TaskId(id), attempt: None }], stream, Cursor::default())
+            .unwrap();
+        let text: String = page.pieces.iter().map(|piece| piece.bytes.to_string()).collect();
         assert_eq!(text, format!("{word} {id}\n"));
     }
     let mut jobs: Vec<String> =

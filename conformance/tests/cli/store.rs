@@ -112,7 +112,7 @@ fn a_run_of_format_2_goes_on_and_its_warning_is_shown_even_when_quiet() {
         .map(|row| row["state"].clone())
         .collect();
     assert_eq!(states, ["done", "failed", "cancelled", "done", "done"]);
-    assert!(sandbox.ok("coaster results r --task 1 --format csv").ends_with("was killed\n"));
+    assert!(sandbox.ok("coaster results r --task 1 --format csv").contains("was killed,"));
 }
 
 #[test]

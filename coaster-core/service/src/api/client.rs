@@ -1,5 +1,6 @@
 //! A run as its clients see it: through its owner while that lives, and from disk afterwards.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -7,13 +8,15 @@ use coaster_engine::problem::{self, Problem};
 use coaster_engine::{PilotRecord, Tally, WorkerRecord};
 use coaster_protocol::access::OwnerState;
 use coaster_protocol::link::{self, Caller, Link};
-use coaster_protocol::{PilotId, Stream, TaskId};
+use coaster_protocol::{AttemptId, PilotId, Stream, TaskId};
 
 use super::messages::{ErrorKind, Query, Reply, Request, Result, RunState, RunStatus, unanswered};
 use super::reading::Reader;
 use crate::intake::{Demands, NewTask, Origin};
 use crate::net::presence::{Sighting, Vacancy, living_owner, reach, sight};
-use crate::store::{Cursor, Overview, Page, Row, RunDir, Selection, Stint, Store, Warnings};
+use crate::store::{
+    Cursor, Overview, Page, Row, RunDir, Selection, Stint, Store, Wanted, Warnings,
+};
 
 const PAUSE: Duration = Duration::from_millis(50);
 /// A core that has ended still owns its run while a slow reader takes its output.
@@ -114,8 +117,40 @@ impl Run {
         Ok(rows.pop().filter(|row| row.id == task))
     }
 
-    pub async fn output(&mut self, task: TaskId, stream: Stream, from: Cursor) -> Result<Page> {
-        ask!(self, Query::Output { task, stream, from } => Output)
+    /// The attempts that are not their tasks' results, in order. `attempts` is each one's number.
+    pub async fn earlier_attempts(&mut self, first: TaskId, last: TaskId) -> Result<Vec<Row>> {
+        let (mut all, mut after) = (Vec::new(), AttemptId { task: first, number: 0 });
+        while let page = ask!(self, Query::EarlierAttempts { after, last } => Rows)?
+            && let Some(row) = page.last()
+        {
+            after = AttemptId { task: row.id, number: row.attempts };
+            all.extend(page);
+        }
+        Ok(all)
+    }
+
+    /// Of some tasks that follow one, up to `last`. Also says which it came to, if there are any.
+    pub async fn param_names(
+        &mut self,
+        after: TaskId,
+        last: TaskId,
+    ) -> Result<(Option<TaskId>, Vec<String>)> {
+        ask!(self, Query::ParamNames { after, last } => ParamNames)
+    }
+
+    /// The first tasks among `ids` that have a result, each with the bytes of its kept stdout.
+    pub async fn ended_among(&mut self, ids: Vec<RangeInclusive<u32>>) -> Result<Vec<(Row, i64)>> {
+        ask!(self, Query::EndedAmong(ids) => Ended)
+    }
+
+    /// The next page of one stream of each in turn.
+    pub async fn outputs(
+        &mut self,
+        wanted: Vec<Wanted>,
+        stream: Stream,
+        from: Cursor,
+    ) -> Result<Page> {
+        ask!(self, Query::Outputs { wanted, stream, from } => Output)
     }
 
     /// The next page of the output of those selected tasks that have ended.

@@ -1,21 +1,25 @@
 //! What clients ask of a run, and what they hear back.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use coaster_engine::problem::Problem;
 use coaster_engine::{PilotRecord, Status, Tally, WorkerRecord};
-use coaster_protocol::{PilotId, Stream, TaskId, WorkerId};
+use coaster_protocol::{AttemptId, PilotId, Stream, TaskId, WorkerId};
 use serde::{Deserialize, Serialize};
 
 use crate::intake::{Demands, NewTask, Origin};
-use crate::store::{Cursor, Overview, Page, Row, Selection, Stint, Warnings};
+use crate::store::{Cursor, Overview, Page, Row, Selection, Stint, Wanted, Warnings};
 
 /// A question that changes nothing, and that is answered whether the run is alive or not.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Query {
     Status,
     Rows { after: TaskId, only_failed: bool, most: usize },
-    Output { task: TaskId, stream: Stream, from: Cursor },
+    EarlierAttempts { after: AttemptId, last: TaskId },
+    ParamNames { after: TaskId, last: TaskId },
+    EndedAmong(Vec<RangeInclusive<u32>>),
+    Outputs { wanted: Vec<Wanted>, stream: Stream, from: Cursor },
     Printable(Selection, Cursor),
     Finished(Selection, u32),
     Printouts,
@@ -52,6 +56,8 @@ pub(crate) enum Request {
 pub(crate) enum Reply {
     Status(RunStatus),
     Rows(Vec<Row>),
+    ParamNames((Option<TaskId>, Vec<String>)),
+    Ended(Vec<(Row, i64)>),
     Output(Page),
     Finished((u32, Tally)),
     Printouts(i64),

@@ -10,6 +10,6 @@ pub use messages::{Error, ErrorKind, RunState, RunStatus};
 pub use reading::Snapshot;
 
 pub use crate::store::{
-    Cause, Cursor, Fate, Overview, Page, PrintOrder, Row, RunDir, RunRecord, Selection, Stint,
-    Warnings, is_part_of_record,
+    Cause, Cursor, Fate, Overview, Page, Piece, PrintOrder, Row, RunDir, RunRecord, Selection,
+    Stint, Wanted, Warnings, is_part_of_record,
 };

@@ -7,7 +7,7 @@ use coaster_engine::problem::{self, Problem};
 use coaster_engine::{Ending, RunningTask, SiteStatus, Status};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::messages::{Query, Reply, Result, RunState, RunStatus, refused, unanswered};
+use super::messages::{Query, Reply, Result, RunState, RunStatus, unanswered};
 use crate::store::{Fate, Stint, Store};
 
 const PAGE_ROWS: u32 = 10_000;
@@ -67,9 +67,13 @@ impl Query {
                 store.mark_running(&mut rows, running.unwrap_or_default())?;
                 Reply::Rows(rows)
             }
-            Query::Output { task, stream, from } => {
-                store.check_id(task).map_err(refused)?;
-                Reply::Output(store.output(task, stream, from)?)
+            Query::EarlierAttempts { after, last } => {
+                Reply::Rows(store.earlier_attempts(after, last)?)
+            }
+            Query::ParamNames { after, last } => Reply::ParamNames(store.param_names(after, last)?),
+            Query::EndedAmong(ref ids) => Reply::Ended(store.ended_among(ids)?),
+            Query::Outputs { ref wanted, stream, from } => {
+                Reply::Output(store.outputs(wanted, stream, from)?)
             }
             Query::Printable(ref selection, from) => {
                 Reply::Output(store.printable(selection, from)?)

@@ -12,7 +12,7 @@ use bstr::BString;
 use coaster_engine::problem::{At, Result};
 use coaster_engine::units::Bytes;
 use coaster_protocol::access::at;
-use coaster_protocol::{Chunk, Stream, TaskId, WorkerId};
+use coaster_protocol::{AttemptId, Chunk, Stream, TaskId, WorkerId};
 use rusqlite::{OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +32,7 @@ pub(super) type Overflows = BTreeMap<(Source, u8), u64>;
 /// How far a reader has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cursor {
-    /// The last task that is done with: its id, or its place among the ends.
+    /// The last task that is done with: its id, or its place among the ends or the wanted.
     pub(super) key: i64,
     /// The next stream and position in the task after it.
     pub(super) within: (u8, i64),
@@ -40,9 +40,24 @@ pub struct Cursor {
     pub(super) begun: Option<Source>,
 }
 
+/// Whose output a reader wants.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Wanted {
+    pub task: TaskId,
+    /// Without it, the task's final attempt, or its latest while it has no result.
+    pub attempt: Option<u32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Piece {
+    pub attempt: AttemptId,
+    pub stream: Stream,
+    pub bytes: BString,
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Page {
-    pub pieces: Vec<(Stream, BString)>,
+    pub pieces: Vec<Piece>,
     pub next: Cursor,
     /// There may be more to read at once.
     pub is_full: bool,
@@ -64,10 +79,12 @@ impl Page {
         !self.is_full
     }
 
-    fn add(&mut self, stream: Stream, position: i64, piece: Vec<u8>) {
-        self.bytes += piece.len();
+    fn add(&mut self, source: Source, stream: Stream, position: i64, piece: Vec<u8>) {
+        // What goes with a piece counts too, since each may be one byte.
+        self.bytes += piece.len() + 16;
         self.next.within = (number(stream), position + piece.len() as i64);
-        self.pieces.push((stream, piece.into()));
+        let attempt = AttemptId { task: TaskId(source.0), number: source.1 };
+        self.pieces.push(Piece { attempt, stream, bytes: piece.into() });
     }
 }
 
@@ -206,22 +223,38 @@ impl Store {
         Ok(())
     }
 
-    /// One stream of a task's final attempt, or of its latest while it has no result.
-    pub fn output(&self, task: TaskId, stream: Stream, from: Cursor) -> Result<Page> {
-        self.check_id(task)?;
-        let source = match from.begun {
-            None => self.latest_source(task)?,
-            begun => begun,
-        };
+    /// One stream of each in turn.
+    pub fn outputs(&self, wanted: &[Wanted], stream: Stream, from: Cursor) -> Result<Page> {
         let mut page = Page::at(from);
-        if let Some(source) = source {
-            self.read_into(&mut page, source, stream, false)?;
+        for &Wanted { task, attempt } in wanted.iter().skip(from.key as usize) {
+            let source = match (page.next.begun, attempt) {
+                (None, None) => self.latest_source(task)?,
+                (None, Some(number)) => self.source_of(task, number)?,
+                (begun, _) => begun,
+            };
+            if let Some(source) = source {
+                self.read_into(&mut page, source, stream, false)?;
+            }
+            if page.is_full {
+                break;
+            }
+            page.next = Cursor { key: page.next.key + 1, ..Cursor::default() };
         }
         Ok(page)
     }
 
+    /// Two workers may have had one number, and then it is that of the result.
+    fn source_of(&self, task: TaskId, number: u32) -> Result<Option<Source>> {
+        let mut select = self.db.prepare_cached(
+            "SELECT task, attempts, worker FROM results WHERE (task, attempts) = (?1, ?2) AND worker NOT NULL
+             UNION ALL SELECT task, attempt, worker FROM output WHERE (task, attempt) = (?1, ?2)",
+        )?;
+        Ok(select.query_row([task.0, number], |row| row.try_into()).optional()?)
+    }
+
     fn latest_source(&self, task: TaskId) -> Result<Option<Source>> {
-        let first = |sql| self.db.query_row(sql, [task.0], |row| row.try_into()).optional();
+        let first =
+            |sql| self.db.prepare_cached(sql)?.query_row([task.0], |row| row.try_into()).optional();
         let of_result =
             "SELECT task, attempts, worker FROM results WHERE task = ? AND worker NOT NULL";
         let of_output =
@@ -274,7 +307,7 @@ impl Store {
                 page.next.within = (ours, GIVEN_UP);
                 return Ok(());
             };
-            page.add(stream, position, piece);
+            page.add(source, stream, position, piece);
             if position == limit {
                 page.cut.insert(task);
             }
@@ -286,7 +319,7 @@ impl Store {
                 }
                 let mut piece = vec![0; PAGE_BYTES.min((size - offset) as usize)];
                 file.read_exact_at(&mut piece, offset).at(self.overflow_path(key).display())?;
-                page.add(stream, limit + offset as i64, piece);
+                page.add(source, stream, limit + offset as i64, piece);
             }
         }
         Ok(())

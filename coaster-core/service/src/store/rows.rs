@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::Store;
 use super::tasks::{Extra, command};
 
-const PAGE_ROWS: usize = 2000;
-const PAGE_BYTES: usize = 1 << 20;
+pub(super) const PAGE_ROWS: usize = 2000;
+pub(super) const PAGE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Row {
@@ -32,6 +32,7 @@ pub struct Row {
     pub cpu_seconds: Option<f64>,
     pub max_rss_bytes: Option<i64>,
     pub warning: Option<String>,
+    pub params: Vec<(String, String)>,
 }
 
 /// How many tasks have a warning, and the first of them.
@@ -42,10 +43,17 @@ pub struct Warnings {
 }
 
 impl Row {
+    /// In seconds, to the microsecond.
+    pub fn duration(&self) -> Option<f64> {
+        Some(((self.ended? - self.started?) * 1e6).round() / 1e6)
+    }
+
     /// No less than it takes in a reply.
-    fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         let texts = [&self.name, &self.error, &self.site, &self.host, &self.warning];
-        100 + self.command.len() + texts.into_iter().flatten().map(String::len).sum::<usize>()
+        let params = self.params.iter().flat_map(|(name, value)| [name, value]);
+        let texts = texts.into_iter().flatten().chain(params).chain([&self.command]);
+        100 + texts.map(|text| text.len() + 3).sum::<usize>()
     }
 }
 
@@ -112,9 +120,10 @@ impl Store {
             let state = row.get_ref(3)?.as_str_or_null()?.map(super::state);
             let is_cancelled = self.owned.is_none() && row.get(16)?;
             let unfinished = if is_cancelled { State::Cancelled } else { unfinished };
+            let Extra { name, params, .. } = Extra::parse(row.get_ref(1)?.as_str_or_null()?)?;
             let row = Row {
                 id: TaskId(row.get(0)?),
-                name: Extra::parse(row.get_ref(1)?.as_str_or_null()?)?.name,
+                name,
                 command: command_line(&command(row.get_ref(2)?.as_blob()?)),
                 state: state.transpose()?.unwrap_or(unfinished),
                 exit_code: row.get(4)?,
@@ -129,6 +138,7 @@ impl Store {
                 cpu_seconds: row.get(13)?,
                 max_rss_bytes: row.get(14)?,
                 warning: row.get(15)?,
+                params,
             };
             bytes += row.bytes();
             rows.push(row);

@@ -55,12 +55,12 @@ pub(super) struct Scan {
     pub(super) is_inherited: bool,
 }
 
-pub(super) fn scan(text: &[u8]) -> Scan {
-    scan_within(text, 0)
+pub(super) fn scan(text: &[u8], columns: &[String]) -> Scan {
+    scan_within(text, columns, 0)
 }
 
-fn scan_within(text: &[u8], depth: usize) -> Scan {
-    let mut scanner = Scanner { text, depth, ..Scanner::default() };
+fn scan_within(text: &[u8], columns: &[String], depth: usize) -> Scan {
+    let mut scanner = Scanner { text, columns, depth, ..Scanner::default() };
     scanner.commands(None);
     if scanner.is_lost || !scanner.awaited.is_empty() {
         scanner.found.documents.clear();
@@ -72,6 +72,7 @@ fn scan_within(text: &[u8], depth: usize) -> Scan {
 #[derive(Default)]
 struct Scanner<'a> {
     text: &'a [u8],
+    columns: &'a [String],
     at: usize,
     depth: usize,
     level: usize,
@@ -123,7 +124,7 @@ impl<'a> Scanner<'a> {
 
     /// Takes a placeholder, if one is next. `${1}` belongs to the shell.
     fn hole(&mut self, quoting: Quoting) -> bool {
-        let found = Placeholder::starting(self.rest());
+        let found = Placeholder::starting(self.rest(), self.columns);
         let Some((placeholder, length)) = found.filter(|_| !self.text[..self.at].ends_with(b"$"))
         else {
             return false;
@@ -266,7 +267,7 @@ impl<'a> Scanner<'a> {
             self.skip(1);
         }
         self.close("`");
-        let Scan { holes, documents, is_inherited } = scan_within(&inner, self.depth);
+        let Scan { holes, documents, is_inherited } = scan_within(&inner, self.columns, self.depth);
         self.found.is_inherited |= is_inherited;
         let first = self.found.holes.len();
         self.found.holes.extend(holes.into_iter().map(|hole| {
@@ -374,7 +375,8 @@ impl<'a> Scanner<'a> {
     /// As in `sh -c 'echo {}'`, where it is for the inner shell to expand our variables.
     fn inner_script(&mut self, word: &Word) {
         let Some(script) = roles::unquoted(word.text) else { return };
-        let Scan { holes, documents, is_inherited } = scan_within(&script, self.depth);
+        let Scan { holes, documents, is_inherited } =
+            scan_within(&script, self.columns, self.depth);
         if holes.len() != word.holes.len() || !documents.is_empty() {
             return;
         }
@@ -457,7 +459,7 @@ impl<'a> Scanner<'a> {
 
     /// A here-document that another shell will read.
     fn script_body(&mut self, body: Range<usize>, first: usize) {
-        let inner = scan_within(&self.text[body.clone()], self.depth).holes;
+        let inner = scan_within(&self.text[body.clone()], self.columns, self.depth).holes;
         for hole in self.found.holes[first..].iter_mut().filter(|hole| hole.level == self.level) {
             let at =
                 inner.binary_search_by_key(&(hole.span.start - body.start), |it| it.span.start);

@@ -32,8 +32,8 @@ pub(super) struct Script {
 type Edit = (Range<usize>, BString);
 
 impl Script {
-    pub(super) fn new(text: BString, is_argument: bool) -> Script {
-        let found = scan(&text);
+    pub(super) fn new(text: BString, is_argument: bool, columns: &[String]) -> Script {
+        let found = scan(&text, columns);
         let mut prefix = "_item".to_owned();
         while text.contains_str(&prefix) {
             prefix.push('x');
@@ -53,12 +53,13 @@ impl Script {
     }
 
     pub(super) fn placeholders(&self) -> impl Iterator<Item = Placeholder> {
-        self.holes.iter().map(|hole| hole.placeholder)
+        self.holes.iter().map(|hole| hole.placeholder).filter(|it| *it != Placeholder::Doubled)
     }
 
     /// With the items of all sources at its end.
-    pub(super) fn with_items(&self, warnings: &Warnings) -> Script {
-        let script = Script::new([&self.text[..], b" {}"].concat().into(), self.is_argument);
+    pub(super) fn with_items(&self, columns: &[String], warnings: &Warnings) -> Script {
+        let script =
+            Script::new([&self.text[..], b" {}"].concat().into(), self.is_argument, columns);
         if script.holes.iter().any(|hole| hole.quoting == Quoting::Comment) {
             warnings.once(Doubt::ItemsInComment, || {
                 Problem::new("the command ends in a comment, so it does not get the items")
@@ -73,6 +74,9 @@ impl Script {
         let mut expanded = vec![false; self.documents.len()];
         for hole in &self.holes {
             let mut filling = BString::default();
+            if hole.placeholder == Placeholder::Doubled {
+                filling.extend(&self.text[hole.span.start + 1..hole.span.end - 1]);
+            }
             let mut needs_expansion = hole.placeholder == Placeholder::Slot;
             if needs_expansion {
                 filling.extend(reference(SLOT_VARIABLE, hole).ok_or_else(unclear_slot)?.bytes());

@@ -8,8 +8,9 @@ use super::*;
 
 fn fill(words: &[&str], items: &[impl AsRef<[u8]>]) -> Result<Command> {
     let words: Vec<BString> = words.iter().map(|&word| word.into()).collect();
-    let mut template = Template::parse(&words, &Files::default(), &Warnings::to(drop))?;
-    template.expect_sources(items.len())?;
+    let mut template =
+        Template::parse(&words, &Files::default(), &Labels::default(), &[], &Warnings::to(drop))?;
+    template.expect_sources(items.len(), false)?;
     let items: Vec<&[u8]> = items.iter().map(AsRef::as_ref).collect();
     Ok(template.task(&items, 7)?.program.command)
 }
