@@ -56,7 +56,7 @@ pub(super) async fn cancel(CancelArgs { which, task }: CancelArgs) -> Result<Exi
                 (CoreArgs::default(), Style { is_silent: true, ..Style::default() });
             let changes = Changes { purpose: Purpose::Cancel, ..Changes::default() };
             let prepared = take_over(run, &core, &changes, false).await?;
-            host(prepared, More::Cancellation, style, core.detach).await?;
+            host(prepared, More::Cancellation, style, &core).await?;
         } else if run.tally()?.queued > 0 {
             run.mark_cancelled()?;
         } else if !was_live {

@@ -7,12 +7,15 @@ mod control;
 mod detach;
 mod drift;
 mod dry_run;
+mod halt;
 mod inspect;
 mod intake;
+mod joblog;
 mod login;
 mod mend;
 mod output;
 mod outputs;
+mod parallel_options;
 mod progress;
 mod reporter;
 mod results;
@@ -126,7 +129,15 @@ pub fn command() -> clap::Command {
 /// The whole of `coaster`.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let words: Vec<OsString> = arguments.into_iter().collect();
-    let command = Cli::parse_from(&words).command;
+    let command = match Cli::try_parse_from(&words) {
+        Ok(Cli { command }) => command,
+        Err(error) => {
+            let gives_tasks = words.get(1).is_some_and(|name| name == "run" || name == "submit");
+            let problem = parallel_options::explain(&error).filter(|_| gives_tasks);
+            say(format_args!("error: {}", problem.unwrap_or_else(|| error.exit())));
+            return ExitCode::from(Exit::BadInput as u8);
+        }
+    };
     let core = match &command {
         Command::Run(arguments) => Some(&arguments.core),
         Command::Resume(arguments) => Some(&arguments.core),

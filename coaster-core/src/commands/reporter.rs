@@ -15,7 +15,10 @@ use coaster_service::api::{Cursor, Page, PrintOrder, Row, Run, RunDir, Selection
 use coaster_service::driver::{Feed, Handle, Message};
 use coaster_service::relay::prompts;
 use tokio::sync::oneshot;
+use tokio::time::sleep_until;
 
+use super::halt::Watch;
+use super::joblog::Joblog;
 use super::progress::Progress;
 use super::tags::PageWriter;
 use super::{detach, say};
@@ -53,7 +56,13 @@ impl Style {
 pub(super) struct Reporter(oneshot::Receiver<bool>);
 
 impl Reporter {
-    pub(super) fn start(mut style: Style, feed: Feed, core: Handle) -> Result<Reporter> {
+    pub(super) fn start(
+        mut style: Style,
+        feed: Feed,
+        core: Handle,
+        joblog: Option<Joblog>,
+        halt: Watch,
+    ) -> Result<Reporter> {
         let (done, finished) = oneshot::channel();
         style.quiet |= style.is_silent;
         let printer = Printer {
@@ -73,6 +82,8 @@ impl Reporter {
             run: core.run(),
             core,
             style,
+            joblog,
+            halt,
         };
         signal_hook::flag::register(signal_hook::consts::SIGHUP, printer.was_hung_up.clone())?;
         let runtime = tokio::runtime::Handle::current();
@@ -96,6 +107,8 @@ struct Printer {
     /// Absent when output is not to be printed.
     cursor: Option<Cursor>,
     writer: PageWriter,
+    joblog: Option<Joblog>,
+    halt: Watch,
     progress: Progress,
     started: Instant,
     has_lost_output: bool,
@@ -116,11 +129,14 @@ impl Printer {
                 "the output of tasks that ended earlier is not printed again; `coaster output` has it",
             );
         }
+        let mut finished = 0;
         loop {
+            let log_due = self.joblog.as_ref().and_then(|log| log.due(finished));
             let message = tokio::select! {
                 biased;
                 Some(message) = messages.recv() => Some(message),
                 Ok(()) = snapshots.changed() => None,
+                () = sleep_until(log_due.unwrap_or(self.started).into()), if log_due.is_some() => None,
                 else => return false,
             };
             if self.was_hung_up.load(Ordering::Relaxed) {
@@ -150,6 +166,26 @@ impl Printer {
                 self.progress.update(&snapshot.status, &self.run.dir);
             }
             self.print_output().await;
+            finished = snapshot.status.tasks.finished();
+            if self
+                .joblog
+                .as_ref()
+                .and_then(|log| log.due(finished))
+                .is_some_and(|due| due <= Instant::now())
+            {
+                self.log_ends(finished).await;
+            }
+        }
+    }
+
+    /// A log that cannot be written ends no task.
+    async fn log_ends(&mut self, finished: u64) {
+        if let Some(log) = &mut self.joblog
+            && let Err(problem) = log.catch_up(&mut self.run, finished).await
+        {
+            self.joblog = None;
+            self.has_lost_output = true;
+            self.progress.suspend(|| say(format_args!("error: the job log ends here: {problem}")));
         }
     }
 
@@ -158,6 +194,7 @@ impl Printer {
             self.selection.order = PrintOrder::ByIdWithGaps;
         }
         self.print_output().await;
+        self.log_ends(tally.finished()).await;
         self.progress.finish();
         if let (Some(problem), Ending::Complete) = (&self.unread, ending) {
             self.has_lost_output = true;
@@ -243,6 +280,9 @@ impl Printer {
         };
         match ending {
             Ending::Complete => {}
+            Ending::Stopped(problem) if self.halt.has_succeeded(ending, tally) => {
+                say(format_args!("the run stopped: {problem}{resume}"))
+            }
             Ending::Stopped(problem) => {
                 say(format_args!("error: the run stopped: {problem}{resume}"))
             }

@@ -1,6 +1,6 @@
 //! `coaster resume`: a new core for a run whose last one has gone.
 
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::NonZeroU32;
 
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::task::Requirements;
@@ -86,7 +86,7 @@ pub(super) async fn resume(
         ));
     }
     let prepared = take_over(run, &core, &changes, current_env).await?;
-    host(prepared, More::Nothing, style, core.detach).await
+    host(prepared, More::Nothing, style, &core).await
 }
 
 /// A service runs the tasks again itself. Any other run that `is_live` is left alone.
@@ -132,7 +132,8 @@ pub(super) fn reopen(
     let jobs = core.jobs.or(earlier.max_running.and_then(NonZeroU32::new));
     let mut record = RunRecord {
         max_running: jobs.map(NonZeroU32::get),
-        max_failures: core.max_failures.map(NonZeroU64::get).or(earlier.max_failures),
+        max_failures: core.failure_limit().or(earlier.max_failures),
+        start_delay: core.start_delay(earlier.start_delay),
         ..earlier
     };
     if will_run {

@@ -54,9 +54,9 @@ fn new_record(core: &CoreArgs, keeping: &Keeping) -> Result<RunRecord> {
         job_prefix: format!("{stem}{:06x}-", fastrand::u32(..1 << 24)),
         created: coaster_service::clock::now().seconds(),
         max_running: core.jobs.map(NonZeroU32::get),
-        max_failures: core.max_failures.map(NonZeroU64::get),
+        max_failures: core.failure_limit(),
         max_output: keeping.max_output.0.min(1 << 60),
-        start_delay: None,
+        start_delay: core.start_delay(None),
         sites,
     })
 }
@@ -83,9 +83,7 @@ pub(super) async fn run(
 ) -> Result<Exit> {
     let source = tasks.source(style.tag)?;
     let files = drift::files_of(&source);
-    // A detached run gives its stdin up.
-    let tasks =
-        source.open(&intake::reading(dir.as_deref(), !is_dry && !core.detach.is_detached))?;
+    let tasks = source.open(&intake::reading(dir.as_deref(), !is_dry && core.may_stream()))?;
     let record = new_record(&core, &keeping)?;
     if is_dry {
         let dir = RunDir::at(&dir.unwrap_or("coaster-runs/NNN".into()))?;
@@ -105,7 +103,7 @@ pub(super) async fn run(
     }
     if let Some(run) = mend::run_of(dir.as_deref(), &files).await? {
         let prepared = mend::mend(run, tasks, requirements.requirements(), files, &core).await?;
-        return host(prepared, More::Nothing, style, core.detach).await;
+        return host(prepared, More::Nothing, style, &core).await;
     }
     let fill = async |opening| {
         let Intake { opening, stdin, .. } =
@@ -113,7 +111,7 @@ pub(super) async fn run(
         Ok((opening, stdin.map_or(More::Nothing, More::Stdin)))
     };
     let (prepared, more) = create(dir.as_deref(), record, &core, fill).await?;
-    host(prepared, more, style, core.detach).await
+    host(prepared, more, style, &core).await
 }
 
 #[derive(clap::Args)]
@@ -144,7 +142,7 @@ pub(super) async fn serve(ServeArgs { dir, keeping, mut core }: ServeArgs) -> Re
     };
     say(format_args!("{} takes tasks from `coaster submit`, until `coaster stop`", dir.display()));
     let style = Style { hides_output: true, ..Style::default() };
-    let exit = host(prepared, More::Submissions, style, core.detach).await?;
+    let exit = host(prepared, More::Submissions, style, &core).await?;
     // Failed tasks are their submitters' to hear of.
     Ok(if exit == Exit::TasksFailed { Exit::Success } else { exit })
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use coaster_engine::problem::Result;
+use coaster_engine::units::Span;
 use coaster_engine::{Ending, Event};
 use coaster_service::driver::{Note, Opening, Prepared, Signals};
 use coaster_service::messages::say_in_parting;
@@ -13,7 +14,9 @@ use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 
 use super::detach::DetachArgs;
+use super::halt::{Halt, Watch};
 use super::intake::Stdin;
+use super::joblog::JoblogPath;
 use super::reporter::{Reporter, Style};
 use super::{Exit, SiteArgs, abandoned, say};
 
@@ -28,6 +31,15 @@ pub(super) struct CoreArgs {
     /// Start no more tasks once N have failed [default: stop if a run's first 100 all fail]
     #[arg(long, value_name = "N")]
     pub(super) max_failures: Option<NonZeroU64>,
+    /// End the run early, as with now,fail=1 or soon,success=5 or soon,fail=20%
+    #[arg(long, value_name = "WHEN,WHAT", conflicts_with = "max_failures")]
+    halt: Option<Halt>,
+    /// Leave so long between the starts of two tasks, in seconds or such as 2m
+    #[arg(long, value_name = "D", value_parser = parse_delay)]
+    delay: Option<Duration>,
+    /// Write a line for each task as it ends, in GNU parallel's columns; +FILE appends
+    #[arg(long, value_name = "FILE", value_parser = JoblogPath::parse)]
+    joblog: Option<JoblogPath>,
     #[command(flatten)]
     pub(super) detach: DetachArgs,
     #[command(flatten)]
@@ -37,8 +49,33 @@ pub(super) struct CoreArgs {
 impl CoreArgs {
     /// Whether they change nothing of a run.
     pub(super) fn is_default(&self) -> bool {
-        self.jobs.is_none() && self.max_failures.is_none() && self.sites == SiteArgs::default()
+        self.jobs.is_none()
+            && self.failure_limit().is_none()
+            && self.delay.is_none()
+            && self.joblog.is_none()
+            && self.sites == SiteArgs::default()
     }
+
+    pub(super) fn failure_limit(&self) -> Option<u64> {
+        self.halt.map(Halt::max_failures).or(self.max_failures).map(NonZeroU64::get)
+    }
+
+    /// `--delay 0` lifts an earlier one.
+    pub(super) fn start_delay(&self, earlier: Option<Duration>) -> Option<Duration> {
+        self.delay.or(earlier).filter(|delay| !delay.is_zero())
+    }
+
+    /// Whether tasks may start before stdin ends. A detached run gives its stdin up.
+    pub(super) fn may_stream(&self) -> bool {
+        !self.detach.is_detached && !self.halt.is_some_and(Halt::needs_total)
+    }
+}
+
+/// No scheduler has this option, so a bare number can only mean what it does to GNU parallel.
+fn parse_delay(text: &str) -> Result<Duration, String> {
+    let unit = if text.parse::<f64>().is_ok() { "s" } else { "" };
+    let zero = if text.starts_with('.') { "0" } else { "" };
+    format!("{zero}{text}{unit}").parse().map(|Span(delay)| delay)
 }
 
 /// Kept in the store, so that a later core reads the site file as this one did.
@@ -81,8 +118,9 @@ pub(super) async fn host(
     prepared: Prepared,
     more: More,
     mut style: Style,
-    detach: DetachArgs,
+    &CoreArgs { detach, halt, ref joblog, .. }: &CoreArgs,
 ) -> Result<Exit> {
+    let joblog = joblog.as_ref().map(JoblogPath::open).transpose()?;
     prepared.manual_hints().for_each(say);
     if detach.is_detached {
         Signals::catch()?.interrupt.run_until_cancelled(prompts::answered()).await;
@@ -98,7 +136,8 @@ pub(super) async fn host(
     let (mut core, handle, feed) = prepared.start(style.prints(), event)?;
     abandoned::warn_of(neighbours, handle.clone())?;
     detach.let_go(&dir)?;
-    let reporter = Reporter::start(style, feed, handle.clone())?;
+    let watch = Watch::start(halt.unwrap_or(Halt::Never), feed.snapshots.clone(), handle.clone());
+    let reporter = Reporter::start(style, feed, handle.clone(), joblog, watch)?;
     let mut feeder = None;
     match more {
         More::Nothing => handle.close_input().await,
@@ -141,6 +180,12 @@ pub(super) async fn host(
         }
     }
     Ok(match ending {
+        _ if printed == Some(true)
+            && bad_line.is_none()
+            && watch.has_succeeded(&ending, status.tasks) =>
+        {
+            Exit::Success
+        }
         Ending::Interrupted | Ending::Cancelled => Exit::Interrupted,
         Ending::Stopped(_) | Ending::Left(_) => Exit::Unfinished,
         Ending::Complete if bad_line.is_some() => Exit::BadInput,

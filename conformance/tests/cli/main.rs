@@ -7,6 +7,7 @@ mod descendants;
 mod environment;
 mod faults;
 mod field_cases;
+mod gnu_parallel;
 mod input;
 mod interface;
 mod limits;

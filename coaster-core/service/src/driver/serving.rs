@@ -48,6 +48,11 @@ impl Handle {
         self.inbox.tell(Event::End(ending)).await;
     }
 
+    /// Running tasks finish, and no more start.
+    pub async fn drain(&self, reason: Problem) {
+        self.inbox.tell(Event::Drain(reason)).await;
+    }
+
     pub async fn warn(&self, text: String) {
         self.inbox.send(Input::Warn(text)).await;
     }

@@ -1,0 +1,121 @@
+//! `--joblog`: a line for each task as it ends, in GNU parallel's columns.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::ops::RangeInclusive;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use coaster_engine::State;
+use coaster_engine::problem::{At, Result};
+use coaster_service::api::{Row, Run};
+
+use super::tags::one_cell;
+
+const HEADER: &str = "Seq\tHost\tStarttime\tJobRuntime\tSend\tReceive\tExitval\tSignal\tCommand";
+const STDOUT: &str = "/dev/stdout";
+/// So many ranges of ids go into one query.
+const RANGES: usize = 2000;
+
+#[derive(Clone)]
+pub(super) struct JoblogPath {
+    /// Absolute, since a core that takes a run over changes its directory.
+    path: PathBuf,
+    appends: bool,
+}
+
+impl JoblogPath {
+    pub(super) fn parse(text: &str) -> Result<JoblogPath, String> {
+        let name = text.strip_prefix('+').unwrap_or(text);
+        let path = std::path::absolute(if name == "-" { STDOUT } else { name });
+        match path.map_err(|error| error.to_string())? {
+            path if path.is_dir() || !path.parent().is_some_and(Path::is_dir) => {
+                Err("name a file in a folder that exists".to_owned())
+            }
+            path => Ok(JoblogPath { appends: name != text, path }),
+        }
+    }
+
+    pub(super) fn open(&self) -> Result<Joblog> {
+        let place = format!("--joblog {}", self.path.display());
+        let mut options = File::options();
+        options.create(true).write(true).append(self.appends).truncate(!self.appends);
+        // Opened anew, it would have a position of its own, and tasks' output would overwrite it.
+        let file = match self.path == Path::new(STDOUT) {
+            true => std::io::stdout().as_fd().try_clone_to_owned().map(File::from),
+            false => options.open(&self.path),
+        };
+        let mut file = file.at(&place)?;
+        if file.metadata().at(&place)?.len() == 0 {
+            writeln!(file, "{HEADER}").at(&place)?;
+        }
+        let unlogged = vec![1..=u32::MAX];
+        Ok(Joblog { file: BufWriter::new(file), place, unlogged, seen: 0, due: Instant::now() })
+    }
+}
+
+pub(super) struct Joblog {
+    file: BufWriter<File>,
+    place: String,
+    /// In order. Tasks end roughly in theirs, so these are few.
+    unlogged: Vec<RangeInclusive<u32>>,
+    /// How many tasks were known to have finished at the last look.
+    seen: u64,
+    due: Instant,
+}
+
+impl Joblog {
+    /// When to look again, if the log is behind.
+    pub(super) fn due(&self, finished: u64) -> Option<Instant> {
+        (finished != self.seen).then_some(self.due)
+    }
+
+    pub(super) async fn catch_up(&mut self, run: &mut Run, finished: u64) -> Result<()> {
+        let began = Instant::now();
+        let mut ahead = std::mem::take(&mut self.unlogged);
+        ahead.reverse();
+        while !ahead.is_empty() {
+            let asked = Vec::from_iter(ahead.iter().rev().take(RANGES).cloned());
+            let (passed, ended) = (ahead.len() - asked.len(), run.ended_among(asked).await?);
+            if ended.is_empty() {
+                self.unlogged.extend(ahead.drain(passed..).rev());
+            }
+            for (row, received) in ended {
+                let id = row.id.0;
+                while let Some(ids) = ahead.pop_if(|ids| *ids.start() <= id) {
+                    let (before, after) =
+                        (*ids.start()..=*ids.end().min(&(id - 1)), id + 1..=*ids.end());
+                    self.unlogged.extend(Some(before).filter(|ids| !ids.is_empty()));
+                    ahead.extend(Some(after).filter(|ids| !ids.is_empty()));
+                }
+                self.write(&row, received).at(&self.place)?;
+            }
+        }
+        self.seen = finished;
+        // The log takes no more than a fifth of the time, however long a look is.
+        self.due = Instant::now() + began.elapsed() * 4;
+        self.file.flush().at(&self.place)
+    }
+
+    /// Only a task that is done gets two zeros. One that never started gets no line.
+    fn write(&mut self, row: &Row, received: i64) -> std::io::Result<()> {
+        if row.attempts == 0 {
+            return Ok(());
+        }
+        let (code, signal) = match (row.state, row.exit_code.unwrap_or(0), row.signal.unwrap_or(0))
+        {
+            (State::Failed | State::Cancelled, 0, 0) => (-1, 0),
+            (_, code, signal) => (code, signal),
+        };
+        writeln!(
+            self.file,
+            "{}\t{}\t{:.3}\t{:10.3}\t0\t{received}\t{code}\t{signal}\t{}",
+            row.id,
+            one_cell(row.host.as_deref().unwrap_or("-")),
+            row.started.unwrap_or(0.0),
+            row.duration().unwrap_or(0.0),
+            one_cell(&row.command),
+        )
+    }
+}
