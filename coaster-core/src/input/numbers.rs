@@ -88,7 +88,9 @@ impl FromStr for Numbers {
 /// As in `1-10,000`, and not in the padded `008,009`.
 fn groups_thousands(before: &str, after: &str) -> bool {
     let is_padded = |number: &str| number.len() == 3 && number.starts_with('0');
-    is_padded(after) && !before.split('-').any(is_padded)
+    is_padded(after)
+        && (after == "000" || before.contains('-'))
+        && !before.split('-').any(is_padded)
 }
 
 #[cfg(test)]
@@ -103,6 +105,7 @@ mod tests {
             ("5, 1 - 3,5", vec![5, 1, 2, 3, 5]),
             ("0-11:5", vec![0, 5, 10]),
             ("008,010", vec![8, 10]),
+            ("100,099", vec![100, 99]),
         ] {
             let numbers: Numbers = text.parse().unwrap();
             assert_eq!(numbers.count(), expected.len() as u64);

@@ -21,6 +21,8 @@ pub(super) enum Doubt {
     SharedOutput,
     OutputHoldsRun,
     DecimalComma,
+    UnitsRow,
+    TotalRow,
     ColumnAsVariable,
     UnevenLists,
     OperatorAsArgument,

@@ -91,6 +91,7 @@ fn a_bad_table_or_column_is_refused_before_anything_starts() {
         ),
         (good, "-- touch ran '{Step sise}'", "did you mean `step size`?"),
         (good, "--stdout {x/.} -- touch ran", "for the text {x/.}, write {{x/.}}"),
+        ("My sweep\nalpha,b\n", "-- touch ran {alpha}", "remove any title"),
         (good, "-- touch ran ::: 1 2", "uses no column"),
         ("a,b,a\n1,2,3\n", "-- touch ran", "t.csv:1: two columns are named `a`"),
         ("a,b\r\n1,2\r\n\r\n3\r\n", "-- touch ran", "t.csv:4: the row has 1 cell"),
@@ -104,11 +105,20 @@ fn a_bad_table_or_column_is_refused_before_anything_starts() {
     ran.exits(2).says("stdin:3: ");
     sandbox.sh("coaster run -j1 --table /dev/zero -- touch ran").exits(2).says("limit of 1 MiB");
     assert!(!sandbox.path("ran").exists() && !sandbox.path("coaster-runs/001").exists());
-    sandbox.write("t.csv", "a;b\n0,5;1\n");
-    sandbox
-        .sh("coaster run -j1 --table t.csv -- true")
-        .exits(0)
-        .says("t.csv:2: the comma in `0,5`");
+}
+
+#[test]
+fn rows_and_cells_that_may_not_be_meant_get_a_warning() {
+    let sandbox = Sandbox::new();
+    for (table, words) in [
+        ("a;b\n0,5;1\n", "t.csv:2: the comma in `0,5`"),
+        ("a,b\nkg,m\n1,2\n", "t.csv:2: this row may be units"),
+        ("a,b\nx,2\nTotal,2\n\n", "t.csv:3: this row may be a total"),
+        ("a,b\nsum,2\nmax,none\n", ""),
+    ] {
+        let ran = sandbox.write("t.csv", table).sh("coaster run -q -j1 --table t.csv -- true");
+        assert_eq!(ran.exits(0).says(words).stderr.is_empty(), words.is_empty());
+    }
 }
 
 #[test]
@@ -142,4 +152,15 @@ fn resuming_says_that_the_table_has_changed() {
     let sandbox = Sandbox::new();
     sandbox.write("t.csv", "a\n1\n").sh("coaster run -j1 --table t.csv -- false").exits(1);
     sandbox.write("t.csv", "a\n2\n").sh("coaster resume").says("t.csv has changed");
+}
+
+#[test]
+fn after_is_for_the_tasks_that_name_no_prerequisite_of_their_own() {
+    let sandbox = Sandbox::new();
+    sandbox.write("t.jsonl", "{\"command\": \"true\"}\n{\"command\": \"true\", \"after\": 1}");
+    let script = "coaster serve -j1 --dir s --detach; submit() { coaster submit --dir s \"$@\"; }
+        submit --name 'is-{}' -- {} x ::: true false
+        submit --after 1 --after is-false t.jsonl; submit --after 1 --after-any is-false -- true
+        coaster stop s; coaster results s --format csv | cut -d, -f4 | xargs";
+    assert!(sandbox.ok(script).ends_with("state done failed cancelled done done\n"));
 }

@@ -94,7 +94,19 @@ impl Template {
     ) -> Result<()> {
         let paths = files.inputs.iter().chain(&files.outputs);
         let mut texts = words.iter().chain(paths).chain(labels.texts().into_iter().flatten());
-        texts.try_for_each(|text| columns::check(text, &self.columns, &self.warnings))
+        let checked =
+            texts.try_for_each(|text| columns::check(text, &self.columns, &self.warnings));
+        checked.map_err(|problem| match &problem.remedy {
+            Some(remedy) if !self.has_cell() && self.columns.len() <= 2 => {
+                let remedy = format!("{remedy}\n  help: remove any title above the header");
+                problem.remedy(remedy)
+            }
+            _ => problem,
+        })
+    }
+
+    fn has_cell(&self) -> bool {
+        self.placeholders().any(|it| matches!(it, Placeholder::Cell { .. }))
     }
 
     fn in_command(&self) -> Vec<Placeholder> {
@@ -131,7 +143,7 @@ impl Template {
                 .remedy("add a `:::` list, or put the command into a script if you mean braces"));
         }
         if let (1.., Some(first)) = (lists, self.columns.first())
-            && !self.placeholders().any(|it| matches!(it, Placeholder::Cell { .. }))
+            && !self.has_cell()
         {
             return Err(Problem::new("the command uses no column of the table")
                 .remedy(format!("write {{{first}}} for a cell, and {{}} for the other items")));
