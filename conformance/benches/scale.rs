@@ -1,5 +1,6 @@
 //! The core alone: how its speed and memory grow with tasks and workers, and how soon it starts.
-//! Arguments such as `1000000x10` or `1000000x10-mixed` pick tasks and workers. See docs/performance.md.
+//! Arguments such as `1000000x10` or `1000000x10-mixed` pick tasks and workers, and `starts` and
+//! `chain` the others. See docs/performance.md.
 #![allow(clippy::unwrap_used)]
 
 mod measure;
@@ -17,22 +18,53 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const CURVE: &str = "10000x10 100000x10 1000000x10 10000000x10 \
     3000000x10 3000000x100 3000000x1000 3000000x10000 \
-    100000x10-mixed 1000000x10-mixed 1000000x1000-mixed";
+    100000x10-mixed 1000000x10-mixed 1000000x1000-mixed \
+    1000000x10-stages 1000000x10-triples";
 const ROUNDS: usize = 3;
 
-fn write_tasks(path: &Path, count: u64, is_mixed: bool) {
+const LINKS: u32 = 1000;
+
+fn write_tasks(path: &Path, count: u64, kind: &str) {
     let mut file = BufWriter::new(File::create(path).unwrap());
     for n in 0..count {
         let command = format!("simulate --seed {n} --input data/{n}.dat");
-        // 24 shapes, in no order.
-        let (cores, memory, minutes) = (1 << (n * 7 % 3), 1 << (n * 5 % 4), 1 + n / 4 % 2 * 9);
-        match is_mixed {
-            true => writeln!(file, r#"{{"command":"{command}","cores":{cores},"memory":"{memory}G","time":"{minutes}m"}}"#),
-            false => writeln!(file, "{command}"),
+        let keys = match (kind, n * 3 / count, n % 3) {
+            ("", ..) => None,
+            ("mixed", ..) => {
+                // 24 shapes, in no order.
+                let (cores, memory, minutes) =
+                    (1 << (n * 7 % 3), 1 << (n * 5 % 4), 1 + n / 4 % 2 * 9);
+                Some(format!(r#","cores":{cores},"memory":"{memory}G","time":"{minutes}m""#))
+            }
+            ("stages", 0, _) => Some(r#","name":"stage 0""#.to_owned()),
+            ("stages", stage, _) => {
+                Some(format!(r#","name":"stage {stage}","after":["stage {}"]"#, stage - 1))
+            }
+            ("triples", _, 0) => Some(String::new()),
+            ("triples", ..) => Some(format!(r#","after":[{n}]"#)),
+            _ => panic!("the kinds are mixed, stages and triples"),
+        };
+        match keys {
+            Some(keys) => writeln!(file, r#"{{"command":"{command}"{keys}}}"#),
+            None => writeln!(file, "{command}"),
         }
         .unwrap();
     }
     file.into_inner().unwrap().sync_all().unwrap();
+}
+
+/// Real tasks, of which each waits for the one before, against one bare spawn after another.
+fn chain(directory: &Path) {
+    let link = |n| format!("{{\"command\":\"/bin/true\",\"after\":[{n}]}}\n");
+    let links = String::from_iter((1..LINKS).map(link));
+    fs::write(directory.join("chain.jsonl"), "{\"command\":\"/bin/true\"}\n".to_owned() + &links)
+        .unwrap();
+    let in_spawns = [(); 5].map(|()| {
+        let before = spawn_rate(LINKS, 1);
+        let time = seconds(&mut coaster(directory, "run -q -j2 chain.jsonl"));
+        time / f64::from(LINKS) * before.midpoint(spawn_rate(LINKS, 1))
+    });
+    println!("a chain of {LINKS}, in spawns a link: {}", spread(in_spawns, 1));
 }
 
 fn megabytes(status: &str, field: &str) -> f64 {
@@ -94,7 +126,7 @@ fn starts(directory: &Path) {
         in_spawns(&|| seconds(&mut coaster(directory, "run -j2 -- true")))
     );
 
-    write_tasks(&directory.join("rest"), 999_999, false);
+    write_tasks(&directory.join("rest"), 999_999, "");
     let first = "echo >started; exec sleep 60\n";
     fs::write(
         directory.join("tasks"),
@@ -133,33 +165,48 @@ fn main() {
     let mut cases: Vec<String> =
         std::env::args().skip(1).filter(|word| word != "--bench").collect();
     if cases.is_empty() {
-        cases.extend(["starts"].into_iter().chain(CURVE.split(' ')).map(String::from));
+        cases.extend(["starts", "chain"].into_iter().chain(CURVE.split(' ')).map(String::from));
     }
     for case in cases {
-        let Some((tasks, workers)) =
-            case.trim_end_matches("-mixed").split_once('x').filter(|_| case != "starts")
-        else {
-            starts(scratch.path());
-            continue;
-        };
-        let (tasks, workers, is_mixed) =
-            (tasks.parse().unwrap(), workers.parse().unwrap(), case.ends_with("mixed"));
-        let file = if is_mixed { "tasks.jsonl" } else { "tasks" };
-        write_tasks(&scratch.path().join(file), tasks, is_mixed);
-        let rounds = [(); ROUNDS]
-            .map(|()| (spawn_rate(1000, 2), dispatch(scratch.path(), file, tasks, workers)));
-        let most = |index: usize| rounds.iter().map(|round| round.1[index]).fold(0.0, f64::max);
-        println!(
-            "{case}: {} tasks a second, {} times the spawn loop; {:.0} MB; status in {:.0} ms{}",
-            spread(rounds.map(|round| round.1[0]), 0),
-            spread(rounds.map(|round| round.1[0] / round.0), 0),
-            most(1),
-            1000.0 * most(3),
-            if most(2) > 0.0 {
-                format!(", and {:.0} ms at full speed", 1000.0 * most(2))
-            } else {
-                String::new()
-            },
-        );
+        match &*case {
+            "starts" => starts(scratch.path()),
+            "chain" => chain(scratch.path()),
+            _ => curve(scratch.path(), &case),
+        }
+    }
+}
+
+fn curve(directory: &Path, case: &str) {
+    let (size, kind) = case.split_once('-').unwrap_or((case, ""));
+    let (tasks, workers) = size.split_once('x').unwrap();
+    let (tasks, workers) = (tasks.parse().unwrap(), workers.parse().unwrap());
+    let (file, is_graph) = (
+        if kind.is_empty() { "tasks" } else { "tasks.jsonl" },
+        ["stages", "triples"].contains(&kind),
+    );
+    write_tasks(&directory.join(file), tasks, kind);
+    if is_graph {
+        write_tasks(&directory.join("tasks"), tasks, "");
+    }
+    let rounds = [(); ROUNDS].map(|()| {
+        let independent = is_graph.then(|| dispatch(directory, "tasks", tasks, workers)[0]);
+        (spawn_rate(1000, 2), dispatch(directory, file, tasks, workers), independent)
+    });
+    let most = |index: usize| rounds.iter().map(|round| round.1[index]).fold(0.0, f64::max);
+    println!(
+        "{case}: {} tasks a second, {} times the spawn loop; {:.0} MB; status in {:.0} ms{}",
+        spread(rounds.map(|round| round.1[0]), 0),
+        spread(rounds.map(|round| round.1[0] / round.0), 0),
+        most(1),
+        1000.0 * most(3),
+        if most(2) > 0.0 {
+            format!(", and {:.0} ms at full speed", 1000.0 * most(2))
+        } else {
+            String::new()
+        },
+    );
+    if is_graph {
+        let shares = rounds.map(|round| round.1[0] / round.2.unwrap());
+        println!("  {} of the rate of independent tasks", spread(shares, 2));
     }
 }

@@ -2,9 +2,9 @@
 
 use coaster_engine::{Action, Record, State, TaskResult};
 use coaster_protocol::ToWorker;
-use simulator::{Batch, Fault, Invariant, Scenario, simulate};
+use simulator::{After, Batch, Fault, Invariant, Scenario, simulate};
 
-use crate::{SECOND, place, run, scenario};
+use crate::{SECOND, declared, place, run, scenario};
 
 #[test]
 fn each_checker_catches_a_bug_planted_for_it() {
@@ -80,6 +80,27 @@ fn each_checker_catches_a_bug_planted_for_it() {
     for (invariant, bug) in bugs {
         let caught = simulate(&Scenario { tamper: Some(bug), ..sound.clone() });
         assert_eq!(caught.err().map(|violation| violation.invariant), Some(invariant));
+    }
+}
+
+#[test]
+fn a_task_that_goes_out_of_its_turn_is_caught() {
+    let mut sound = scenario("slurm", "", declared(20, SECOND));
+    let after = Some(After { batch: 0, is_paired: false, must_succeed: true });
+    sound.batches.extend([Batch { after, ..declared(1, SECOND) }, declared(1, SECOND)]);
+    sound.batches[2].requirements.priority = Some(-1);
+    run(&sound);
+    fn swap<const WITH: u32>(mut action: Action) -> Vec<Action> {
+        if let Action::Send(_, ToWorker::Run(assignment)) = &mut action
+            && assignment.attempt.task.0 == 1
+        {
+            assignment.attempt.task.0 = WITH;
+        }
+        vec![action]
+    }
+    for bug in [swap::<21>, swap::<22>] {
+        let caught = simulate(&Scenario { tamper: Some(bug), ..sound.clone() });
+        assert_eq!(caught.err().map(|violation| violation.invariant), Some(Invariant::Order));
     }
 }
 

@@ -8,6 +8,7 @@ mod faults;
 mod planning;
 mod regressions;
 mod seeds;
+mod workloads;
 
 use std::time::Duration;
 
