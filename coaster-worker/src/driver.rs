@@ -1,6 +1,5 @@
 //! The worker's one loop: it tells the state machine what happens, and carries out its commands.
 
-use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io::{self, Write};
 use std::path::Path;
@@ -10,19 +9,23 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use coaster_protocol::access::{Access, host_name};
-use coaster_protocol::{KILL_GRACE, Outcome, ToWorker, Trouble};
+use coaster_protocol::{Job, KILL_GRACE, Outcome, ToWorker, Trouble};
+use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rustc_hash::FxHashMap;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
 use crate::Options;
+use crate::clock::unix_time;
 use crate::environment::{Bases, Seat};
 use crate::files::{Files, Outputs};
+use crate::mpi;
+use crate::pinning::Pinner;
 use crate::process::guardian::EndSignals;
-use crate::process::{Families, Launcher, Process};
+use crate::process::{Launcher, Process, ranks};
 use crate::session::{Dialler, News, Session};
 use crate::shared::Shared;
 use crate::state::{Command, Start};
@@ -33,14 +36,22 @@ const STARTS_IN_A_ROW: usize = 16;
 struct Driver<'a> {
     shared: &'a Rc<Shared>,
     scratch: &'a Path,
-    families: &'a RefCell<Families>,
+    /// By the scheduler, which is not told of a whole node.
+    granted_cores: Option<u32>,
     session: Session<'a>,
-    launcher: Launcher<'a>,
+    launcher: &'a Launcher,
     files: Files,
     bases: Bases,
     background_timeout: Duration,
     /// By slot.
     stops: FxHashMap<usize, oneshot::Sender<Trouble>>,
+}
+
+/// A task that has its slot.
+enum Launch<'a> {
+    Done(Process),
+    /// Its streams' files are being opened.
+    UnderWay(LocalBoxFuture<'a, Result<Process, Trouble>>),
 }
 
 pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
@@ -49,16 +60,20 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
     let mut children = signal(SignalKind::child())?;
     // Starting a task changes the current directory.
     let dialler = Dialler::new(Access(std::path::absolute(&options.access)?));
-    let families = RefCell::new(Families::new()?);
-    let shared = Rc::new(Shared::new(options.config()));
+    let config = options.config();
+    let grant = config.hello.grant;
+    let launcher = Rc::new(Launcher::new(grant.memory)?);
+    let watched = launcher.clone();
+    tokio::task::spawn_local(async move { watched.guard.watch(&watched.families).await });
+    let shared = Rc::new(Shared::new(config));
     let mut driver = Driver {
         shared: &shared,
         scratch,
-        families: &families,
+        granted_cores: grant.cores,
         session: Session::Down,
-        launcher: Launcher::new(&families)?,
+        launcher: &launcher,
         files: Files::default(),
-        bases: Bases::new(options.node_name(), scratch),
+        bases: Bases::new(options.node_name(), scratch, options.by_ssh),
         background_timeout: Duration::ZERO,
         stops: FxHashMap::default(),
     };
@@ -98,7 +113,7 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
             biased;
             // A task may answer the same signal by exiting 0, with its work cut short.
             () = &mut ending => shared.state().leave(),
-            _ = children.recv() => families.borrow_mut().reap(),
+            _ = children.recv() => launcher.families.borrow_mut().reap(),
             Some((slot, outcome)) = attempts.next() => {
                 shared.state().finished(shared.now(), slot, outcome);
             }
@@ -122,7 +137,7 @@ fn poll_deadline(cx: &mut Context, mut timer: Pin<&mut Sleep>, shared: &Shared) 
         return Poll::Pending;
     };
     if timer.is_elapsed() || deadline < timer.deadline() {
-        if deadline <= tokio::time::Instant::now() {
+        if deadline <= Instant::now() {
             return Poll::Ready(());
         }
         timer.as_mut().reset(deadline);
@@ -161,7 +176,15 @@ impl<'a> Driver<'a> {
                 self.files.welcome(*cache_size, self.scratch, self.shared)?;
                 self.bases.configure(env.clone(), *capacity);
                 self.launcher.provide_for(capacity.slots);
+                if env.pins {
+                    let granted = self.granted_cores.filter(|_| env.job != Job::None);
+                    let gpus = self.bases.gpu_names(capacity.gpus);
+                    self.launcher.pin_with(|| Pinner::new(capacity.cores, granted, &gpus));
+                }
                 self.background_timeout = *background_timeout;
+            }
+            ToWorker::EndRanks(first, attempt) => {
+                tokio::task::spawn_local(ranks::end(mpi::mark(*first, *attempt)));
             }
             ToWorker::Ack(_) => self.shared.acknowledged.notify_waiters(),
             _ => {}
@@ -175,36 +198,61 @@ impl<'a> Driver<'a> {
         let private = ticket.and_then(|ticket| self.files.private_directory(ticket));
         let directory =
             private.map_or_else(|| base.directory_of(&assignment.program), Path::to_owned);
-        let seat = Seat { slot: *slot, gpus, directory, is_private: private.is_some() };
-        let process = match self.launcher.start(assignment, base, &seat) {
-            Ok(process) => process,
-            Err(failure) => {
-                self.shared.state().start_failed(self.shared.now(), start, failure);
-                return None;
+        let seat =
+            Seat { slot: *slot, gpus: gpus.clone(), directory, is_private: private.is_some() };
+        let outputs = ticket.and_then(|ticket| {
+            self.files.outputs(ticket, &assignment.program, seat.directory.clone())
+        });
+        let (launcher, shared) = (self.launcher, self.shared);
+        let launch = if let Some(streams) = assignment.program.streams.clone() {
+            let (assignment, base) = (assignment.clone(), base.clone());
+            Launch::UnderWay(Box::pin(async move {
+                launcher.start_redirected(&assignment, &streams, &base, &seat).await
+            }))
+        } else {
+            match launcher.start(assignment, base, &seat) {
+                Ok(process) => Launch::Done(process),
+                Err(failure) => {
+                    shared.state().start_failed(shared.now(), start, failure);
+                    return None;
+                }
             }
         };
-        let outputs = ticket
-            .and_then(|ticket| self.files.outputs(ticket, &assignment.program, seat.directory));
         let (slot, (stop, stopped)) = (*slot, oneshot::channel());
         self.stops.insert(slot, stop);
-        self.shared.state().started(start);
-        let (patience, families, shared) = (self.background_timeout, self.families, self.shared);
-        Some(
-            attend(process, outputs, stopped, patience, families, shared)
-                .map(move |end| (slot, end)),
-        )
+        shared.state().started(start);
+        let end = attend(launch, outputs, stopped, self.background_timeout, launcher, shared);
+        Some(end.map(move |end| (slot, end)))
     }
 }
 
 async fn attend(
-    process: Process,
+    launch: Launch<'_>,
     outputs: Option<Box<Outputs>>,
     mut stop: oneshot::Receiver<Trouble>,
     background_timeout: Duration,
-    families: &RefCell<Families>,
+    Launcher { families, guard, .. }: &Launcher,
     shared: &Shared,
 ) -> Outcome {
-    let mut outcome = process.attend(&mut stop, background_timeout, families, shared).await;
+    let process = match launch {
+        Launch::Done(process) => process,
+        Launch::UnderWay(launch) => {
+            let (started, clock) = (unix_time(), Instant::now());
+            let launched = tokio::select! {
+                biased;
+                cause = &mut stop => Err(cause.unwrap_or(Trouble::Killed)),
+                launched = launch => launched,
+            };
+            match launched {
+                Ok(process) => process,
+                Err(trouble) => {
+                    let (trouble, wall) = (Some(trouble), clock.elapsed());
+                    return Outcome { trouble, started, wall, ..Outcome::default() };
+                }
+            }
+        }
+    };
+    let mut outcome = process.attend(&mut stop, background_timeout, families, guard, shared).await;
     if let Some(outputs) = outputs.filter(|_| outcome.succeeded()) {
         // A file system that hangs must not keep a task that is stopped from ending.
         let stopped = async {

@@ -15,8 +15,14 @@ mod driver;
 mod environment;
 #[cfg(feature = "io")]
 mod files;
+#[cfg(all(test, feature = "io"))]
+mod made_up;
+#[cfg(feature = "io")]
+mod mpi;
 #[cfg(feature = "io")]
 mod options;
+#[cfg(feature = "io")]
+mod pinning;
 #[cfg(feature = "io")]
 mod process;
 #[cfg(feature = "io")]

@@ -45,6 +45,9 @@ pub struct Options {
     /// How long to wait for a core that has gone
     #[arg(long, value_name = "SECONDS", default_value_t = 900)]
     orphan_timeout: u64,
+    /// The pilot's other nodes are reached by ssh, and not through its scheduler
+    #[arg(long, hide = true)]
+    pub(crate) by_ssh: bool,
     /// Leave the terminal's session
     #[arg(long, hide = true)]
     pub(crate) detach: bool,

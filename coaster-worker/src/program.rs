@@ -3,9 +3,10 @@
 use std::process::ExitCode;
 
 use clap::Parser;
+use rustix::process::Signal;
 
-use crate::process::guardian;
-use crate::{Options, driver};
+use crate::process::{guardian, ranks};
+use crate::{Options, driver, mpi};
 
 /// The whole of `coaster-worker`.
 pub fn main() -> ExitCode {
@@ -25,6 +26,10 @@ pub fn run(options: Options) -> ExitCode {
         let exit = match child {
             Some(worker) => {
                 let exit = runtime.block_on(guardian::guard(worker));
+                let worlds = mpi::marks_in(&scratch);
+                if !worlds.is_empty() {
+                    ranks::signal_marked(&worlds, Signal::KILL);
+                }
                 let _ = std::fs::remove_dir_all(&scratch);
                 exit
             }

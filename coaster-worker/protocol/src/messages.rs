@@ -256,6 +256,8 @@ pub enum ToWorker {
     /// Asks for these tasks back, where they have not started.
     Recall(Vec<TaskId>),
     Kill(TaskId),
+    /// An MPI attempt that this first member ran is over, so any rank of it on the node is a stray.
+    EndRanks(WorkerId, AttemptId),
     /// This many reports, counted from the worker's start, are on disk.
     Ack(u64),
     Ping,

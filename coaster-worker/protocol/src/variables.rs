@@ -63,12 +63,22 @@ pub const BEFORE_SETUP: &str = "COASTER_BEFORE_SETUP";
 #[derive(Clone, Copy)]
 pub enum Share {
     Fixed(&'static str),
+    /// On this node.
     Cores,
-    Node,
+    /// The next five are its cores too, unless it is an MPI task.
+    RankCores,
+    CoresByNode,
+    /// A slot is room for a rank.
+    Slots,
+    SlotsOnNode,
+    SlotsByNode,
+    Ranks,
+    Nodes,
+    NodeCount,
     SubmitDirectory,
-    /// A file that names the node once for each core.
+    /// A file that names the node once for each slot.
     NodeFile,
-    /// A file with one line: the node, the cores, the queue and a binding.
+    /// A file with a line for each node: its name, its slots, the queue and a binding.
     HostFile,
     /// These keep a task's own `srun` from waiting for all of the job's memory or GPUs.
     StepMemory,
@@ -81,22 +91,22 @@ pub const SHARES: [(&str, &[(&str, Share)]); 5] = [
         "SLURM_JOB_ID",
         &[
             ("SLURM_SUBMIT_DIR", Share::SubmitDirectory),
-            ("SLURM_NNODES", Share::Fixed("1")),
-            ("SLURM_JOB_NUM_NODES", Share::Fixed("1")),
-            ("SLURM_NODELIST", Share::Node),
-            ("SLURM_JOB_NODELIST", Share::Node),
-            ("SLURM_NTASKS", Share::Fixed("1")),
-            ("SLURM_NPROCS", Share::Fixed("1")),
+            ("SLURM_NNODES", Share::NodeCount),
+            ("SLURM_JOB_NUM_NODES", Share::NodeCount),
+            ("SLURM_NODELIST", Share::Nodes),
+            ("SLURM_JOB_NODELIST", Share::Nodes),
+            ("SLURM_NTASKS", Share::Ranks),
+            ("SLURM_NPROCS", Share::Ranks),
             ("SLURM_NODEID", Share::Fixed("0")),
             ("SLURM_PROCID", Share::Fixed("0")),
             ("SLURM_LOCALID", Share::Fixed("0")),
             ("SLURM_GTIDS", Share::Fixed("0")),
-            ("SLURM_CPUS_PER_TASK", Share::Cores),
-            ("SRUN_CPUS_PER_TASK", Share::Cores),
+            ("SLURM_CPUS_PER_TASK", Share::RankCores),
+            ("SRUN_CPUS_PER_TASK", Share::RankCores),
             ("SLURM_CPUS_ON_NODE", Share::Cores),
-            ("SLURM_JOB_CPUS_PER_NODE", Share::Cores),
+            ("SLURM_JOB_CPUS_PER_NODE", Share::CoresByNode),
             // `mpirun` takes this for the ranks that it may start.
-            ("SLURM_TASKS_PER_NODE", Share::Cores),
+            ("SLURM_TASKS_PER_NODE", Share::SlotsByNode),
             ("SLURM_MEM_PER_NODE", Share::StepMemory),
             ("SLURM_GRES", Share::StepGpus),
         ],
@@ -113,9 +123,9 @@ pub const SHARES: [(&str, &[(&str, Share)]); 5] = [
     (
         "PBS_NP",
         &[
-            ("PBS_NP", Share::Cores),
-            ("PBS_NUM_PPN", Share::Cores),
-            ("PBS_NUM_NODES", Share::Fixed("1")),
+            ("PBS_NP", Share::Slots),
+            ("PBS_NUM_PPN", Share::SlotsOnNode),
+            ("PBS_NUM_NODES", Share::NodeCount),
             ("PBS_VNODENUM", Share::Fixed("0")),
         ],
     ),
@@ -125,9 +135,9 @@ pub const SHARES: [(&str, &[(&str, Share)]); 5] = [
             ("SGE_O_WORKDIR", Share::SubmitDirectory),
             ("SGE_CWD_PATH", Share::SubmitDirectory),
             ("PE_HOSTFILE", Share::HostFile),
-            ("NSLOTS", Share::Cores),
-            ("NHOSTS", Share::Fixed("1")),
-            ("NQUEUES", Share::Fixed("1")),
+            ("NSLOTS", Share::Slots),
+            ("NHOSTS", Share::NodeCount),
+            ("NQUEUES", Share::NodeCount),
         ],
     ),
     (
@@ -135,7 +145,7 @@ pub const SHARES: [(&str, &[(&str, Share)]); 5] = [
         &[
             ("LS_SUBCWD", Share::SubmitDirectory),
             ("LSB_DJOB_HOSTFILE", Share::NodeFile),
-            ("LSB_DJOB_NUMPROC", Share::Cores),
+            ("LSB_DJOB_NUMPROC", Share::Slots),
         ],
     ),
 ];

@@ -36,6 +36,16 @@ impl Gpus {
         self.0.iter().map(|(_, devices)| devices.len() as u32).min()
     }
 
+    /// The machine's name for the device at each place. Slurm may number a job's own from 0.
+    pub(super) fn on_the_machine(&self, count: u32) -> Vec<String> {
+        let slurms = ["SLURM_STEP_GPUS", "SLURM_JOB_GPUS"].into_iter().flat_map(std::env::var);
+        let slurms = slurms.map(|list| list.split(',').map(str::to_owned).collect());
+        let mut lists = slurms.chain(self.0.iter().map(|(_, devices)| devices.clone()));
+        let named: Option<Vec<String>> = lists.find(|list: &Vec<_>| list.len() >= count as usize);
+        let name = |place: usize| named.as_ref().map_or(place.to_string(), |it| index(&it[place]));
+        (0..count as usize).map(name).collect()
+    }
+
     /// Shows a task only the devices at these places of the grant.
     pub(super) fn show<'a>(&'a self, places: &[usize], env: &mut Environment<'a>) {
         if self.count().is_none_or(|count| places.iter().any(|&place| place >= count as usize)) {

@@ -5,10 +5,12 @@
 //! The layers that tasks share are merged once, since a start must be cheap.
 
 mod gpus;
+mod world;
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::fs::{self, DirBuilder};
+use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -21,8 +23,10 @@ use coaster_protocol::files::as_path;
 use coaster_protocol::variables::{
     ARRAY, BEFORE_SETUP, INHERITED, LAUNCHERS, MPI_WORLD, SESSION, SHARES, Share,
 };
-use coaster_protocol::{Assignment, Context, Job, Program, SiteEnv, Size};
+use coaster_protocol::{Assignment, AttemptId, Context, Job, Program, SiteEnv, Size, World};
 pub(crate) use gpus::Gpus;
+
+use crate::mpi::WorldFiles;
 
 type Table = BTreeMap<BString, BString>;
 
@@ -34,13 +38,14 @@ struct Node {
     /// Made at need, and removed when the worker ends.
     scratch: PathBuf,
     gpus: Gpus,
+    is_reached_by_ssh: bool,
 }
 
 /// What one task has been given on its node.
-pub(crate) struct Seat<'a> {
+pub(crate) struct Seat {
     pub(crate) slot: usize,
     /// Places among the node's GPUs.
-    pub(crate) gpus: &'a [usize],
+    pub(crate) gpus: Vec<usize>,
     pub(crate) directory: PathBuf,
     /// The directory is the task's alone, with copies of its inputs.
     pub(crate) is_private: bool,
@@ -51,13 +56,14 @@ pub(crate) struct Bases {
     node: Rc<Node>,
     site: Arc<SiteEnv>,
     capacity: Size,
-    made: Vec<(Weak<Context>, Base)>,
+    made: Vec<(Weak<Context>, Rc<Base>)>,
 }
 
 impl Bases {
-    pub(crate) fn new(name: String, scratch: &Path) -> Bases {
+    pub(crate) fn new(name: String, scratch: &Path, is_reached_by_ssh: bool) -> Bases {
         let (home, gpus) = (std::env::current_dir().unwrap_or_default(), Gpus::granted(&name));
-        let node = Rc::new(Node { name, home, scratch: scratch.to_owned(), gpus });
+        let node =
+            Rc::new(Node { name, home, scratch: scratch.to_owned(), gpus, is_reached_by_ssh });
         Bases { node, site: Arc::default(), capacity: Size::default(), made: Vec::new() }
     }
 
@@ -66,12 +72,16 @@ impl Bases {
         self.capacity = capacity;
     }
 
-    pub(crate) fn of(&mut self, context: &Arc<Context>) -> &Base {
+    pub(crate) fn gpu_names(&self, count: u32) -> Vec<String> {
+        self.node.gpus.on_the_machine(count)
+    }
+
+    pub(crate) fn of(&mut self, context: &Arc<Context>) -> &Rc<Base> {
         let found = self.made.iter().rposition(|(other, _)| other.as_ptr() == Arc::as_ptr(context));
         let place = found.unwrap_or_else(|| {
             self.made.retain(|(other, _)| other.strong_count() > 0);
             let base = Base::new(context, &self.site, &self.node, self.capacity);
-            self.made.push((Arc::downgrade(context), base));
+            self.made.push((Arc::downgrade(context), Rc::new(base)));
             self.made.len() - 1
         });
         &self.made[place].1
@@ -83,15 +93,18 @@ pub(crate) struct Base {
     directory: PathBuf,
     pub(crate) umask: Option<u32>,
     node: Rc<Node>,
-    capacity: Size,
+    site: Arc<SiteEnv>,
+    pub(crate) capacity: Size,
     entries: BTreeMap<BString, CString>,
     /// The variables that differ from task to task.
     shares: Vec<(&'static str, Share)>,
+    /// Those that are among the `entries`, since they differ only for an MPI task.
+    usual_shares: Vec<(&'static str, Share)>,
     has_memory_per_cpu: bool,
 }
 
 impl Base {
-    fn new(context: &Context, site: &SiteEnv, node: &Rc<Node>, capacity: Size) -> Base {
+    fn new(context: &Context, site: &Arc<SiteEnv>, node: &Rc<Node>, capacity: Size) -> Base {
         let own = std::env::vars_os();
         let own: Table =
             own.map(|(name, value)| (name.into_vec().into(), value.into_vec().into())).collect();
@@ -117,17 +130,22 @@ impl Base {
         if site.job != Job::None && !has_own_cores && own.contains_key(&b"SLURM_JOB_ID"[..]) {
             table.insert("SLURM_OVERLAP".into(), "1".into());
         }
-        for (name, share) in std::mem::take(&mut shares) {
-            match share {
-                _ if site.site.iter().any(|(set, _)| set == name) => {}
-                Share::Fixed(value) => drop(table.insert(name.into(), value.into())),
-                Share::Node => drop(table.insert(name.into(), node.name.as_str().into())),
+        shares.retain(|(name, _)| site.site.iter().all(|(set, _)| set != name));
+        let mut usual_shares = Vec::new();
+        shares.retain(|&(name, share)| {
+            let value = match share {
+                Share::Fixed(value) => value,
+                Share::Ranks | Share::NodeCount => "1",
+                Share::Nodes => &node.name,
                 _ => {
                     table.remove(name.as_bytes());
-                    shares.push((name, share));
+                    return true;
                 }
-            }
-        }
+            };
+            table.insert(name.into(), value.into());
+            usual_shares.push((name, share));
+            false
+        });
         table.extend(site.site.iter().cloned());
         let entry = |(name, value): (&BString, &BString)| Some((name.clone(), entry(name, value)?));
         Base {
@@ -137,9 +155,11 @@ impl Base {
             },
             umask: context.umask,
             node: node.clone(),
+            site: site.clone(),
             capacity,
             entries: table.iter().filter_map(entry).collect(),
             shares,
+            usual_shares,
             has_memory_per_cpu: own.contains_key(&b"SLURM_MEM_PER_CPU"[..]),
         }
     }
@@ -151,12 +171,22 @@ impl Base {
         directory
     }
 
+    pub(crate) fn write_world(&self, world: &World, attempt: AttemptId) -> io::Result<WorldFiles> {
+        let Node { scratch, is_reached_by_ssh, .. } = &*self.node;
+        WorldFiles::write(scratch, world, attempt, &self.site, *is_reached_by_ssh)
+    }
+
     fn describe(&self, share: Share, size: Size, seat: &Seat) -> Option<BString> {
         let (node, cores) = (&self.node.name, size.cores);
         let path = |path: &Path| BString::from(path.as_os_str().as_bytes());
         match share {
-            Share::Fixed(_) | Share::Node => None,
-            Share::Cores => Some(cores.to_string().into()),
+            Share::Fixed(_) | Share::Nodes | Share::NodeCount | Share::Ranks => None,
+            Share::Cores
+            | Share::RankCores
+            | Share::CoresByNode
+            | Share::Slots
+            | Share::SlotsOnNode
+            | Share::SlotsByNode => Some(cores.to_string().into()),
             Share::SubmitDirectory if seat.is_private => Some(path(&seat.directory)),
             Share::SubmitDirectory => Some(path(&self.directory)),
             Share::NodeFile => self
@@ -175,8 +205,8 @@ impl Base {
                 Some(((if size.memory > 0 { size.memory } else { even }) >> 20).to_string().into())
             }
             Share::StepGpus if self.capacity.gpus == 0 => None,
-            Share::StepGpus if size.gpus == 0 => Some("none".into()),
-            Share::StepGpus => Some(format!("gpu:{}", size.gpus).into()),
+            Share::StepGpus if seat.gpus.is_empty() => Some("none".into()),
+            Share::StepGpus => Some(format!("gpu:{}", seat.gpus.len()).into()),
         }
     }
 
@@ -240,27 +270,33 @@ impl<'a> Environment<'a> {
     /// `directory` is the seat's, as the task should call it.
     pub(crate) fn new(
         base: &'a Base,
-        Assignment { attempt, size, program, .. }: &'a Assignment,
+        assignment: &'a Assignment,
         seat: &Seat,
         directory: &Path,
+        files: Option<&WorldFiles>,
     ) -> Self {
+        let Assignment { attempt, size, program, .. } = assignment;
+        let cores = assignment.world().map_or(size.cores, |world| world.cores_per_rank);
         let mut env = Environment { base, own: Vec::with_capacity(8 + base.shares.len()) };
         env.set(b"PWD", directory.as_os_str().as_bytes());
         if env.get(b"OMP_NUM_THREADS").is_none() {
-            env.set(b"OMP_NUM_THREADS", size.cores.to_string());
+            env.set(b"OMP_NUM_THREADS", cores.to_string());
         }
         for &(name, share) in &base.shares {
             if let Some(value) = base.describe(share, *size, seat) {
                 env.set(name.as_bytes(), value);
             }
         }
+        if let Some((world, files)) = assignment.world().zip(files) {
+            world::describe(world, files, base.shares.iter().chain(&base.usual_shares), &mut env);
+        }
         if base.capacity.gpus > 0 {
-            base.node.gpus.show(seat.gpus, &mut env);
+            base.node.gpus.show(&seat.gpus, &mut env);
         }
         program.env.iter().for_each(|(name, value)| env.set(name, value));
         env.set(b"COASTER_TASK_ID", attempt.task.to_string());
         env.set(b"COASTER_ATTEMPT", attempt.number.to_string());
-        env.set(b"COASTER_CORES", size.cores.to_string());
+        env.set(b"COASTER_CORES", cores.to_string());
         env.set(b"COASTER_SLOT", seat.slot.to_string());
         env
     }

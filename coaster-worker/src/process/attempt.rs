@@ -1,36 +1,27 @@
-//! One attempt at one task: its start, its timeout and its end.
+//! One attempt at one task, once it has started: its timeout and its end.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-use coaster_protocol::access::at;
-use coaster_protocol::{
-    Assignment, AttemptId, Command, Exit, KILL_GRACE, Outcome, Stream, Trouble,
-};
-use rustix::fs::Mode;
-use rustix::pipe::{PipeFlags, pipe_with};
+use coaster_protocol::{AttemptId, Exit, KILL_GRACE, Killer, Outcome, Stream, Trouble};
 use rustix::process::Signal;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::capture::Capture;
 use super::family::{Families, Family};
-use super::{command, tree};
-use crate::clock::{unix_time, until};
-use crate::environment::{Base, Environment, Seat};
+use super::memory::{Guard, Meter};
+use super::tree;
+use crate::clock::until;
+use crate::mpi::WorldFiles;
+use crate::pinning::Pin;
 use crate::shared::Shared;
 
 /// A scheduler signals a whole job at once, and a task may die before the worker hears of it.
 const SIGNAL_DOUBT: Duration = Duration::from_millis(500);
-
-/// A task's memory is first added up at this age, and then ever more rarely.
-const FIRST_SAMPLE: Duration = Duration::from_millis(250);
-const RAREST_SAMPLES: Duration = Duration::from_secs(10);
 
 /// Long enough for a failed task's `tee` to write why.
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
@@ -40,45 +31,18 @@ const KILL_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Process {
     pub(super) family: Rc<Family>,
-    attempt: AttemptId,
-    pipes: [OwnedFd; 2],
-    started: Duration,
-    clock: Instant,
-    timeout: Option<Duration>,
+    pub(super) attempt: AttemptId,
+    pub(super) pipes: [Option<OwnedFd>; 2],
+    pub(super) started: Duration,
+    pub(super) clock: Instant,
+    pub(super) timeout: Option<Duration>,
+    pub(super) meter: Meter,
     /// The line ends in `&`, so what it leaves running is its work.
-    is_all_background: bool,
-}
-
-pub(super) fn start(
-    assignment: &Assignment,
-    base: &Base,
-    seat: &Seat,
-    null: &File,
-    families: &mut Families,
-) -> io::Result<Process> {
-    let Assignment { attempt, timeout, program, .. } = assignment;
-    // Old C libraries cannot give a child its own directory, and only this thread starts any.
-    std::env::set_current_dir(&seat.directory).map_err(|error| at(&seat.directory, &error))?;
-    let resolved = program.cwd.as_ref().map(|_| std::env::current_dir()).transpose()?;
-    if let Some(umask) = base.umask {
-        rustix::process::umask(Mode::from_bits_truncate(umask));
-    }
-    let directory = resolved.as_deref().unwrap_or(&seat.directory);
-    let mut env = Environment::new(base, assignment, seat, directory);
-
-    let ((stdout, stdout_end), (stderr, stderr_end)) =
-        (pipe_with(PipeFlags::CLOEXEC)?, pipe_with(PipeFlags::CLOEXEC)?);
-    let (started, clock) = (unix_time(), Instant::now());
-    let stdio = [null.as_fd(), stdout_end.as_fd(), stderr_end.as_fd()];
-    Ok(Process {
-        family: families.found(|| command::start(&program.command, &mut env, stdio))?,
-        attempt: *attempt,
-        pipes: [stdout, stderr],
-        started,
-        clock,
-        timeout: *timeout,
-        is_all_background: matches!(&program.command, Command::Shell(line) if line.trim_ascii().ends_with(b"&")),
-    })
+    pub(super) is_all_background: bool,
+    /// About the node, and not about this task.
+    pub(super) warning: Option<String>,
+    /// Given back when it has ended.
+    pub(super) _held: (Option<Pin>, Option<Box<WorldFiles>>),
 }
 
 /// How an attempt's processes came to end.
@@ -96,9 +60,10 @@ impl Process {
         stop: &mut oneshot::Receiver<Trouble>,
         background_timeout: Duration,
         families: &RefCell<Families>,
+        guard: &Guard,
         shared: &Shared,
     ) -> Outcome {
-        let Process { family, clock, pipes: [stdout, stderr], .. } = self;
+        let Process { family, clock, mut meter, pipes: [stdout, stderr], .. } = self;
         let mut stdout = Capture::new(self.attempt, Stream::Stdout, stdout);
         let mut stderr = Capture::new(self.attempt, Stream::Stderr, stderr);
         let pumps = async {
@@ -108,7 +73,7 @@ impl Process {
         let alarm = self.timeout.and_then(|timeout| clock.checked_add(timeout));
         let End { mut trouble, leftovers } = tokio::select! {
             biased;
-            end = watch(&family, families, stop, alarm, background_timeout) => end,
+            end = watch(&family, &mut meter, families, stop, alarm, background_timeout) => end,
             never = pumps => never,
         };
         let leftovers = leftovers.filter(|_| family.exit.get() == Some(Exit::Code(0)));
@@ -121,6 +86,15 @@ impl Process {
         });
         if self.is_all_background {
             trouble = trouble.or(warning.take().map(Trouble::Other));
+        }
+        if trouble.is_none()
+            && family.exit.get().is_some_and(is_kill)
+            && guard.blames_the_kernel(clock)
+        {
+            trouble = Some(Trouble::OutOfMemory(Killer::System));
+        }
+        if !matches!(trouble, Some(Trouble::OutOfMemory(_))) {
+            warning = warning.or_else(|| meter.warning(family.max_rss.get())).or(self.warning);
         }
         let mut outcome = Outcome {
             exit: family.exit.get(),
@@ -141,20 +115,21 @@ impl Process {
     }
 }
 
-/// Waits for the family to end, and ends it when it is stopped or its time is up.
+/// Waits for the family to end, and ends it when it is stopped, or beyond its time or memory.
 async fn watch(
     family: &Family,
+    meter: &mut Meter,
     families: &RefCell<Families>,
     stop: &mut oneshot::Receiver<Trouble>,
     deadline: Option<Instant>,
     background_timeout: Duration,
 ) -> End {
     let mut alarm = deadline;
-    let (mut end, began) = (End::default(), Instant::now());
-    let mut sample = began + FIRST_SAMPLE;
+    let mut end = End::default();
     let mut termed: Option<Instant> = None;
     loop {
-        let is_due = tokio::select! {
+        let sample = meter.next_sample;
+        let mut is_due = tokio::select! {
             biased;
             cause = &mut *stop, if !stop.is_terminated() => {
                 end.trouble.get_or_insert(cause.unwrap_or(Trouble::Killed));
@@ -166,12 +141,18 @@ async fn watch(
             }
         };
         let (now, has_exited) = (Instant::now(), family.exit.get().is_some());
+        let is_sampled = now >= sample && !family.is_over();
+        if is_due || is_sampled {
+            families.borrow_mut().adopt_orphans();
+        }
+        let beyond_limit = if is_sampled { meter.sample(family) } else { None };
+        if let Some(killer) = family.out_of_memory.take().or(beyond_limit) {
+            end.trouble.get_or_insert(Trouble::OutOfMemory(killer));
+            is_due |= termed.is_none();
+        }
         // What outlives KILL is stuck in the kernel, or is another user's.
         if family.is_over() || (has_exited && termed.is_some_and(|at| now > at + 2 * KILL_GRACE)) {
             return end;
-        }
-        if is_due || now >= sample {
-            families.borrow_mut().adopt_orphans();
         }
         if is_due && termed.is_some() {
             family.signal(Signal::KILL);
@@ -192,17 +173,21 @@ async fn watch(
             };
             alarm = alarm.into_iter().chain(now.checked_add(wait)).min();
         }
-        if now >= sample {
-            family.sample_memory();
-            sample = now + ((now - began) / 4).clamp(FIRST_SAMPLE, RAREST_SAMPLES);
-        }
     }
 }
 
-fn could_be_the_scheduler(exit: Exit) -> bool {
-    let signal = match exit {
+/// The signal that ended the process, or by a shell's code its child.
+fn signal_of(exit: Exit) -> i32 {
+    match exit {
         Exit::Signal(signal) => signal,
         Exit::Code(code) => code - 128,
-    };
-    [libc::SIGTERM, libc::SIGKILL, libc::SIGUSR1, libc::SIGUSR2].contains(&signal)
+    }
+}
+
+fn is_kill(exit: Exit) -> bool {
+    signal_of(exit) == libc::SIGKILL
+}
+
+fn could_be_the_scheduler(exit: Exit) -> bool {
+    [libc::SIGTERM, libc::SIGKILL, libc::SIGUSR1, libc::SIGUSR2].contains(&signal_of(exit))
 }

@@ -36,14 +36,9 @@ struct Pending {
 }
 
 impl Capture {
-    pub(super) fn new(attempt: AttemptId, stream: Stream, pipe: OwnedFd) -> Capture {
-        Capture {
-            attempt,
-            stream,
-            unwatched: Some(pipe),
-            watched: None,
-            pending: Pending::default(),
-        }
+    /// A stream that goes to a file has no pipe.
+    pub(super) fn new(attempt: AttemptId, stream: Stream, pipe: Option<OwnedFd>) -> Capture {
+        Capture { attempt, stream, unwatched: pipe, watched: None, pending: Pending::default() }
     }
 
     pub(super) async fn pump(&mut self, shared: &Shared) {

@@ -10,7 +10,7 @@ use std::io::{self, Read, Seek};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use coaster_protocol::Exit;
+use coaster_protocol::{Exit, Killer};
 use rustc_hash::FxHashMap;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 use tokio::sync::Notify;
@@ -25,7 +25,11 @@ pub(crate) struct Family {
     pub(crate) exit: Cell<Option<Exit>>,
     pub(crate) cpu: Cell<Duration>,
     pub(crate) max_rss: Cell<u64>,
-    /// One of the heads has ended.
+    /// The memory that it can use without being greedy.
+    pub(crate) memory_share: u64,
+    /// Set by whatever ends it for its memory.
+    pub(crate) out_of_memory: Cell<Option<Killer>>,
+    /// One of the heads has ended, or `out_of_memory` was set.
     pub(crate) changed: Notify,
 }
 
@@ -52,17 +56,12 @@ impl Family {
         }
     }
 
-    /// The kernel keeps each process's own peak, and not what several held at once.
-    pub(crate) fn sample_memory(&self) {
-        if *tree::HAS_LISTS {
-            self.weigh(&self.members());
-        }
-    }
-
-    fn weigh(&self, members: &[Pid]) {
-        if members.len() > 1 {
-            self.max_rss.update(|peak| peak.max(tree::resident_bytes(members)));
-        }
+    /// Returns what they hold now. The kernel keeps each process's own peak, and not what several
+    /// held at once.
+    pub(crate) fn weigh(&self, members: &[Pid]) -> u64 {
+        let bytes = tree::resident_bytes(members);
+        self.max_rss.update(|peak| peak.max(bytes));
+        bytes
     }
 }
 
@@ -91,6 +90,7 @@ impl Families {
     /// Calls `start` with a new mark on this process, for its child to inherit.
     pub(crate) fn found(
         &mut self,
+        memory_share: u64,
         start: impl FnOnce() -> io::Result<Pid>,
     ) -> io::Result<Rc<Family>> {
         let highest = self.limit.maximum.unwrap_or(u64::MAX).min(i64::MAX as u64);
@@ -105,6 +105,8 @@ impl Families {
             exit: Cell::default(),
             cpu: Cell::default(),
             max_rss: Cell::default(),
+            memory_share,
+            out_of_memory: Cell::default(),
             changed: Notify::new(),
         });
         if self.by_mark.len() > 2 * self.by_child.len() + 64 {
@@ -113,6 +115,10 @@ impl Families {
         self.by_mark.insert(self.mark, Rc::downgrade(&family));
         self.by_child.insert(root, Rc::downgrade(&family));
         Ok(family)
+    }
+
+    pub(crate) fn running(&self) -> Vec<Rc<Family>> {
+        self.by_mark.values().filter_map(Weak::upgrade).filter(|it| !it.is_over()).collect()
     }
 
     /// Collects the children that have ended, and takes in the orphans that they left.

@@ -60,3 +60,25 @@ pub(super) fn resident_bytes(processes: &[Pid]) -> u64 {
     }
     (private + shared) * rustix::param::page_size() as u64
 }
+
+/// The same, slowly and exactly. Pages that a fork shares are divided, and files' pages, which the
+/// kernel can take back, are left out where it tells them apart.
+pub(super) fn held_bytes(processes: &[Pid]) -> u64 {
+    let of = |&pid: &Pid| {
+        let read = |name| fs::read(format!("/proc/{pid}/{name}"));
+        let maps = read("smaps_rollup").or_else(|_| read("smaps")).unwrap_or_default();
+        let maps = maps.to_str_lossy();
+        let kibibytes = sum_of(&maps, &["Pss_Anon:", "Pss_Shmem:"]).or(sum_of(&maps, &["Pss:"]));
+        kibibytes.map_or_else(|| resident_bytes(&[pid]), |kibibytes| kibibytes << 10)
+    };
+    processes.iter().map(of).sum()
+}
+
+/// Adds up the numbers on the lines that begin with one of these words, if there is such a line.
+pub(super) fn sum_of(text: &str, names: &[&str]) -> Option<u64> {
+    let number = |line: &str| {
+        let mut words = line.split_whitespace();
+        words.next().filter(|name| names.contains(name)).and(words.next()?.parse::<u64>().ok())
+    };
+    text.lines().filter_map(number).reduce(u64::saturating_add)
+}

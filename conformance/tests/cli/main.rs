@@ -26,6 +26,7 @@ mod recovery;
 mod remote;
 mod reports;
 mod requests;
+mod resources;
 mod resuming;
 mod schedulers;
 mod service;
@@ -34,6 +35,7 @@ mod signals;
 mod site_files;
 mod staging;
 mod store;
+mod streams;
 mod suite;
 #[path = "../support/mod.rs"]
 mod support;

@@ -89,6 +89,32 @@ pub(crate) fn problems(site: &Site) -> Vec<Problem> {
         );
         check(queued < site.max_pilots, what, "raise max_queued_pilots, or remove it");
     }
+    problems.extend(site.mpi.as_deref().and_then(mpi_problem));
     problems.extend(scheduler::problems(site));
     problems
+}
+
+/// The worker's `mpirun.sh` knows the same words.
+fn mpi_problem(mpi: &str) -> Option<Problem> {
+    const LAUNCHERS: [&str; 3] = ["srun", "openmpi", "mpich"];
+    const PLACEHOLDERS: [&str; 6] =
+        ["ranks", "nodes", "ranks_per_node", "cores", "hosts", "nodefile"];
+    let mpi = mpi.trim();
+    if !mpi.contains([' ', '/']) {
+        let is_known = LAUNCHERS.iter().any(|name| name.eq_ignore_ascii_case(mpi));
+        return (!is_known).then(|| {
+            Problem::new(format!("mpi = {mpi:?} names no launcher")).remedy(
+                "give srun, openmpi, mpich, or a template such as \"mpiexec -n {ranks} -f {nodefile}\"",
+            )
+        });
+    }
+    // `${NAME}` is the shell's.
+    let braces = mpi.match_indices('{').filter(|(at, _)| !mpi[..*at].ends_with('$'));
+    let mut words = braces.filter_map(|(at, _)| Some(mpi[at + 1..].split_once('}')?.0));
+    let is_word = |word: &str| word.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let stray = words.find(|word| is_word(word) && !PLACEHOLDERS.contains(word))?;
+    Some(
+        Problem::new(format!("`mpi` has the unknown placeholder {{{stray}}}"))
+            .remedy(format!("use {{{}}}", PLACEHOLDERS.join("}, {"))),
+    )
 }

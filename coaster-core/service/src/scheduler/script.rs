@@ -12,7 +12,7 @@ use coaster_engine::{Trace, end_margin};
 use coaster_protocol::PilotId;
 use coaster_protocol::variables::{BEFORE_SETUP, INHERITED, LAUNCHERS, Names, SESSION};
 
-use super::common::launchers::Shape;
+use super::common::launchers::{SSH, Shape};
 use super::common::{Directives, Request, Scheduler};
 use super::launch::{launch, read_end};
 use super::list::{current_job, named};
@@ -126,6 +126,9 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
     if !site.exclusive && !Directives::of(site).shun_threads() {
         let _ =
             writeln!(script, "coaster_pass --cores \"{cores}\"\ncoaster_pass --pilot-cores \"$5\"");
+    }
+    if site.launcher.as_deref() == Some(SSH.name) {
+        script += "coaster_options+=(--by-ssh)\n";
     }
     script += "coaster_memory=$6\n";
     if let Some(own) = own {
