@@ -57,11 +57,12 @@ coaster_plan() (
     }
 
     # Under the other's launcher, each rank would be a world of its own, and succeed. These make
-    # the wrong library fail instead, where a script hides it from `inspect_program`.
+    # the wrong library fail instead, where a script hides it from `inspect_program`. A name that
+    # begins with two dots is sent to no name server.
     admit_only() {
         case $1 in
-        openmpi) say export PMI_PORT=this-is-not-open-mpi--set-COASTER_MPI:1 ;;
-        mpich) say export OMPI_MCA_pml=this-is-not-mpich--set-COASTER_MPI ;;
+        openmpi) say export PMI_PORT=..set-COASTER_MPI-to-mpich:1 ;;
+        mpich) say export OMPI_MCA_pml=set-COASTER_MPI-to-openmpi ;;
         esac
     }
 
@@ -95,7 +96,9 @@ coaster_plan() (
     }
 
     by_openmpi() {
-        options=(-n "$ranks" --host "$(commas "${slots[@]}")" --map-by slot --bind-to none)
+        options=(-n "$ranks" --host "$(commas "${slots[@]}")" --bind-to none)
+        # It would count the machine's cores, and the site may allow more.
+        options+=(--map-by slot:OVERSUBSCRIBE)
         # Version 5 has other names for what version 4 has.
         parameter() { say export "OMPI_MCA_${1/ssh/rsh}=$2" "PRTE_MCA_$1=$2"; }
         if [ "$reach" = srun ]; then

@@ -12,6 +12,7 @@ mod finding;
 mod gpus;
 mod isolation;
 mod memory;
+mod mpi;
 mod multi_site;
 pub(crate) mod packing;
 mod ramp_up;
@@ -30,7 +31,7 @@ pub(crate) use finding::{Finding, Row, Verdict};
 
 use crate::suite::{Cost, Halt, Need, Shape, Subject, Suite, Trial, admission, direct, pool};
 
-pub(crate) const CHECKS: [&Check; 22] = [
+pub(crate) const CHECKS: [&Check; 23] = [
     &submit::CHECK,
     &callback::CHECK,
     &environment::CHECK,
@@ -46,6 +47,7 @@ pub(crate) const CHECKS: [&Check; 22] = [
     &memory::CHECK,
     &binding::CHECK,
     &gpus::CHECK,
+    &mpi::CHECK,
     &isolation::CHECK,
     &accounting::CHECK,
     &filesystem::CHECK,

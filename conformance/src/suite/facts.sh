@@ -26,6 +26,7 @@ say address_space "$(ulimit -Sv)"
 say hard_address_space "$(ulimit -Hv)"
 # A mock's node is not the machine that it runs on.
 if [ -z "$LRM_MOCK_NODE" ]; then
+    say mpiexec "$(type -P mpiexec)"
     read -r _ kibibytes _ </proc/meminfo && say machine_kibibytes "$kibibytes"
     while IFS=: read -r _ kinds path; do
         case $kinds in

@@ -14,6 +14,7 @@ mod limits;
 mod listings;
 mod manual;
 mod mending;
+mod mpi;
 mod ordinary_sites;
 mod other_tools;
 mod output;

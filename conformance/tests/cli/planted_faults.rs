@@ -369,3 +369,40 @@ fn two_sites_work_together_unless_one_is_held_back() {
     has(&row, "advice", "two.toml:5: remove `max_tasks = 2`");
     is_cured(&sandbox, "slurm", "multi-site");
 }
+
+#[test]
+fn a_launcher_that_makes_no_world_on_two_nodes_fails_mpi() {
+    let launchers = [
+        ("srun -N1 -n{ranks}", "does not start 2 ranks on each of node"),
+        ("srun -n{ranks} -c1 env SLURM_PROCID=0", "worlds of their own"),
+        ("mpiexec.none -n {ranks}", "command not found"),
+    ];
+    let sandbox = Sandbox::new();
+    for (launcher, words) in launchers {
+        let row = failure(&sandbox, "mpi", &format!("--mock slurm --set 'mpi={launcher}'"));
+        has(&row, "advice", words);
+        has(&row, "advice", r#"to `mpi = \"srun\"`"#);
+    }
+    is_cured(&sandbox, "slurm", "mpi");
+}
+
+#[test]
+#[ignore = "a soak: ci/soak runs it"]
+fn soak_ranks_that_outlive_their_task_fail_mpi() {
+    let sandbox = Sandbox::new();
+    // ssh passes on neither a signal nor the variables.
+    let launcher = r#"rank=0; for node in $(cat "$1"); do
+        ssh -n $node "PMI_RANK=$((rank++)) setsid $(printf '%q ' "${@:2}")" & done; wait"#;
+    let path = sandbox.write("launcher", launcher).path("launcher");
+    let site = format!("--set 'mpi=bash {} {{nodefile}}'", path.display());
+    cures(&sandbox, "mpi", "slurm", &site, &["on node1, node2", "neither end with it"]);
+}
+
+#[test]
+fn mpi_does_not_apply_without_mpi_or_pilots_of_several_nodes() {
+    let sandbox = Sandbox::new();
+    for (site, why) in [("sge", "no mpiexec"), ("slurm --set max_nodes=1", "several nodes")] {
+        assert!(sandbox.ok(&format!("{SUITE} --only mpi --mock {site}")).contains(why));
+        assert_ready(&sandbox.read("report.json"), 1, &["mpi"]);
+    }
+}

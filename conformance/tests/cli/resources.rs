@@ -2,6 +2,8 @@
 
 use crate::support::{Sandbox, sorted};
 
+const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");
+
 /// `hold SIZE` takes that much memory, makes the file `held.TASK`, and stays until `go` exists.
 const HOLD: &str = r#"dd if=/dev/zero bs=$1 count=1 iflag=fullblock 2>/dev/null |
     { head -c1 >/dev/null; : >held.$COASTER_TASK_ID; await '[ -e go ]'; cat >/dev/null; }"#;
@@ -98,4 +100,29 @@ fn pinned_tasks_have_cpus_of_their_own_out_of_the_workers() {
     run(&both, &of_worker.replace("$0", unpinned.trim()));
     assert_eq!(run(&both, "--set pin=true --cores 2 -- bash cpus"), unpinned);
     assert_eq!(run(last, "--set pin=true --range 1-3 -- bash cpus"), format!("{last}\n").repeat(3));
+}
+
+#[test]
+fn the_example_of_a_memory_limit_works() {
+    let sandbox = Sandbox::new();
+    let ran = sandbox.sh(&format!("coaster run {EXAMPLES}/memory-limit.jsonl")).exits(1);
+    assert_eq!(ran.says("(greedy): out of memory at a peak of").stdout, "1\n");
+}
+
+#[test]
+fn the_example_of_shared_gpus_works() {
+    let sandbox = Sandbox::new();
+    let options = format!("--set gpus_per_node=2 --set max_pilots=1 {EXAMPLES}/shared-gpus.jsonl");
+    let stdout = sandbox.run_on("slurm --set nodes.gpus=2", &options).exits(0).stdout;
+    assert_eq!(sorted(&stdout), ["infer on 1", "infer on 1", "infer on 1", "train on 0"]);
+}
+
+#[test]
+fn the_steps_of_a_task_with_part_of_a_gpu_get_that_gpu() {
+    let task = r#"{"command": "echo $SLURM_GRES", "gpus": 0.5}"#;
+    let sandbox = Sandbox::new();
+    let ran = sandbox
+        .write("t.jsonl", task)
+        .run_on("slurm --set nodes.gpus=2", "--set gpus_per_node=2 t.jsonl");
+    assert_eq!(ran.exits(0).stdout, "gpu:1\n");
 }

@@ -26,6 +26,7 @@ fn passes(profile: &str, only: &[&str]) -> Sandbox {
     let options: String = only.iter().map(|check| format!(" --only {check}")).collect();
     sandbox.ok(&format!("{SUITE} --mock {profile} --html report.html --junit report.xml{options}"));
     let mut not_applying = vec!["multi-site", "gpus", "scale"];
+    not_applying.extend((profile != "slurm").then_some("mpi"));
     not_applying.extend((profile == "bgp").then_some("emission"));
     let checks = if only.is_empty() { CHECKS } else { only.len() };
     assert_ready(&sandbox.read("report.json"), checks, &not_applying);

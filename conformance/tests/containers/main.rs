@@ -3,6 +3,8 @@
 
 mod cluster;
 mod faults;
+mod memory;
+mod mpi;
 mod remote;
 mod scenarios;
 mod settings;

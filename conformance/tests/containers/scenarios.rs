@@ -57,6 +57,8 @@ const SLURM: &[(&str, &str)] = &[
 echo "$SLURM_JOB_NODELIST $SLURM_JOB_NUM_NODES $SLURM_JOB_CPUS_PER_NODE $SLURM_CPUS_ON_NODE"
 scontrol show hostnames
 srun -N2 -n2 --ntasks-per-node=1 sh -c 'echo $SLURMD_NODENAME $SLURM_PROCID $SLURM_NODEID $SLURM_CPUS_ON_NODE' | sort
+printf 'node1\nnode2\nnode2\n' >hosts
+env -u SLURM_NNODES -u SLURM_JOB_NUM_NODES -u SLURM_NTASKS_PER_NODE srun -n3 -m arbitrary -w ./hosts sh -c 'echo $SLURM_PROCID $SLURMD_NODENAME' | sort
 srun -N1 -n1 sh -c 'exit 7' 2>/dev/null; echo "exit $?"
 END
         try sbatch -N2 --exclusive -o out job.sh; finish; cat out"#,

@@ -7,7 +7,7 @@ use std::path::Path;
 use crate::cluster::{Cluster, Kind};
 use crate::support::{BINARY, CHECKS, Sandbox, assert_ready};
 
-const NOT_APPLYING: [&str; 3] = ["multi-site", "gpus", "scale"];
+const NOT_APPLYING: [&str; 4] = ["multi-site", "gpus", "mpi", "scale"];
 
 #[test]
 #[ignore = "needs Docker"]

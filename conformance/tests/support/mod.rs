@@ -222,7 +222,7 @@ const TIMED: [&str; 7] =
     ["fill", "ramp-up", "submit-rate", "throughput", "staging", "filesystem", "scale"];
 
 /// How many the suite has.
-pub(crate) const CHECKS: usize = 22;
+pub(crate) const CHECKS: usize = 23;
 
 /// Holds a JSON report of so many checks to this: those named do not apply, and all others pass.
 #[track_caller]

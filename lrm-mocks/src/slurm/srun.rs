@@ -49,7 +49,9 @@ pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
     };
     let overlaps = options.contains_key("overlap");
     // Memory that is counted by the CPU stays with the step that holds the CPU.
-    let needs_memory = job::memory_per_cpu(cluster, job).is_some() && !options.contains_key("mem");
+    let needs_memory = job::memory_per_cpu(cluster, job).is_some()
+        && !options.contains_key("mem")
+        && call.var("SLURM_MEM_PER_NODE") != Some("0");
     let if_busy = match overlaps {
         true => Some("Memory required by task is not available"),
         false => options.get("immediate").map(|_| "Requested nodes are busy"),
@@ -122,12 +124,24 @@ fn layout(
     let mut parts: Vec<_> =
         cpus.map(|(position, cpus)| Part { position, tasks: 1, cpus }).collect();
     if let Some(list) = options.get("nodelist") {
-        let hosts = text::expand_hosts(list).unwrap_or_default();
-        parts.retain(|part| {
-            hosts.iter().any(|host| host == cluster.node_name(job.shares[part.position].node))
-        });
+        // A list with a slash is a file, with a line for each task.
+        let lines = || std::fs::read_to_string(call.cwd.join(list)).unwrap_or_default();
+        let mut hosts = match list.contains('/') {
+            true => lines().lines().map(str::to_owned).collect(),
+            false => text::expand_hosts(list).unwrap_or_default(),
+        };
+        let name = |part: &Part| cluster.node_name(job.shares[part.position].node);
+        let is_arbitrary = options.get("distribution").is_some_and(|way| way == "arbitrary");
+        for part in parts.iter_mut().filter(|_| is_arbitrary) {
+            part.tasks = hosts.iter().filter(|host| *host == name(part)).count() as u32;
+        }
+        parts.sort_by_key(|part| hosts.iter().position(|host| is_arbitrary && host == name(part)));
+        hosts.dedup();
+        parts.retain(|part| hosts.iter().any(|host| host == name(part)));
         if parts.len() < hosts.len().max(1) {
             return Err(refuse("Requested node configuration is not available"));
+        } else if is_arbitrary {
+            return Ok(parts);
         }
     }
     let have = parts.len() as u32;

@@ -10,7 +10,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use coaster_protocol::{Killer, Size};
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal};
 use tokio::time::{Instant, sleep};
 
 use super::cgroup::{self, Cgroups};
@@ -31,12 +31,15 @@ pub(crate) struct Guard {
     kills: Option<(PathBuf, RefCell<Kills>)>,
 }
 
+/// The memory of some processes together.
+type Measure = fn(&[Pid]) -> u64;
+
 enum Ceiling {
     Cgroup(cgroup::Limit),
     /// Slurm adds up the step's processes from time to time.
     Polled {
         bytes: u64,
-        divides_shared_pages: bool,
+        measure: Measure,
     },
 }
 
@@ -91,8 +94,10 @@ impl Guard {
                 let (limit, used) = (ceiling.bytes(), ceiling.used());
                 let growth = used.saturating_sub(before.0) as f64 / (now - before.1).as_secs_f64();
                 before = (used, now);
-                if dying.is_none() && is_about_to_overflow(used, growth, limit) {
-                    let victim = stop_greediest(&families.borrow().running(), used, limit);
+                // Slurm looks so rarely that there is time to wait for the limit itself.
+                let pace = if let Ceiling::Cgroup(_) = ceiling { growth } else { 0.0 };
+                if dying.is_none() && is_about_to_overflow(used, pace, limit) {
+                    let victim = stop_greediest(&families.borrow().running(), used, ceiling);
                     dying = victim.map(|victim| (victim, now));
                 }
                 let least = if growth > 0.0 { LOOKS_WHILE_GROWING } else { LOOKS_WHILE_STEADY };
@@ -112,8 +117,12 @@ impl Ceiling {
             .filter_map(|line| line.trim().strip_prefix("jobacctgatherparams"))
             .flat_map(|line| line.split(['=', ',', ' ', '"']))
             .collect();
-        let divides_shared_pages = words.contains(&"usepss");
-        words.contains(&"overmemorykill").then_some(Ceiling::Polled { bytes, divides_shared_pages })
+        let measure: Measure = match (words.contains(&"usepss"), words.contains(&"noshared")) {
+            (true, _) => tree::held_bytes,
+            (_, true) => tree::resident_bytes,
+            _ => |processes| processes.chunks(1).map(tree::resident_bytes).sum(),
+        };
+        words.contains(&"overmemorykill").then_some(Ceiling::Polled { bytes, measure })
     }
 
     fn bytes(&self) -> u64 {
@@ -126,15 +135,14 @@ impl Ceiling {
     fn used(&self) -> u64 {
         match self {
             Ceiling::Cgroup(limit) => limit.used().unwrap_or(0),
-            Ceiling::Polled { divides_shared_pages, .. } => {
-                let all = tree::below(vec![rustix::process::getpid()]);
-                if *divides_shared_pages {
-                    tree::held_bytes(&all)
-                } else {
-                    tree::resident_bytes(&all)
-                }
+            Ceiling::Polled { measure, .. } => {
+                measure(&tree::below(vec![rustix::process::getpid()]))
             }
         }
+    }
+
+    fn measure(&self) -> Measure {
+        if let Ceiling::Polled { measure, .. } = self { *measure } else { tree::held_bytes }
     }
 }
 
@@ -144,12 +152,13 @@ fn is_about_to_overflow(used: u64, growth: f64, limit: u64) -> bool {
     used.saturating_add(before_we_act.min(limit / 20)) > limit
 }
 
-fn stop_greediest(tasks: &[Rc<Family>], used: u64, limit: u64) -> Option<Weak<Family>> {
+fn stop_greediest(tasks: &[Rc<Family>], used: u64, ceiling: &Ceiling) -> Option<Weak<Family>> {
+    let (limit, measure) = (ceiling.bytes(), ceiling.measure());
     // A task that is alone endangers nobody, and may yet fit.
     if tasks.len() == 1 && used <= limit {
         return None;
     }
-    let uses = tasks.iter().map(|task| (tree::held_bytes(&task.members()), task.memory_share));
+    let uses = tasks.iter().map(|task| (measure(&task.members()), task.memory_share));
     let victim = &tasks[greediest(uses)?];
     victim.out_of_memory.set(Some(Killer::Worker { granted: limit }));
     // There is no time for TERM.
