@@ -10,8 +10,8 @@ use regex_lite::Regex;
 use tempfile::SpooledTempFile;
 
 use super::lines::Lines;
-use super::source::Stream;
 use super::spool::{in_scratch, scratch_file};
+use super::stream::Stream;
 use super::warnings::{Doubt, Warnings};
 
 /// Items that go together, such as the cells of a row.

@@ -11,6 +11,7 @@ mod parallel;
 mod shells;
 mod source;
 mod spool;
+mod stream;
 mod sweep;
 mod table;
 mod template;
@@ -18,7 +19,8 @@ mod warnings;
 
 pub(crate) use lines::beware_of_signals;
 pub use numbers::{Numbers, Steps};
-pub use source::{Input, Reading, Source, Tasks};
+pub use source::{Input, Source};
+pub use stream::{Reading, Tasks};
 pub use sweep::Sweep;
 pub(crate) use table::MAX_COLUMNS;
 pub use template::Labels;

@@ -11,6 +11,7 @@ use super::job_scripts::JobScripts;
 use super::lines::{Lines, is_comment};
 use super::outputs::Outputs;
 use super::shells::inline_script;
+use super::stream::{Reading, Tasks};
 use super::sweep::Sweep;
 use super::template::Labels;
 use super::warnings::{Doubt, Warnings};
@@ -30,25 +31,6 @@ pub enum Input {
         is_json: bool,
     },
     Template(Box<Sweep>),
-}
-
-/// What the tasks are read for.
-pub struct Reading<'a> {
-    /// The run's directory, if the user named one.
-    pub run: Option<&'a Path>,
-    /// Whether tasks from stdin may start before it ends.
-    pub may_stream: bool,
-    pub warnings: Warnings,
-}
-
-pub(super) type Stream<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
-
-pub struct Tasks {
-    pub stream: Stream<NewTask>,
-    /// With a task's line number, this names its place.
-    pub origin: String,
-    /// Whether more may come at any time, so that the run must not wait for the end.
-    pub is_stdin: bool,
 }
 
 impl Source {

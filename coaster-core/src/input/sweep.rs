@@ -12,7 +12,7 @@ use regex_lite::Regex;
 use super::items::{self, Combinations, Count, Items, Record};
 use super::lines::{self, Lines};
 use super::numbers::{Numbers, Steps};
-use super::source::{Reading, Tasks};
+use super::stream::{Reading, Tasks};
 use super::table::Table;
 use super::template::{Labels, Template};
 use super::{foreign, parallel};

@@ -124,6 +124,22 @@ fn a_run_of_format_3_goes_on_and_keeps_its_earlier_attempts() {
 }
 
 #[test]
+fn a_run_of_format_4_goes_on_in_the_order_of_its_graph() {
+    let sandbox = read_fixture(4);
+    let printed = sandbox.ok("MENDED=yes coaster resume r --failed --current-env");
+    assert_eq!(printed, "slow\nlast\nsum\n");
+}
+
+#[test]
+fn a_task_can_wait_for_those_of_an_earlier_format() {
+    let sandbox = read_fixture(3);
+    let script = "coaster resume r -q; coaster serve --dir r --detach; trap 'coaster stop r' EXIT
+        coaster submit --dir r --wait --after =first --after 5 -- echo next
+        coaster submit --dir r --wait --after 2 -- echo never; echo $?";
+    assert_eq!(sandbox.sh(script).says("held back by task 2").stdout, "next\n1\n");
+}
+
+#[test]
 fn every_attempt_is_stored_and_the_report_accounts_for_it() {
     let sandbox = Sandbox::new();
     let task = "sleep 0.3; [ $COASTER_ATTEMPT = 4 ]";

@@ -254,9 +254,9 @@ impl Store {
 
     /// The next ready tasks of a shape that have no result.
     pub fn load(&mut self, shape: QueueKey, after: Turn, limit: usize) -> Result<Vec<Task>> {
-        // Only this wording lets SQLite use the partial index.
-        let index = if shape.0 == 0 { "" } else { "AND shape != 0" };
-        let filter = format!("shape = ?2 {index} AND {AFTER_TURN} LIMIT ?3");
+        // Only this wording lets SQLite use the partial index, and make no index of its own.
+        let of_shape = if shape.0 == 0 { "+shape = ?2" } else { "shape = ?2 AND shape != 0" };
+        let filter = format!("{of_shape} AND {AFTER_TURN} LIMIT ?3");
         self.unfinished_where(
             BY_TURN,
             &filter,
