@@ -18,7 +18,6 @@ use crate::input::Tasks;
 pub(super) struct Earlier {
     dir: RunDir,
     run: Vacant,
-    is_edited: bool,
 }
 
 /// The run in `dir`, if it has ended and was started from here with one of these files. Any other
@@ -35,11 +34,17 @@ pub(super) async fn run_of(dir: Option<&Path>, files: &[PathBuf]) -> Result<Opti
     let directory =
         run.note::<Invocation>(Note::Invocation)?.map(|invocation| invocation.directory);
     let is_its_own = is_its_file && directory == Some(place::directory()?);
-    Ok(is_its_own.then_some(Earlier { dir, run, is_edited: then != now }))
+    if is_its_own && then == now {
+        return Err(dir.in_use().remedy(format!(
+            "its task file has not changed: `coaster resume --failed {}` does what is left, and a new --dir all of it",
+            quote(dir.to_string())
+        )));
+    }
+    Ok(is_its_own.then_some(Earlier { dir, run }))
 }
 
 pub(super) async fn mend(
-    Earlier { dir, run, is_edited }: Earlier,
+    Earlier { dir, run }: Earlier,
     tasks: Tasks,
     defaults: Requirements,
     files: Vec<PathBuf>,
@@ -51,17 +56,11 @@ pub(super) async fn mend(
         let whole = Tasks { is_stdin: false, ..tasks };
         let Intake { opening, mended, .. } = intake::read(whole, defaults, files, opening).await?;
         let Mended { new, changed, outdated, removed, kept } = mended.unwrap_or_default();
-        if !is_edited && new + changed + removed == 0 {
-            return Err(dir.in_use().remedy(format!(
-                "its tasks have not changed: `coaster resume --failed {}` does what is left, and a new --dir all of it",
-                quote(dir.to_string())
-            )));
-        }
         let prepared = prepare(opening).await?;
         let kinds = [
             (new, "new"),
             (changed, "changed"),
-            (outdated, "to run again after those"),
+            (outdated, "out of date"),
             (removed, "gone from the file"),
         ];
         let kinds = kinds

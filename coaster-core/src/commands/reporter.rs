@@ -318,7 +318,7 @@ pub(super) fn summary(
         parts.collect::<String>(),
         Span(time),
     );
-    for row in failures.iter().take(FAILURES_NAMED) {
+    for row in failures.iter().take(FAILURES_NAMED).chain(&warnings.held_back) {
         let what = brief(row.name.as_ref().unwrap_or(&row.command), 60);
         text +=
             &format!("\n  task {} ({what}): {}", row.id, row.error.as_deref().unwrap_or_default());

@@ -88,7 +88,7 @@ fn a_service_chains_submissions_and_runs_failures_again() {
     sandbox.write("t.jsonl", STAGES);
     sandbox.write("cycle.jsonl", r#"{"name": "x", "after": ["x"], "command": "true"}"#);
     sandbox.write("more.jsonl", r#"{"after": ["plot"], "command": "echo more >>log"}"#);
-    let script = "coaster serve --dir s -j2 --detach; trap 'coaster cancel s' EXIT
+    let script = "coaster serve --dir s -j2 --detach >/dev/null; trap 'coaster cancel s' EXIT
         coaster submit --dir s cycle.jsonl; echo $?
         coaster submit --dir s --wait t.jsonl; echo $?
         coaster submit --dir s --wait more.jsonl; echo $?
@@ -146,4 +146,25 @@ fn tasks_with_fractions_share_a_gpu_also_after_a_crash() {
     );
     sandbox.ok(&script);
     assert_eq!(crate::support::peaks(&sandbox.read("log")), [2, 2]);
+}
+
+#[test]
+fn a_task_waits_for_the_writer_of_its_stdin_and_for_one_from_another_folder() {
+    let sandbox = Sandbox::new();
+    let tasks = r#"{"command": "seq 5", "stdout": "a", "priority": -1}
+{"command": "wc -l", "stdin": "a"}"#;
+    assert_eq!(sandbox.write("t.jsonl", tasks).ok("coaster run -j1 t.jsonl"), "5\n");
+    let script =
+        "coaster serve --dir s -j1 --detach >/dev/null; trap 'coaster cancel s' EXIT; mkdir sub
+        (cd sub; coaster submit --dir ../s --wait --output a -- false)
+        coaster submit --dir s --wait --input sub -- true";
+    sandbox.sh(script).exits(1).says("held back by task 1");
+}
+
+#[test]
+fn a_service_does_not_repeat_a_task_under_one_that_comes_after_it() {
+    let script = "coaster serve --dir s -j1 --detach; trap 'coaster cancel s' EXIT
+        coaster submit --dir s --wait -- true; coaster submit --dir s --after 1 -- sleep 100
+        coaster resume s --task 1";
+    Sandbox::new().sh(script).exits(2).says("task 2 comes after task 1, and may have started");
 }

@@ -133,7 +133,8 @@ fn a_run_of_format_4_goes_on_in_the_order_of_its_graph() {
 #[test]
 fn a_task_can_wait_for_those_of_an_earlier_format() {
     let sandbox = read_fixture(3);
-    let script = "coaster resume r -q; coaster serve --dir r --detach; trap 'coaster stop r' EXIT
+    let script =
+        "coaster resume r -q; coaster serve --dir r --detach >/dev/null; trap 'coaster stop r' EXIT
         coaster submit --dir r --wait --after =first --after 5 -- echo next
         coaster submit --dir r --wait --after 2 -- echo never; echo $?";
     assert_eq!(sandbox.sh(script).says("held back by task 2").stdout, "next\n1\n");

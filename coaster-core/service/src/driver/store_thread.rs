@@ -269,7 +269,8 @@ impl StoreThread {
             }
             Job::Rerun(failures, ids, done) => {
                 self.tell_news();
-                let _ = done.send(self.change(|store| store.rerun(failures, &ids)));
+                let queued = self.change(|store| store.rerun(failures, &ids));
+                let _ = done.send(queued.and_then(|queued| queued.map_err(refused)));
             }
             Job::Edit(edit) => {
                 self.attempt(edit);

@@ -16,12 +16,18 @@ const PAGE: u32 = 512;
 
 const RETIRED: &str = "its line has left the task file";
 
+/// The mark of a task that has no line.
+const GONE: &str = "gone";
+
+/// Results show a task's attempts beside its present command.
+const BEFORE_CHANGE: &str = "before its line was changed: ";
+
 /// How many tasks of each kind.
 #[derive(Debug, Default)]
 pub struct Mended {
     pub new: u64,
     pub changed: u64,
-    /// They were done, and come after a new or changed one.
+    /// They were done, and what they come after has changed or runs again.
     pub outdated: u64,
     /// They were unfinished, and have no line any more.
     pub removed: u64,
@@ -29,24 +35,38 @@ pub struct Mended {
     pub kept: u64,
 }
 
-/// Of the work that a task does, and not of what it asks for or waits for.
-fn digest(context: &Context, command: &[u8], mut extra: Extra) -> Result<[u8; 32]> {
-    extra.requirements = Requirements::default();
-    let mut hasher = blake3::Hasher::new();
-    for part in [&context.directory, command, extra.json()?.unwrap_or_default().as_bytes()] {
-        hasher.update(&part.len().to_le_bytes()).update(part);
-    }
-    Ok(hasher.finalize().into())
+/// Of the work that a task does, and of that with all else that its line says of it.
+fn digests(
+    (context, defaults): (&Context, &Requirements),
+    command: &[u8],
+    mut extra: Extra,
+) -> Result<[[u8; 32]; 2]> {
+    let digest = |extra: &Extra| -> Result<[u8; 32]> {
+        let mut hasher = blake3::Hasher::new();
+        for part in [&context.directory, command, extra.json()?.unwrap_or_default().as_bytes()] {
+            hasher.update(&part.len().to_le_bytes()).update(part);
+        }
+        Ok(hasher.finalize().into())
+    };
+    let Requirements { ranks, nodes, .. } = extra.requirements.or(defaults);
+    extra.requirements = Requirements { ranks, nodes, ..extra.requirements };
+    let whole = digest(&extra)?;
+    extra.requirements = Requirements { ranks, nodes, ..Requirements::default() };
+    extra.params.clear();
+    Ok([digest(&extra)?, whole])
 }
 
 impl Store {
     pub(crate) fn begin_mending(&mut self) -> Result<()> {
         self.begin()?;
         self.db.execute_batch(
-            "CREATE TEMP TABLE unclaimed (task INTEGER PRIMARY KEY, digest BLOB NOT NULL);
-             CREATE INDEX temp.unclaimed_by_digest ON unclaimed (digest);
-             CREATE TEMP TABLE lines (number INTEGER PRIMARY KEY, task INTEGER, is_same INTEGER, encoded BLOB NOT NULL);
-             CREATE TEMP TABLE stale (task INTEGER PRIMARY KEY)",
+            "CREATE TEMP TABLE unclaimed (task INTEGER PRIMARY KEY, work BLOB NOT NULL, whole BLOB NOT NULL);
+             CREATE INDEX temp.unclaimed_by_work ON unclaimed (work);
+             CREATE INDEX temp.unclaimed_by_whole ON unclaimed (whole);
+             CREATE TEMP TABLE lines (
+                 number INTEGER PRIMARY KEY, task INTEGER, is_same INTEGER, work BLOB NOT NULL,
+                 encoded BLOB NOT NULL
+             )",
         )?;
         let select =
             "SELECT id, submission, command, extra FROM tasks WHERE id > ? ORDER BY id LIMIT ?";
@@ -55,11 +75,12 @@ impl Store {
             &self.list::<(u32, i64, Vec<u8>, Option<String>)>(select, [after, PAGE])?[..]
         {
             for (task, submission, command, extra) in page {
-                let context = self.submission(SubmissionId(*submission))?.0;
-                let digest = digest(&context, command, Extra::parse(extra.as_deref())?)?;
+                let (context, defaults) = self.submission(SubmissionId(*submission))?;
+                let [work, whole] =
+                    digests((&context, &defaults), command, Extra::parse(extra.as_deref())?)?;
                 self.write(
-                    "INSERT INTO unclaimed (task, digest) VALUES (?, ?)",
-                    params![task, digest],
+                    "INSERT INTO unclaimed (task, work, whole) VALUES (?, ?, ?)",
+                    params![task, work, whole],
                 )?;
             }
             after = *last;
@@ -72,38 +93,74 @@ impl Store {
             let mut encoded = Vec::new();
             link::encode(&task, &mut encoded);
             let (command, extra) = stored(task);
-            let select = "SELECT min(task) FROM unclaimed WHERE digest = ?";
-            let same: Option<u32> =
-                self.value(select, [digest(&origin.context, &command, extra)?])?;
-            self.write("DELETE FROM unclaimed WHERE task = ?", [same])?;
-            let insert = "INSERT INTO lines (task, is_same, encoded) VALUES (?1, ?1 NOT NULL, ?2)";
-            self.write(insert, params![same, encoded])?;
+            let [work, whole] = digests((&origin.context, &origin.defaults), &command, extra)?;
+            let same = self.claim("SELECT min(task) FROM unclaimed WHERE whole = ?", &whole)?;
+            let insert =
+                "INSERT INTO lines (task, is_same, work, encoded) VALUES (?1, ?1 NOT NULL, ?2, ?3)";
+            self.write(insert, params![same, work, encoded])?;
         }
         Ok(())
+    }
+
+    fn claim(&self, select: &str, digest: &[u8]) -> Result<Option<u32>> {
+        let task = self.value(select, [digest])?;
+        self.write("DELETE FROM unclaimed WHERE task = ?", [task])?;
+        Ok(task)
     }
 
     /// Leaves the graph to be restarted.
     pub(crate) fn finish_mending(&mut self, origin: &Origin) -> Result<Mended> {
         let mut mended = Mended::default();
-        self.give_lines_ids(&mut mended)?;
+        self.match_by_work()?;
+        // What it wrote may have been overwritten since it left.
+        mended.new = self.db.execute(
+            "UPDATE lines SET is_same = false WHERE task IN (SELECT task FROM marks WHERE key = ?)",
+            [GONE],
+        )? as u64;
+        let changed = self.give_lines_ids(&mut mended)?;
         self.forget_results_where(
-            "task IN (SELECT task FROM lines WHERE state != 'done' OR NOT is_same)",
+            "(task IN (SELECT task FROM lines WHERE NOT is_same)
+              OR state != 'done' AND task IN (SELECT task FROM lines))",
         )?;
+        for task in changed {
+            self.write(
+                "UPDATE earlier_attempts SET error = ?2 || ifnull(error, 'done')
+                 WHERE task = ?1 AND instr(ifnull(error, ''), ?2) = 0",
+                params![task, BEFORE_CHANGE],
+            )?;
+        }
+        self.note_old_waits()?;
         self.clear_graph()?;
         self.write_lines(origin)?;
         mended.removed = self.retire_unclaimed()?;
         self.bind(&origin.source)??;
-        self.find_stale()?;
-        mended.outdated = self.forget_results_where("task IN (SELECT task FROM stale)")?.1.done;
+        mended.outdated = self.forget_outdated()?;
         let kept = "SELECT count(*) FROM lines JOIN results USING (task)";
         mended.kept = self.value::<u32>(kept, [])?.unwrap_or(0).into();
-        self.db.execute_batch("DROP TABLE unclaimed; DROP TABLE lines; DROP TABLE stale")?;
+        self.db.execute_batch("DROP TABLE unclaimed; DROP TABLE lines")?;
         Ok(mended)
     }
 
-    fn give_lines_ids(&mut self, mended: &mut Mended) -> Result<()> {
+    /// After every line that has not changed at all has found its task, so that none gets another's result.
+    fn match_by_work(&mut self) -> Result<()> {
+        let select = "SELECT number, work FROM lines WHERE number > ? AND task ISNULL ORDER BY number LIMIT ?";
+        let mut after = 0;
+        while let page @ [.., (last, _)] = &self.list::<(u32, Vec<u8>)>(select, [after, PAGE])?[..]
+        {
+            for (number, work) in page {
+                let same = self.claim("SELECT min(task) FROM unclaimed WHERE work = ?", work)?;
+                let update = "UPDATE lines SET task = ?1, is_same = ?1 NOT NULL WHERE number = ?2";
+                self.write(update, params![same, number])?;
+            }
+            after = *last;
+        }
+        Ok(())
+    }
+
+    /// Returns the tasks whose lines have changed.
+    fn give_lines_ids(&mut self, mended: &mut Mended) -> Result<Vec<u32>> {
         let select = "SELECT min(number) FROM lines WHERE number > ? AND task ISNULL";
-        let mut number = 0;
+        let (mut number, mut changed) = (0, Vec::new());
         while let Some(next) = self.value::<u32>(select, [number])? {
             number = next;
             let before =
@@ -114,7 +171,7 @@ impl Store {
                 .execute([before + 1])?
                 > 0
             {
-                mended.changed += 1;
+                changed.push(before + 1);
                 before + 1
             } else {
                 mended.new += 1;
@@ -123,7 +180,8 @@ impl Store {
             };
             self.write("UPDATE lines SET task = ? WHERE number = ?", [id, number])?;
         }
-        Ok(())
+        mended.changed = changed.len() as u64;
+        Ok(changed)
     }
 
     /// What is not done will run with this submission's environment and options.
@@ -179,24 +237,14 @@ impl Store {
         self.tally.cancelled += retired;
         self.set_meta("retired", &retired)?;
         self.write("INSERT INTO spans (first, last) SELECT task, task FROM unclaimed", [])?;
+        self.write("INSERT INTO marks (key, task) SELECT ?, task FROM unclaimed", [GONE])?;
         Ok(unfinished.into())
     }
 
-    /// Finds all that comes after a new or changed task, however far.
-    fn find_stale(&mut self) -> Result<()> {
-        if self.value::<u32>("SELECT 1 FROM gates", [])?.is_none() {
-            return Ok(());
-        }
-        self.write("UPDATE cohorts SET first_bad = NULL", [])?;
-        let mut causes = self.list::<(u32,)>("SELECT task FROM lines WHERE NOT is_same", [])?;
-        while let Some((task,)) = causes.pop() {
-            for (gate, _) in self.gates_newly_behind(task)? {
-                let insert = "INSERT OR IGNORE INTO stale (task)
-                    SELECT id FROM gates JOIN tasks ON id BETWEEN first AND last WHERE first = ?1
-                    AND NOT EXISTS (SELECT 1 FROM stale WHERE task = ?1) RETURNING task";
-                causes.extend(self.list::<(u32,)>(insert, [gate])?.into_iter().rev());
-            }
-        }
-        Ok(())
+    /// For when some of them are run after all.
+    pub(super) fn count_retired(&self) -> Result<()> {
+        let update = "UPDATE meta SET value = (SELECT count(*) FROM results WHERE warning = ?)
+            WHERE key = 'retired'";
+        self.write(update, [RETIRED])
     }
 }

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 
-use coaster_engine::problem::{At, Result};
+use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::task::{QueueKey, Requirements};
 use coaster_engine::{Past, Tally};
 use coaster_protocol::{AttemptId, Context, TaskId, WorkerId};
@@ -113,19 +113,26 @@ impl Store {
         }
         ids.iter().try_for_each(|&id| self.check_id(id))?;
         self.propagate()?;
-        let ids = serde_json::to_string(ids)?;
-        self.forget_results_where(&format!(
+        let list = serde_json::to_string(ids)?;
+        let forgotten = self.forget_results_where(&format!(
             "(({failures} AND state = 'failed') OR (state = 'cancelled' AND error NOT NULL)
-              OR task IN (SELECT value FROM json_each('{ids}')))"
-        ))
+              OR task IN (SELECT value FROM json_each('{list}')))"
+        ))?;
+        self.warn_those_behind(ids)?;
+        self.count_retired()?;
+        Ok(forgotten)
     }
 
-    /// The same while an engine runs. Returns how many are queued again.
-    pub(crate) fn rerun(&mut self, failures: bool, ids: &[TaskId]) -> Result<u64> {
+    /// The same while an engine runs. Returns how many are queued again, or a refusal.
+    pub(crate) fn rerun(&mut self, failures: bool, ids: &[TaskId]) -> Result<Result<u64>> {
+        if let Some((task, cause)) = self.ready_behind(ids)? {
+            let what = format!("task {task} comes after task {cause}, and may have started");
+            return Ok(Err(Problem::new(what).remedy("wait until it has ended, or cancel it")));
+        }
         let before = self.tally.queued;
         let (tasks, forgotten) = self.forget_results(failures, ids)?;
         self.requeue(&tasks, forgotten)?;
-        Ok(self.tally.queued.saturating_sub(before))
+        Ok(Ok(self.tally.queued.saturating_sub(before)))
     }
 
     /// Returns those tasks, and how they had ended.

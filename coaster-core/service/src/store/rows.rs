@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use coaster_engine::problem::Result;
 use coaster_engine::text::command_line;
-use coaster_engine::{Ending, RunningTask, State};
+use coaster_engine::{Ending, RunningTask, State, Tally};
 use coaster_protocol::TaskId;
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +40,8 @@ pub struct Row {
 pub struct Warnings {
     pub count: u64,
     pub first: Option<Row>,
+    /// The first that was cancelled because of another.
+    pub held_back: Option<Row>,
 }
 
 impl Row {
@@ -81,7 +83,17 @@ impl Store {
             "SELECT count(*), min(task) FROM results WHERE warning NOT NULL AND task BETWEEN ? AND ?",
         )?;
         let mut warnings = Warnings::default();
+        // No index has these.
+        let has_cancelled = self.meta::<Tally>("tally")?.is_some_and(|tally| tally.cancelled > 0);
+        let held_back = "SELECT task FROM results
+            WHERE task BETWEEN ? AND ? AND state = 'cancelled' AND error NOT NULL LIMIT 1";
         for ids in ids {
+            if has_cancelled
+                && warnings.held_back.is_none()
+                && let Some(task) = self.value::<u32>(held_back, [ids.start(), ids.end()])?
+            {
+                warnings.held_back = self.rows(TaskId(task - 1), false, 1)?.pop();
+            }
             let (count, first): (u32, Option<u32>) =
                 select.query_one([ids.start(), ids.end()], |row| row.try_into())?;
             warnings.count += u64::from(count);

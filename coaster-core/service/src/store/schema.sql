@@ -32,7 +32,8 @@ CREATE TABLE gates (
     prerequisites TEXT NOT NULL, unmet INTEGER NOT NULL
 );
 
--- What tasks can be waited for by: their names and their declared outputs.
+-- What tasks can be waited for by: their names and the files that they write. The key `gone` is for
+-- those whose lines have left the task file.
 CREATE TABLE marks (key TEXT, task INTEGER, PRIMARY KEY (key, task)) WITHOUT ROWID;
 
 -- The tasks of one mark, if several and waited for. All below `frontier` have ended, and

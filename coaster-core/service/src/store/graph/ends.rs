@@ -45,7 +45,7 @@ impl Store {
 
     /// The gates that wait for a task, and whether for its success. It becomes the first bad one
     /// of its cohorts, and so no gate is found twice through one cohort.
-    pub(in crate::store) fn gates_newly_behind(&mut self, task: u32) -> Result<Vec<(u32, bool)>> {
+    pub(super) fn gates_newly_behind(&mut self, task: u32) -> Result<Vec<(u32, bool)>> {
         let select =
             "SELECT gate, must_succeed FROM waits WHERE cohort = ? AND up_to BETWEEN ? AND ?";
         let mut gates = self.list(select, [ONE_TASK, task, task])?;

@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use coaster_engine::problem::{Problem, Result, unknown};
 use coaster_engine::site::lower;
 use coaster_engine::task::QueueKey;
-use coaster_protocol::Context;
+use coaster_protocol::{Context, TaskId};
 use rusqlite::params;
 
-use super::marks::{NAME, Paths};
+use super::marks::NAME;
 use super::{ONE_TASK, PAGE};
 use crate::intake::{NewTask, Target};
 use crate::store::Store;
@@ -49,15 +49,20 @@ impl Store {
         let mut wanted = Vec::from_iter(
             task.after.iter().map(|it| (Wanted::Named(it.target.clone()), it.must_succeed)),
         );
-        if let Some(paths) = Paths::of(&task.program, context) {
+        if let Some(paths) = self.paths(&task.program, context)? {
             if self.tally.failed + self.tally.cancelled > 0 {
-                paths.written().try_for_each(|marks| self.supersede(&marks))?;
+                paths.replaced().try_for_each(|marks| self.supersede(&marks))?;
             }
             for key in paths.read() {
                 wanted
                     .extend(self.last_marked(&key)?.map(|last| (Wanted::Writers(key, last), true)));
             }
-            paths.written().flatten().try_for_each(|key| self.mark(&key, id))?;
+            for key in paths.written().flatten() {
+                if self.last_marked(&key)? > Some(id) {
+                    self.spell_out(&key, id, &mut wanted)?;
+                }
+                self.mark(&key, id)?;
+            }
         }
         if let Some(name) = &task.name {
             self.mark(&format!("{NAME}{name}"), id)?;
@@ -74,6 +79,29 @@ impl Store {
         self.end_span()?;
         let (line, shapes) = (task.line, [(shape, 1)].into());
         self.graph.draft = Some(Draft { first: id, last: id, line, wanted, shapes });
+        Ok(())
+    }
+
+    /// In a mended file a later line can have a lower id, and would join the writers that earlier
+    /// lines wait for. So those waits, and its own, are first turned into one for each writer.
+    fn spell_out(&mut self, key: &str, id: u32, wanted: &mut Vec<(Wanted, bool)>) -> Result<()> {
+        self.end_span()?;
+        self.write(
+            "REPLACE INTO waits (gate, cohort, up_to, must_succeed)
+             SELECT gate, 0, task, true FROM cohorts JOIN waits ON cohort = id JOIN marks USING (key)
+             WHERE key = ?1 AND up_to > ?2 AND task <= up_to",
+            params![key, id],
+        )?;
+        let delete =
+            "DELETE FROM waits WHERE cohort = (SELECT id FROM cohorts WHERE key = ?) AND up_to > ?";
+        self.write(delete, params![key, id])?;
+        let is_it =
+            |(it, _): &mut (Wanted, bool)| matches!(it, Wanted::Writers(its, _) if its == key);
+        if wanted.extract_if(.., is_it).count() > 0 {
+            let writers = self.list::<(u32,)>("SELECT task FROM marks WHERE key = ?", [key])?;
+            let by_id = |(task,)| (Wanted::Named(Target::Id(TaskId(task))), true);
+            wanted.extend(writers.into_iter().map(by_id));
+        }
         Ok(())
     }
 

@@ -26,19 +26,20 @@ fn key(kind: &str, path: &Path) -> String {
     format!("{kind}{}", path.as_os_str().as_bytes().escape_ascii())
 }
 
-/// A task's declared files, by their text alone: they may be on another host, and not exist yet.
+/// A task's declared files and those of its streams, by their text alone: they may be on another host, and not exist yet.
 pub(super) struct Paths<'a> {
-    /// Where it was submitted.
+    /// This folder and those above it get no marks, which would be the same for all tasks.
     top: &'a Path,
     inputs: Vec<PathBuf>,
     outputs: Vec<PathBuf>,
 }
 
 impl<'a> Paths<'a> {
-    pub(super) fn of(program: &Program, context: &'a Context) -> Option<Paths<'a>> {
-        let (files, top) = (program.files.as_ref()?, as_path(&context.directory));
+    /// Only in a service can tasks come from other directories.
+    fn of(program: &Program, context: &'a Context, is_service: bool) -> Paths<'a> {
+        let here = as_path(&context.directory);
         let whole = |file: &BString| {
-            let mut whole = top.to_owned();
+            let mut whole = here.to_owned();
             for part in program.cwd.iter().chain([file]).flat_map(|path| as_path(path).components())
             {
                 match part {
@@ -49,9 +50,15 @@ impl<'a> Paths<'a> {
             }
             whole
         };
-        let [inputs, outputs] =
-            [&files.inputs, &files.outputs].map(|it| it.iter().map(whole).collect());
-        Some(Paths { top, inputs, outputs })
+        let (files, streams) = (program.files.iter(), program.streams.iter());
+        let is_file = |path: &&BString| !path.starts_with(b"/dev/");
+        let stdin = streams.clone().flat_map(|it| &it.stdin).filter(is_file);
+        let sinks = streams.flat_map(|it| [&it.stdout, &it.stderr]).flatten().filter(is_file);
+        Paths {
+            top: if is_service { Path::new("/") } else { here },
+            inputs: files.clone().flat_map(|it| &it.inputs).chain(stdin).map(whole).collect(),
+            outputs: files.flat_map(|it| &it.outputs).chain(sinks).map(whole).collect(),
+        }
     }
 
     fn folders<'p>(&self, path: &'p Path) -> impl Iterator<Item = &'p Path> {
@@ -60,12 +67,20 @@ impl<'a> Paths<'a> {
 
     /// For each output, its own mark and then those of the folders that hold it.
     pub(super) fn written(&self) -> impl Iterator<Item = Vec<String>> {
+        self.outputs.iter().map(|path| self.marks(path))
+    }
+
+    /// The same for the outputs that it makes anew, with nothing read from them.
+    pub(super) fn replaced(&self) -> impl Iterator<Item = Vec<String>> {
+        let is_unread = |path: &&PathBuf| !self.inputs.iter().any(|it| it.starts_with(path));
+        self.outputs.iter().filter(is_unread).map(|path| self.marks(path))
+    }
+
+    fn marks(&self, output: &Path) -> Vec<String> {
         let holder = |folder| {
             key(if self.inputs.iter().any(|it| it == folder) { AMONG } else { WITHIN }, folder)
         };
-        self.outputs.iter().map(move |path| {
-            [key(AT, path)].into_iter().chain(self.folders(path).map(holder)).collect()
-        })
+        [key(AT, output)].into_iter().chain(self.folders(output).map(holder)).collect()
     }
 
     /// The marks of the tasks that write its inputs.
@@ -85,6 +100,17 @@ impl<'a> Paths<'a> {
 }
 
 impl Store {
+    pub(super) fn paths<'a>(
+        &self,
+        program: &Program,
+        context: &'a Context,
+    ) -> Result<Option<Paths<'a>>> {
+        if program.files.is_none() && program.streams.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(Paths::of(program, context, self.meta("is_service")? == Some(true))))
+    }
+
     pub(super) fn mark(&self, key: &str, task: u32) -> Result<()> {
         self.write("INSERT OR IGNORE INTO marks (key, task) VALUES (?, ?)", params![key, task])
     }
@@ -101,6 +127,9 @@ impl Store {
         for (task,) in self.list::<(u32,)>(select, [&marks[0]])? {
             self.end_span()?;
             for key in marks {
+                if self.writes_within(task, key)? {
+                    break;
+                }
                 // Those that it held back must still wait for it, should it be run again.
                 self.write(
                     "INSERT OR IGNORE INTO waits (gate, cohort, up_to, must_succeed)
@@ -115,6 +144,21 @@ impl Store {
         Ok(())
     }
 
+    /// Whether the task still has the mark of an output in the folder of this one.
+    fn writes_within(&mut self, task: u32, mark: &str) -> Result<bool> {
+        let Some(folder) = mark.strip_prefix(WITHIN).or(mark.strip_prefix(AMONG)) else {
+            return Ok(false);
+        };
+        let (prefix, select) =
+            (format!("{AT}{folder}/"), "SELECT task FROM marks WHERE key = ? AND task = ?");
+        for key in self.marks_of(task)?.iter().filter(|key| key.starts_with(&prefix)) {
+            if self.value::<u32>(select, params![key, task])?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Of a stored task.
     pub(super) fn marks_of(&mut self, task: u32) -> Result<Vec<String>> {
         let select = "SELECT submission, extra FROM tasks WHERE id = ? AND extra NOT NULL";
@@ -124,7 +168,7 @@ impl Store {
         let mut extra = Extra::parse(Some(&extra))?;
         let mut marks = Vec::from_iter(extra.name.take().map(|name| format!("{NAME}{name}")));
         let context = self.submission(SubmissionId(submission))?.0;
-        if let Some(paths) = Paths::of(&extra.into_program(Command::Argv(Vec::new())), &context) {
+        if let Some(paths) = self.paths(&extra.into_program(Command::Argv(Vec::new())), &context)? {
             marks.extend(paths.written().flatten());
         }
         Ok(marks)

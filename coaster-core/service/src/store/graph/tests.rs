@@ -24,10 +24,12 @@ fn named(name: &str) -> (Target, bool) {
     (Target::Name(name.to_owned()), true)
 }
 
+type Waits = Vec<(u32, bool)>;
+
 struct Run {
     store: Store,
     /// For each task, its name, and those that it waits for with whether they must succeed.
-    tasks: Vec<(Option<String>, Vec<(u32, bool)>)>,
+    tasks: Vec<(Option<String>, Waits)>,
     /// What an engine would know.
     queues: BTreeMap<QueueKey, (Turn, u64)>,
     held: u64,
@@ -190,9 +192,14 @@ fn tasks_are_ready_or_held_back_just_when_a_plain_list_says_so() {
                     run.cancelled.insert(some.0);
                 }
                 5 => {
-                    may_revive = true;
-                    run.store.rerun(dice.bool(), &[some]).unwrap();
-                    run.cancelled.remove(&some.0);
+                    let needs_it =
+                        |task: &u32| run.tasks[*task as usize - 1].1.contains(&(some.0, true));
+                    let is_too_late = run.loaded.iter().any(needs_it);
+                    may_revive = run.store.rerun(dice.bool(), &[some]).unwrap().is_ok();
+                    assert_eq!(may_revive, !is_too_late, "seed {seed}");
+                    if may_revive {
+                        run.cancelled.remove(&some.0);
+                    }
                 }
                 6 => {
                     run.store.reopen(&Requirements::default(), |_, _| ()).unwrap();
@@ -293,8 +300,18 @@ fn a_task_waits_for_earlier_ones_that_write_what_it_reads() {
     assert_eq!(run.load(), [11]);
     run.end(11, State::Done);
     assert_eq!((run.load(), run.finished.cancelled), (vec![12], 2));
-    run.store.rerun(true, &[]).unwrap();
+    run.store.rerun(true, &[]).unwrap().unwrap();
     assert_eq!((run.load(), run.held), (vec![8], 2));
+
+    // It takes no place of one whose file it reads, and frees no folder that still lacks a file.
+    let mut run = Run::new();
+    run.submit(vec![with_files(None, &[], &["out/a", "out/b"])]).unwrap();
+    run.load();
+    run.end(1, State::Failed);
+    let (updater, reader) =
+        (with_files(None, &["out/b"], &["out/b"]), with_files(None, &["out"], &[]));
+    run.submit(vec![with_files(None, &[], &["out/a"]), reader, updater]).unwrap();
+    assert_eq!((run.load(), run.finished.cancelled), (vec![2], 2));
 }
 
 #[test]
