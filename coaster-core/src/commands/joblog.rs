@@ -1,7 +1,7 @@
 //! `--joblog`: a line for each task as it ends, in GNU parallel's columns.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, Read, Write};
 use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -33,6 +33,9 @@ impl JoblogPath {
             path if path.is_dir() || !path.parent().is_some_and(Path::is_dir) => {
                 Err("name a file in a folder that exists".to_owned())
             }
+            path if name != "-" && holds_other_text(&path) => {
+                Err("that file is no job log, and would be spoilt; name another".to_owned())
+            }
             path => Ok(JoblogPath { appends: name != text, path }),
         }
     }
@@ -53,6 +56,14 @@ impl JoblogPath {
         let unlogged = vec![1..=u32::MAX];
         Ok(Joblog { file: BufWriter::new(file), place, unlogged, seen: 0, due: Instant::now() })
     }
+}
+
+fn holds_other_text(path: &Path) -> bool {
+    let is_file = !path.starts_with("/dev") && path.is_file();
+    let mut start = Vec::new();
+    is_file
+        && File::open(path).and_then(|file| file.take(4).read_to_end(&mut start)).is_ok()
+        && !HEADER.as_bytes().starts_with(&start)
 }
 
 pub(super) struct Joblog {

@@ -3,7 +3,7 @@
 use clap::error::{ContextKind, ErrorKind};
 use coaster_engine::problem::Problem;
 
-const INSTEAD: [(&str, &str); 18] = [
+const INSTEAD: [(&str, &str); 20] = [
     (
         "--pipe --pipepart --pipe-part --block --block-size --recstart --recend --round-robin",
         "split the input first, as with `split -n l/100 big part.`, and write `--stdin {} -- COMMAND ::: part.*`",
@@ -42,6 +42,8 @@ const INSTEAD: [(&str, &str); 18] = [
         "output is printed when its task ends; `coaster output --task ID` shows it so far",
     ),
     ("--wd --workdir", "begin the command with `cd DIR &&`, or give JSON tasks a `cwd`"),
+    ("-P --max-procs", "write -j"),
+    ("--shuf", "shuffle the items first, as with `shuf FILE | coaster run -- COMMAND {}`"),
     ("--memfree --load", "write --memory or --cores for what a task needs"),
 ];
 

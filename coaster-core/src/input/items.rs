@@ -21,6 +21,8 @@ pub(super) struct Record {
     pub(super) line: u64,
 }
 
+type Combination<'a> = (Vec<&'a [u8]>, u64);
+
 /// One source.
 pub(super) struct Items {
     pub(super) records: Stream<Record>,
@@ -224,7 +226,7 @@ impl Combinations {
     }
 
     /// The items of all sources, and the line of the first's.
-    pub(super) fn next(&mut self) -> Result<Option<(Vec<&[u8]>, u64)>> {
+    pub(super) fn next(&mut self) -> Result<Option<Combination<'_>>> {
         let turning = self.others.iter().rposition(|list| !list.is_at_end());
         if turning.is_none() {
             let Some(record) = self.first.next() else { return Ok(None) };

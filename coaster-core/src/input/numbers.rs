@@ -61,6 +61,14 @@ impl Steps {
 }
 
 impl Numbers {
+    /// As `1-2,500` may. Gives the digits before and after the comma.
+    pub(super) fn may_group_thousands(&self) -> Option<(u64, u64)> {
+        let [range, single] = self.0.last_chunk()?;
+        let is_group = single.first == single.last && (100..1000).contains(&single.first);
+        (is_group && range.first < range.last && range.last < 1000)
+            .then_some((range.last, single.first))
+    }
+
     pub(super) fn count(&self) -> u64 {
         self.0.iter().fold(0, |sum, steps| sum.saturating_add(steps.count()))
     }

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Component, Path, PathBuf};
 
+use bstr::BString;
 use coaster_engine::problem::{Problem, Result};
 use coaster_protocol::Program;
 use coaster_protocol::files::as_path;
@@ -50,6 +51,16 @@ impl Outputs {
         let declared = program.files.iter().flat_map(|files| &files.outputs);
         let streams = program.streams.iter().flat_map(|it| [&it.stdout, &it.stderr]).flatten();
         let cwd = program.cwd.as_ref().map_or(Path::new(""), |cwd| as_path(cwd));
+        let inputs = program.files.iter().flat_map(|files| &files.inputs);
+        let is_input =
+            |path: &&BString| inputs.clone().any(|input| as_path(input) == as_path(path));
+        if let Some(path) = streams.clone().find(is_input) {
+            return Err(Problem::new(format!(
+                "the input {path:?} would be emptied for the task's output"
+            ))
+            .remedy("give `stdout` and `stderr` other names")
+            .at(place()));
+        }
         // A task may name its own outputs twice, so these are added after all are checked.
         let mut marks = Vec::new();
         for output in declared.chain(streams.filter(|path| !path.starts_with(b"/dev/"))) {

@@ -28,7 +28,8 @@ pub(super) fn check_command(words: &[BString], has_items: bool, to: &Warnings) -
         });
     }
     let arguments = words[..start_of_code(words).unwrap_or(words.len())].iter().skip(1);
-    let mut operators = arguments.filter(|word| is_one_of(word, "> >> < | || && 2> 2>> &> 2>&1"));
+    let mut operators = arguments
+        .filter(|word| is_one_of(word, "> >> < | || && 2> 2>> &> 2>&1 >/dev/null 2>/dev/null"));
     if let Some(operator) = operators.next() {
         to.once(Doubt::OperatorAsArgument, || {
             Problem::new(format!(
@@ -41,8 +42,10 @@ pub(super) fn check_command(words: &[BString], has_items: bool, to: &Warnings) -
     Ok(())
 }
 
-/// What stands within `{= =}` or `{=1 =}`.
+/// What stands within `{= =}` or `{=1 =}`. `{=}` is sed's.
 fn perl_expression(text: &[u8]) -> Option<&[u8]> {
-    let mut starts = text.find_iter("{=").filter(|&at| !text[..at].ends_with(b"$"));
+    let mut starts = text
+        .find_iter("{=")
+        .filter(|&at| !text[..at].ends_with(b"$") && !text[at..].starts_with(b"{=}"));
     Some(text[starts.next()? + 2..].split_once_str("=}")?.0)
 }

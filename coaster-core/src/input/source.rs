@@ -13,7 +13,7 @@ use super::outputs::Outputs;
 use super::shells::inline_script;
 use super::stream::{Reading, Tasks};
 use super::sweep::Sweep;
-use super::template::Labels;
+use super::template::{Labels, first_word_in_braces};
 use super::warnings::{Doubt, Warnings};
 use super::{foreign, json};
 
@@ -135,6 +135,21 @@ fn from_lines(lines: Lines, is_json: bool, warnings: Warnings) -> Tasks {
         };
         if let Some(text) = text {
             foreign::check_variables(text, &task.program.env, place, &warnings)?;
+        }
+        let words = match &task.program.command {
+            Command::Shell(line) => std::slice::from_ref(line),
+            Command::Argv(words) => words,
+        };
+        let is_named =
+            |name: &&String| words.iter().any(|word| first_word_in_braces(word) == Some(name));
+        if let Some(name) = task.params.iter().map(|(name, _)| name).find(is_named) {
+            warnings.once(Doubt::ColumnWithoutTable, || {
+                Problem::new(format!(
+                    "{{{name}}} stays as it is, since `params` only come back in results"
+                ))
+                .remedy("write the value there, or use --table")
+                .at(place())
+            });
         }
         Ok(Some(task))
     };

@@ -14,7 +14,8 @@ use super::lines::{self, Lines};
 use super::numbers::{Numbers, Steps};
 use super::stream::{Reading, Tasks};
 use super::table::Table;
-use super::template::{Labels, Template};
+use super::template::{Labels, Template, first_word_in_braces};
+use super::warnings::{Doubt, Warnings};
 use super::{foreign, parallel};
 
 #[derive(Default)]
@@ -58,6 +59,7 @@ impl Sweep {
         if self.paths().iter().filter(|path| *path == "-").count() > 1 {
             return Err(Problem::new("stdin is named twice").remedy("save one list to a file"));
         }
+        self.doubt(command, warnings);
         let table = self.table.as_deref().map(|path| open_table(path, reading)).transpose()?;
         let columns = table.as_ref().map(Table::columns).unwrap_or_default();
         let mut template = Template::parse(command, &self.files, labels, &columns, warnings)?;
@@ -91,6 +93,28 @@ impl Sweep {
             }))
         });
         Ok(Tasks { stream: Box::new(tasks), origin, is_stdin })
+    }
+
+    fn doubt(&self, command: &[BString], warnings: &Warnings) {
+        let is_table = |path: &PathBuf| {
+            let extension = path.extension().unwrap_or_default();
+            ["csv", "tsv"].iter().any(|it| extension.eq_ignore_ascii_case(it))
+        };
+        if self.table.is_none()
+            && (self.separator.is_some() || self.paths().iter().any(is_table))
+            && let Some(word) = command.iter().find_map(|word| first_word_in_braces(word))
+        {
+            warnings.once(Doubt::ColumnWithoutTable, || {
+                Problem::new(format!("{{{word}}} stays as it is, and a header would run as a task"))
+                    .remedy("for a file with a header, write `--table FILE` before the command")
+            });
+        }
+        if let Some((end, group)) = self.range.as_ref().and_then(Numbers::may_group_thousands) {
+            warnings.once(Doubt::Thousands, || {
+                Problem::new(format!("--range ends at {end}, and then has {group} alone"))
+                    .remedy(format!("if you mean {end}{group}, leave the comma out"))
+            });
+        }
     }
 
     /// Those that are linked count as one. Also says how many lists there are beside the table.

@@ -24,6 +24,9 @@ pub(super) enum Doubt {
     UnitsRow,
     TotalRow,
     ColumnAsVariable,
+    ColumnWithoutTable,
+    NumberInHeader,
+    Thousands,
     UnevenLists,
     OperatorAsArgument,
 }

@@ -79,7 +79,8 @@ fn halting_soon_lets_running_tasks_finish() {
     sandbox.sh("coaster run -j1 --halt soon,fail=2 -- 'exit {}' ::: 1 0 1 0").exits(3);
     assert_eq!(sandbox.column("state"), ["failed", "done", "failed", "queued"]);
     // Tasks that start before the halt is noticed wait for it too.
-    let task = "'[ {} = 1 ] && barrier 2 && exit $code; barrier 2; await \"grep finishing log\"'";
+    let task =
+        "'[ {} = 1 ] && barrier 2 && exit $code; barrier 2; await \"grep no.more.tasks log\"'";
     for (halt, code, exit) in [("success=1", 0, 0), ("done=1", 0, 3), ("fail=10%", 1, 3)] {
         sandbox.ok("rm -rf arrived");
         let run =
@@ -138,4 +139,19 @@ fn a_delay_keeps_starts_apart() {
     sandbox.ok(script);
     assert_eq!(sandbox.column("state"), ["done", "queued"]);
     sandbox.ok("coaster resume --delay 0.01 && test -e 2");
+}
+
+#[test]
+fn a_range_that_may_group_thousands_gets_a_warning_and_seds_braces_are_no_perl() {
+    let sandbox = Sandbox::new();
+    sandbox.sh("coaster run -j1 --range 1-2,500 -- true").exits(0).says("if you mean 2500");
+    let script = "echo a >f; coaster run -j1 -- sed -n '/a/{=};/b/{=}' ::: f";
+    assert_eq!(sandbox.ok(script), "1\n");
+}
+
+#[test]
+fn a_command_that_is_nested_too_deeply_to_read_is_not_read_for_ever() {
+    let command = format!("{}((1)); echo {{}}{}", "( ".repeat(200), " )".repeat(200));
+    let ran = Sandbox::new().sh(&format!("coaster run -j1 -- '{command}' ::: x"));
+    assert_eq!(ran.exits(0).stdout, "x\n");
 }

@@ -69,6 +69,7 @@ fn other_braces_keep_their_meaning() {
         ("echo '${HOME}' {{word}} {{n}} {file//} {2} {#}", "${HOME} {word} {n} d 2 1"),
         ("'echo \"{{word}}\" {}'", "{word} d/a.txt 2"),
         ("echo", "d/a.txt 2"),
+        ("'for n in 1; do echo $n {n}; done | awk \"{if (1) print}\"'", "1 2"),
         ("echo {n} {} ::: x", "2 x"),
     ] {
         let ran = sandbox.sh(&format!("coaster run -j1 --table - <t.tsv -- {command}")).exits(0);
@@ -76,7 +77,21 @@ fn other_braces_keep_their_meaning() {
     }
     assert_eq!(sandbox.column("params"), [json!({"file": "d/a.txt", "n": "2", "item1": "x"})]);
     assert_eq!(sandbox.ok("coaster run -j1 -- echo {n} {{n}} ::: x"), "{n} {{n}} x\n");
-    sandbox.sh("coaster run -j1 --table t.tsv -- 'echo ${n}'").says("write {n} for the cell");
+    for command in ["echo ${n}", "echo --n $n", "echo --n=${n}"] {
+        let ran = sandbox.sh(&format!("coaster run -j1 --table t.tsv -- '{command}'"));
+        ran.says("write {n} for the cell");
+    }
+}
+
+#[test]
+fn a_column_with_no_table_gets_a_warning() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .write("t.csv", "a,b\n1,2\n")
+        .sh("coaster run -j1 -- echo {a} :::: t.csv")
+        .says("--table FILE");
+    sandbox.write("t.jsonl", r#"{"command": "echo {a}", "params": {"a": 1}}"#);
+    sandbox.sh("coaster run -j1 t.jsonl").says("t.jsonl:1: {a} stays as it is");
 }
 
 #[test]
@@ -90,6 +105,16 @@ fn a_bad_table_or_column_is_refused_before_anything_starts() {
             "t.csv:1: unknown column `alhpa`\n  help: did you mean `alpha`?",
         ),
         (good, "-- touch ran '{Step sise}'", "did you mean `step size`?"),
+        (good, "-- touch ran '{learning rate}'", "unknown column `learning rate`"),
+        (good, "-- touch ran {alpha:.2f}", "unknown column `alpha:.2f`"),
+        ("T (K)\n1\n", "-- touch ran '{T(K)}'", "unknown column `T(K)`"),
+        ("T (K)\n1\n", "-- touch ran '{T (C)}'", "unknown column `T (C)`"),
+        (
+            good,
+            "--input {alpha} --stdout {alpha} -- touch ran",
+            "t.csv:2: the input \"1\" would be emptied",
+        ),
+        (good, "--joblog t.csv -- touch ran", "that file is no job log"),
         (good, "--stdout {x/.} -- touch ran", "for the text {x/.}, write {{x/.}}"),
         ("My sweep\nalpha,b\n", "-- touch ran {alpha}", "remove any title"),
         (good, "-- touch ran ::: 1 2", "uses no column"),
@@ -112,6 +137,7 @@ fn rows_and_cells_that_may_not_be_meant_get_a_warning() {
     let sandbox = Sandbox::new();
     for (table, words) in [
         ("a;b\n0,5;1\n", "t.csv:2: the comma in `0,5`"),
+        ("a.fa,1\nb.fa,2\n", "t.csv:1: this row is taken as the header"),
         ("a,b\nkg,m\n1,2\n", "t.csv:2: this row may be units"),
         ("a,b\nx,2\nTotal,2\n\n", "t.csv:3: this row may be a total"),
         ("a,b\nsum,2\nmax,none\n", ""),

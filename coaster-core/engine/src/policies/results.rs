@@ -44,7 +44,7 @@ pub(super) fn settle_as(
 
 /// Starts no more tasks.
 pub(crate) fn drain(parts: &mut Parts, reason: Problem) {
-    let notice = format!("{}: finishing the running tasks only", reason.what);
+    let notice = format!("{}: no more tasks start", reason.what);
     if !parts.lifecycle.drain(reason) {
         return;
     }

@@ -20,6 +20,18 @@ impl Doubts {
         Doubts { file, warnings, rows: 0, units: None, total: None }
     }
 
+    pub(super) fn note_header(&self, names: &[String], line: u64) {
+        if let Some(name) = names.iter().find(|it| it.parse::<f64>().is_ok_and(f64::is_finite)) {
+            self.warnings.once(Doubt::NumberInHeader, || {
+                Problem::new(format!(
+                    "this row is taken as the header, although it has the number {name}"
+                ))
+                .remedy("if it is a task, add a row above it that names the columns")
+                .at(format_args!("{}:{line}", self.file))
+            });
+        }
+    }
+
     pub(super) fn note_row(&mut self, cells: &[String], line: u64) {
         if let Some(cell) = cells.iter().find(|cell| has_decimal_comma(cell)) {
             self.warnings.once(Doubt::DecimalComma, || {

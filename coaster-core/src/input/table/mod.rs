@@ -41,6 +41,7 @@ impl Table {
         let header = Vec::from_iter(header.iter().map(|name| name.trim().to_owned()));
         check_header(&header).at(rows.place())?;
         let (header_line, doubts) = (rows.line, Doubts::new(rows.name.clone(), warnings.clone()));
+        doubts.note_header(&header, header_line);
         Ok(Table { rows, header, header_line, is_broken: false, doubts })
     }
 
@@ -184,7 +185,7 @@ mod tests {
     #[test]
     fn bad_tables_get_a_place_and_a_remedy() {
         let long = format!("a,b\n\"{}", "x\n".repeat(4 << 20));
-        let tables: [&[u8]; 11] = [
+        let tables: [&[u8]; 13] = [
             b"\n",
             b"a,b,a\n",
             b"1,0.5\n2,0.7\n",
@@ -193,6 +194,8 @@ mod tests {
             b"My sweep,,\na,b,c\n",
             b"a,b\n1,2\n\xef\xbb\xbfa,b\n",
             b"a,b\n1,\"x\n2,y\n",
+            b"a,b\n1,\"cut of",
+            b"a,b,c\n1, \"x,y\"\n",
             b"a,b\n1,\xe9\n",
             b"PK\x03\x04\x14\0",
             long.as_bytes(),

@@ -65,12 +65,33 @@ impl Rows {
             } else if !found.map_err(|error| unreadable(error.into()))? {
                 return Ok(None);
             }
+            self.check_quotes(&text[blank..])?;
             let cells = self.record.iter().map(|cell| tidy(cell, &text));
             let cells = cells.collect::<Result<Vec<String>>>()?;
             if cells.iter().any(|cell| !cell.trim().is_empty()) {
                 return Ok(Some(cells));
             }
         }
+    }
+
+    /// The parser takes both of these mistakes for text.
+    fn check_quotes(&self, row: &[u8]) -> Result<()> {
+        let opened = |cell: &[u8]| [b"\"", &cell.replace("\"", "\"\"")[..]].concat();
+        let is_late = |cell: &[u8]| {
+            cell.starts_with(b" ")
+                && cell.trim_ascii_start().starts_with(b"\"")
+                && !row.contains_str(opened(cell))
+        };
+        if self.record.iter().any(is_late) {
+            return Err(Problem::new("a space stands before a cell's opening quote")
+                .remedy("remove it, or the quotes would be part of the cell"));
+        }
+        let before =
+            self.record.iter().next_back().and_then(|last| row.strip_suffix(&opened(last)[..]));
+        if before.is_some_and(|before| before.last().is_none_or(|it| *it == self.delimiter)) {
+            return Err(unclosed());
+        }
+        Ok(())
     }
 
     /// The parser's own count misses lone carriage returns, and lags after CRLF.
@@ -93,11 +114,15 @@ fn tidy(cell: &[u8], row: &[u8]) -> Result<String> {
     } else if row.contains_str(format!("\"{}\"", text.replace('"', "\"\""))) {
         Ok(text.replace("\r\n", "\n"))
     } else if has_break {
-        Err(Problem::new("a double quote is not closed, so a cell runs on into the next rows")
-            .remedy(r#"end the cell with ", and write a quote within it as """#))
+        Err(unclosed())
     } else {
         Ok(text.trim().to_owned())
     }
+}
+
+fn unclosed() -> Problem {
+    Problem::new("a double quote is not closed, so a cell runs on past its row")
+        .remedy(r#"end the cell with ", and write a quote within it as """#)
 }
 
 fn dialect(delimiter: u8) -> csv::ReaderBuilder {

@@ -23,6 +23,7 @@ use word::{SLOT_MARK, Word};
 
 use super::shells::{inline_script, start_of_code};
 use super::warnings::Warnings;
+pub(super) use columns::first_word_in_braces;
 
 pub(super) struct Template {
     command: Form,

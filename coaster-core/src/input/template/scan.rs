@@ -140,6 +140,11 @@ impl<'a> Scanner<'a> {
     fn nested(&mut self, read: impl FnOnce(&mut Self)) {
         if self.depth == MAX_DEPTH {
             self.is_lost = true;
+            while self.peek().is_some() {
+                if !self.hole(Quoting::Unknown) {
+                    self.skip(1);
+                }
+            }
             return;
         }
         self.depth += 1;
