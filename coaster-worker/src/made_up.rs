@@ -1,4 +1,5 @@
 //! Made-up `/proc` and `/sys` trees, for tests of what reads them.
+#![allow(clippy::unwrap_used)]
 
 use std::fs;
 

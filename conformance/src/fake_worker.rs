@@ -82,7 +82,7 @@ async fn obey(number: u32, Link { mut reader, mut writer }: Link, crowd: &Crowd)
         layouts: Vec::new(),
         acknowledged: 0,
     };
-    link::send(&mut writer, &Caller::Worker(hello)).await?;
+    link::send(&mut writer, &Caller::Worker(Box::new(hello))).await?;
     let (mut began, mut results, mut held) = (crowd.began.subscribe(), Vec::new(), 0);
     let mut has_begun = false;
     loop {

@@ -29,7 +29,7 @@ const CERTIFICATE_NAME: &str = "coaster";
 /// The first frame of a connection.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Caller {
-    Worker(Hello),
+    Worker(Box<Hello>),
     /// A command such as `coaster status`, or for a relay its core.
     Client,
     /// A command that stays until its tasks end, and so must leave room for the others.

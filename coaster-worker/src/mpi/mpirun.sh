@@ -129,7 +129,12 @@ coaster_plan() (
 
     by_template() {
         template=$1
-        fill() { printf -v value %q "$2" && template=${template//"{$1}"/"$value"}; }
+        fill() {
+            printf -v value %q "$2"
+            # After a dollar sign, it is the user's variable.
+            template=${template//"\${$1}"/"\${$1-}"}
+            template=${template//"{$1}"/"$value"}
+        }
         fill ranks "$ranks"
         fill nodes "${#hosts[@]}"
         fill ranks_per_node "$most"

@@ -148,7 +148,9 @@ async fn watch(
         let beyond_limit = if is_sampled { meter.sample(family) } else { None };
         if let Some(killer) = family.out_of_memory.take().or(beyond_limit) {
             end.trouble.get_or_insert(Trouble::OutOfMemory(killer));
-            is_due |= termed.is_none();
+            // It would go on growing while it had time for TERM.
+            termed.get_or_insert(now);
+            is_due = true;
         }
         // What outlives KILL is stuck in the kernel, or is another user's.
         if family.is_over() || (has_exited && termed.is_some_and(|at| now > at + 2 * KILL_GRACE)) {

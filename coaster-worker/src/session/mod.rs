@@ -35,7 +35,7 @@ impl<'a> Session<'a> {
 
     pub(crate) fn open(link: Box<Link>, hello: Hello) -> Session<'a> {
         let mut frames = Vec::new();
-        encode(&Caller::Worker(hello), &mut frames);
+        encode(&Caller::Worker(Box::new(hello)), &mut frames);
         Session::Up(link, Outgoing { frames, written: 0 })
     }
 

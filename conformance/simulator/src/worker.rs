@@ -12,7 +12,6 @@ use coaster_worker::state::{self, Command, Config, Start, Ticket, Transmit};
 use lrm_mocks::model::{JobId, Share};
 
 use crate::agenda::Happening;
-use crate::check::gpu_part;
 use crate::link::{Link, Traffic, id_of, index_of};
 use crate::{World, shift};
 
@@ -77,7 +76,7 @@ pub(crate) struct Running {
     pub(crate) cores: u32,
     pub(crate) gpus: Vec<usize>,
     pub(crate) gpu_part: u16,
-    hosts: Vec<usize>,
+    pub(crate) hosts: Vec<usize>,
     ticket: Option<Ticket>,
     started: Duration,
 }
@@ -315,4 +314,9 @@ impl World<'_> {
         let Worker { site, job, .. } = self.workers[index];
         self.finish_if_deserted(site, job, is_killed);
     }
+}
+
+/// Of each GPU that it is shown.
+pub(crate) fn gpu_part(wanted: &coaster_engine::Footprint) -> u16 {
+    wanted.gpu_part.filter(|_| !wanted.is_mpi()).unwrap_or(coaster_engine::units::Gpus::ONE)
 }

@@ -250,7 +250,7 @@ mod starting_workers {
             std::thread::available_parallelism().unwrap().get() > 1,
             "this test needs two cores"
         );
-        let run = r#"cpu=$(taskset -cp $$ | grep -o '[0-9]*$'); coaster run --scheduler slurm --set "setup=taskset -cp $cpu \$BASHPID" -- true"#;
+        let run = r#"cpu=$(taskset -cp $$ | grep -o '[0-9]*$'); coaster run --scheduler slurm --set "setup=taskset -cp $cpu \$BASHPID" --cores 2 -- true"#;
         Sandbox::new().on("slurm", run).exits(0).says("is pinned to 1 CPU");
     }
 

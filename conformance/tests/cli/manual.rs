@@ -15,9 +15,11 @@ fn the_readmes_commands_work() {
     assert_hellos(&sandbox.ok(commands[0]), 1000);
     sandbox
         .write("tasks.txt", "echo a\n".repeat(7))
-        .ok("seq 9 | split -l1 --additional-suffix .dat");
+        .write("sweep.csv", "alpha,beta\n1,2\n")
+        .ok("seq 9 | split -l1 --additional-suffix .dat; ln -s /bin/echo model");
     sandbox.on("slurm", &format!("set -ex\n{}", commands[1..].join("\n"))).exits(0);
     assert_eq!(sandbox.ok("ls *.dat.gz report.html | wc -l"), "10\n");
+    assert!(sandbox.read("answers.csv").trim_end().ends_with("--alpha 1 --beta 2,1,2"));
 }
 
 #[test]

@@ -52,7 +52,12 @@ fn the_schedulers_variables_describe_the_whole_world() {
             _ => ("$NSLOTS $NHOSTS $(cut -d' ' -f2 $PE_HOSTFILE)", "5 2 3 2"),
         };
         let task = json!({"command": format!("echo $COASTER_RANKS {names}"), "nodes": 2, "ranks": 5, "cores": 2});
-        let ran = Sandbox::new().write("t.jsonl", task.to_string()).run_on(scheduler, "t.jsonl");
+        let sandbox = Sandbox::new();
+        let mut ran = sandbox.write("t.jsonl", task.to_string()).run_on(scheduler, "t.jsonl");
+        if scheduler == "sge" {
+            ran.exits(2).says("t.jsonl:1: the task asks for 2 nodes").says("set max_nodes");
+            ran = sandbox.run_on(scheduler, "--set max_nodes=2 t.jsonl");
+        }
         assert_eq!(ran.exits(0).stdout, format!("5 {expected}\n"));
     });
 }
@@ -109,7 +114,11 @@ fn the_launcher_is_that_of_the_programs_library_or_else_the_tasks_choice() {
 
 #[test]
 fn a_launcher_reaches_other_nodes_through_the_scheduler() {
-    let ways = [("pbspro", "", "pbs_tmrsh"), ("torque", "", "pbsdsh"), ("sge", "", "qrsh")];
+    let ways = [
+        ("pbspro", "", "pbs_tmrsh"),
+        ("torque", "", "pbsdsh"),
+        ("sge", "--set max_nodes=2", "qrsh"),
+    ];
     at_once(
         ways.into_iter().chain([("pbspro", "--set launcher=ssh", "ssh")]),
         |(mock, options, way)| {
@@ -135,7 +144,7 @@ fn ranks_that_their_launcher_leaves_behind_are_ended() {
         let sandbox = Sandbox::new();
         let command = "[ $COASTER_ATTEMPT = 1 ] || exit 0; echo $PPID >worker; echo $$ >launcher; exec $COASTER_MPIRUN bash rank";
         let task = json!({"command": command, "nodes": 2, "ranks": 2});
-        // The second task keeps the pilot, whose end would take the ranks with it.
+        // The second task then keeps the pilot, whose end would take the ranks with it.
         let tasks =
             format!("{task}\n{}", json!({"command": "until [ -e go ]; do sleep 0.1; done"}));
         sandbox

@@ -60,7 +60,7 @@ fn status_says_that_a_smaller_pilot_would_start() {
         );
         let then = r#"touch go; wait $core && await '! lrm-mock jobs | grep -i "\"running\""'"#;
         let script = shows(
-            &format!("--scheduler {scheduler}"),
+            &format!("--scheduler {scheduler} --range 1-8"),
             "would start now: set cores_per_node = 3",
             then,
         );

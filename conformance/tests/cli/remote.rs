@@ -167,7 +167,9 @@ fn each_failure_names_its_cause_and_other_sites_carry_on() {
 #[test]
 fn a_dry_run_shows_the_remote_scripts() {
     let sandbox = installed("");
-    let ran = sandbox.on("slurm", "coaster run --dry-run -- true; ls -A far*/.coaster").exits(0);
+    let ran = sandbox
+        .on("slurm", "coaster run --dry-run --cores 8 -- true; ls -A far*/.coaster")
+        .exits(0);
     assert!(
         ran.stdout.contains("#SBATCH --ntasks-per-node=8")
             && ran.stdout.ends_with("\"${coaster_options[@]}\"\n"),

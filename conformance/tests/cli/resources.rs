@@ -23,6 +23,7 @@ fn a_task_beyond_its_memory_limit_is_ended_whole_and_alone() {
     sandbox.write("hold", HOLD).write("t.jsonl", tasks).sh(script).exits(1).says("out of memory");
     let rows = sandbox.results();
     assert!(text(&rows[0], "error").ends_with("beyond its memory_limit of 100M"), "{rows:?}");
+    assert_eq!(rows[0]["signal"], 9);
     assert!(rows[0]["max_rss_bytes"].as_u64().unwrap() > 100 << 20 && rows[1]["state"] == "done");
 }
 

@@ -110,18 +110,16 @@ const WAYS: [(&str, &str); 4] =
 const ONE_PILOT: &str =
     "--dir r --scheduler slurm --set max_pilots=1 --set max_nodes=2 --set allocation=static";
 
-/// Starts a world of each kind side by side, whose first attempts stay until they are ended.
-fn start_worlds(site: &Site) {
-    let worlds = WAYS.map(|(mpi, launcher)| {
-        let command = format!(
-            "[ $COASTER_ATTEMPT = 1 ] || exec sleep 600; hostname >first.$COASTER_TASK_ID; $COASTER_MPIRUN world.{mpi} 2 600"
-        );
-        json!({"command": command, "nodes": 2, "ranks": 2, "env": {"COASTER_MPI": launcher}})
-    });
-    // The last one keeps the pilot, whose end would take the ranks with it.
-    site.write_tasks(worlds.into_iter().chain(vec![json!({"command": "sleep 600"}); 8]));
+/// Starts a world with a rank on each node, whose first attempt stays until it is ended.
+fn start_world(site: &Site, (mpi, launcher): (&str, &str)) {
+    let command =
+        format!("[ $COASTER_ATTEMPT = 1 ] || exec sleep 600; $COASTER_MPIRUN world.{mpi} 2 600");
+    let world =
+        json!({"command": command, "ranks": 2, "cores": 5, "env": {"COASTER_MPI": launcher}});
+    // The others keep the pilot, whose end would take the ranks with it.
+    site.write_tasks([world].into_iter().chain(vec![json!({"command": "sleep 600"}); 6]));
     site.ok(&format!("rm -rf r; coaster run --detach {ONE_PILOT} t.jsonl"));
-    await_ranks(site, WAYS.len());
+    await_ranks(site, 1);
 }
 
 fn await_ranks(site: &Site, on_each_node: usize) {
@@ -135,16 +133,16 @@ fn await_ranks(site: &Site, on_each_node: usize) {
 #[ignore = "needs Docker"]
 fn no_rank_outlives_a_cancel_or_the_worker_of_either_node() {
     let site = Site::start();
-    let kill_worker = |node| drop(site.0.as_root_on(node, "pkill -KILL -n -x coaster"));
-    let endings: [&dyn Fn(); 3] =
-        [&|| drop(site.ok("coaster cancel r --task 1 2 3 4")), &|| kill_worker("node1"), &|| {
-            kill_worker("node2")
-        }];
-    for (number, end) in endings.into_iter().enumerate() {
-        start_worlds(&site);
-        end();
+    let cancels = WAYS.map(|way| (way, None));
+    let losses = WAYS.into_iter().zip(["node1", "node2", "node2", "node1"].map(Some));
+    for (way, lost) in cancels.into_iter().chain(losses) {
+        start_world(&site, way);
+        match lost {
+            Some(node) => drop(site.0.as_root_on(node, "pkill -KILL -n -x coaster")),
+            None => drop(site.ok("coaster cancel r --task 1")),
+        }
         await_ranks(&site, 0);
-        assert_eq!(site.0.queue().len().min(1), 1, "ending {number}");
+        assert!(!site.0.queue().is_empty(), "{way:?} {lost:?}");
         assert!(site.results().iter().all(|row| row["state"] != "failed"), "{:?}", site.results());
         site.ok("coaster cancel r");
         site.until("! cluster-queue | grep -q .");
@@ -158,7 +156,9 @@ fn worlds_are_whole_or_fail_and_the_example_and_the_check_pass() {
     site.0.as_root("cluster-set def-mem");
     let world = |command: &str, launcher: &str, nodes: u32| {
         let command = format!("$COASTER_MPIRUN {command}");
-        json!({"command": command, "nodes": nodes, "ranks": 3, "env": {"COASTER_MPI": launcher}})
+        // A node holds two ranks of three cores.
+        let cores = if nodes == 1 { 1 } else { 3 };
+        json!({"command": command, "cores": cores, "ranks": 3, "env": {"COASTER_MPI": launcher}})
     };
     let mut tasks = vec![json!({"command": "srun sh -c 'until [ -e over ]; do sleep 0.2; done'"})];
     for (mpi, launcher) in WAYS {

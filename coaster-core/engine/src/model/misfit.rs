@@ -99,6 +99,7 @@ fn too_many_ranks(footprint: &Footprint, site: &Site, capacity: &SiteCapacity) -
         _ => nodes,
     };
     let remedy = match site.is_batch() {
+        true if capacity.facts.is_one_node_only => "set max_nodes, for a request that spans nodes",
         true if site.given.contains("max_nodes") => "ask for less, or raise max_nodes",
         true => "ask for less, or choose a larger queue",
         false => "ask for less, or run it through a batch scheduler",

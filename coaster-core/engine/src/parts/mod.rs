@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub(crate) use attempts::*;
 pub(crate) use backlog::*;
-use coaster_protocol::{Outcome, Size, TaskId, WorkerId};
+use coaster_protocol::{Outcome, Size, TaskId, ToWorker, WorkerId};
 pub(crate) use effects::*;
 use invariants::{Check, require};
 pub(crate) use lifecycle::*;
@@ -123,6 +123,11 @@ impl Parts {
         let attempt = self.attempts.remove_unfinished(id, task)?;
         if let AttemptState::Running { .. } = attempt.state {
             self.workers.remove_guest(id, task, attempt.seat.other_members());
+            for member in attempt.seat.world.iter().flat_map(|world| &world.members) {
+                if self.workers.get(member.worker).is_some_and(Worker::is_connected) {
+                    self.effects.send(member.worker, ToWorker::EndRanks(id, attempt.id()));
+                }
+            }
             let worker = self.workers.vacate(id, attempt.seat.claim);
             let (state, running) = (&self.sites[worker.site], self.attempts.counts().running + 1);
             if state.site.max_tasks.is_some_and(|cap| cap.get() == state.running)

@@ -61,8 +61,10 @@ impl Forecast {
         }
         let offers =
             workers.iter().map(|worker| (worker.id(), rooms[&worker.id()].places_for(wide)));
-        let shares = spread(wide, offers.collect()).unwrap_or_default();
-        let places = shares.iter().find(|(id, _)| *id == worker.id()).map_or(0, |share| share.1);
+        // While nodes have yet to join, nothing is spare.
+        let places = spread(wide, offers.collect()).map_or(u32::MAX, |shares| {
+            shares.iter().find(|(id, _)| *id == worker.id()).map_or(0, |share| share.1)
+        });
         let room = rooms.remove(&worker.id()).unwrap_or_else(|| worker.room.clone());
         Forecast { start, room, places }
     }

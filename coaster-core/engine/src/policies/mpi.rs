@@ -24,14 +24,20 @@ pub(super) fn wanted(waiting: &Waiting) -> u32 {
     waiting.needs.footprint.nodes.or(waiting.needs.footprint.ranks).unwrap_or(1)
 }
 
-/// Whether the worker's pilot could hold the task, were it empty.
+/// Whether the worker's pilot could hold the task, were it empty. Nodes that have yet to join count
+/// as its like, or small tasks would fill the first node of a pilot that was ordered for this one.
 pub(super) fn pilot_holds(parts: &Parts, worker: &Worker, waiting: &Waiting) -> bool {
     let places = |worker: &Worker| Room::empty(worker.record.capacity).places_for(waiting);
-    let mut sum = 0;
+    let mut sum = nodes_to_join(parts, worker).saturating_mul(worth(waiting, places(worker)));
     crew(parts, worker).any(|worker| {
-        sum += worth(waiting, places(worker));
+        sum = sum.saturating_add(worth(waiting, places(worker)));
         sum >= wanted(waiting)
     })
+}
+
+fn nodes_to_join(parts: &Parts, worker: &Worker) -> u32 {
+    let pilot = parts.sites.pilot(worker.record.pilot);
+    pilot.map_or(0, |pilot| pilot.nodes_to_join(&parts.sites[worker.site], parts.now()))
 }
 
 /// Shares the task's ranks out among as few as can be of these workers, given the places on each.

@@ -135,7 +135,8 @@ fn choose(parts: &Parts, worker: &Worker) -> (Option<Choice>, Option<(QueueId, K
     let mut blocked: Option<(QueueId, Keeper, &Waiting)> = None;
     let (mut forecast, mut reserved_for) = (None, None);
     for (queue, first) in candidates(parts, worker) {
-        let Some(seat) = seat_for(parts, worker, first, blocked.map(|(queue, ..)| queue)) else {
+        let Some(seat) = seat_for(parts, worker, first, [Some(queue), blocked.map(|it| it.0)])
+        else {
             let pilot = worker.record.pilot.filter(|_| first.is_mpi());
             let keeper = pilot.map_or(Keeper::Worker(worker.id()), Keeper::Pilot);
             let wide = || Some((queue, keeper, parts.backlog.first_unreserved(queue, keeper)?));
@@ -159,12 +160,12 @@ fn choose(parts: &Parts, worker: &Worker) -> (Option<Choice>, Option<(QueueId, K
 }
 
 /// Where the task could start now. An MPI task stays off workers that keep room for an earlier
-/// one, unless that is of the queue which the caller has `weighed`.
+/// one, unless that is of a queue which the caller has `weighed`, such as its own.
 fn seat_for(
     parts: &Parts,
     worker: &Worker,
     waiting: &Waiting,
-    weighed: Option<QueueId>,
+    weighed: [Option<QueueId>; 2],
 ) -> Option<Seat> {
     if !waiting.is_mpi() {
         return Some(Seat { claim: worker.room.claim_for(waiting)?, world: None });
@@ -172,7 +173,7 @@ fn seat_for(
     let is_kept = |other: &Worker| {
         let kept = parts.backlog.reserved_on(other.id()).filter(|_| other.id() != worker.id());
         kept.is_some_and(|(queue, position)| {
-            Some(queue) != weighed && position < waiting.task.position
+            !weighed.contains(&Some(queue)) && position < waiting.task.position
         })
     };
     let is_usable = |other: &&Worker| {

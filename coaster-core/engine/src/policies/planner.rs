@@ -255,15 +255,11 @@ fn release_idle(parts: &mut Parts, site: SiteId, demand: &Demand) {
         Allocation::Dynamic => state.site.idle_timeout.0,
         Allocation::Static => return,
     };
-    let awaits_nodes = |pilot: &Pilot| {
-        let nodes = state.capacity.as_ref().filter(|_| is_all_there_is).map(|it| it.most_nodes);
-        pilot.is_joining(nodes.unwrap_or(pilot.record.nodes), parts.now())
-    };
     let is_idle = |pilot: &Pilot| {
         pilot.stage == Stage::Working
                 && pilot.busy == 0
                 && parts.now() >= pilot.last_busy + patience
-                && !(demand.width > 1 && awaits_nodes(pilot))
+                && !(demand.width > 1 && pilot.nodes_to_join(state, parts.now()) > 0)
                 && pilot.workers.iter().all(|&id| parts.workers[id].takes_tasks())
                 // A new pilot would most likely get the same bad node.
                 && (demand.tasks == 0.0 || pilot.workers.is_disjoint(parts.workers.quarantined()))

@@ -112,7 +112,7 @@ async fn greet(socket: TcpStream, key: Key, reception: Rc<Reception>) -> io::Res
         Caller::Client | Caller::Waiter => (reception.client)(link, None),
         Caller::Worker(_) if !leaves_spare(file, FILES_FOR_COMMANDS.min(limit / 16), limit) => {}
         Caller::Worker(hello) => {
-            drop(spawn_local(serve_worker(hello, link, reception.inbox.clone())))
+            drop(spawn_local(serve_worker(*hello, link, reception.inbox.clone())))
         }
     }
     Ok(())

@@ -91,6 +91,13 @@ impl Meter {
         let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
         let is_far_beyond =
             |amount: u64| amount > 0 && peak.saturating_sub(amount) > amount.max(TRIFLE);
+        if let Some(limit) = self.limit.filter(|&limit| peak > limit.max(TRIFLE)) {
+            return Some(format!(
+                "it reached {}M, beyond its memory_limit of {}M, briefly or in pages that do not count",
+                mebibytes(peak),
+                mebibytes(limit)
+            ));
+        }
         is_far_beyond(self.reserved).then(|| {
             format!(
                 "it used {}M of memory, far more than the {}M that it reserved; raise `memory`",

@@ -10,7 +10,7 @@ use coaster_worker::state::Start;
 use super::{Check, require};
 use crate::Scenario;
 use crate::link::index_of;
-use crate::worker::Worker;
+use crate::worker::{Worker, gpu_part};
 
 /// A worker that `is_lost` goes on with its tasks, and their ranks' room has gone to others.
 pub(super) fn check(
@@ -53,11 +53,6 @@ pub(super) fn check(
         assignment.world().map_or(!wanted.is_mpi(), |world| has_its_ranks(world, &wanted, workers));
     require!(Grant, is_whole, "task {task} gets {:?}", assignment.layout);
     Ok(())
-}
-
-/// Of each GPU that it is shown.
-pub(crate) fn gpu_part(wanted: &Footprint) -> u16 {
-    wanted.gpu_part.filter(|_| !wanted.is_mpi()).unwrap_or(Gpus::ONE)
 }
 
 fn has_its_ranks(World { members, .. }: &World, wanted: &Footprint, workers: &[Worker]) -> bool {

@@ -112,9 +112,11 @@ impl<'a> Idleness<'a> {
                     }
                 }
                 Some(footprint) if footprint.is_mpi() => {
+                    let may_share_gpu = waiting.room_kept_on(index).slots > 0;
                     let is_barred = (footprint.nodes.is_some()
                         && room.slots < worker.capacity.slots)
-                        || (footprint.size.gpus > 0 && room.gpus < worker.capacity.gpus);
+                        || (footprint.size.gpus > 0
+                            && (may_share_gpu || room.gpus < worker.capacity.gpus));
                     let ranks = footprint.count_in(room);
                     if is_barred || ranks < footprint.least_per_node() { 0 } else { ranks }
                 }

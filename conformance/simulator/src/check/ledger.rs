@@ -293,6 +293,11 @@ impl<'a> Ledger<'a> {
         task.failures += u32::from(outcome.is_some_and(has_failed));
     }
 
+    /// For an MPI task that is stopped because the pilot ends under its other nodes first.
+    pub(super) fn note_cut_off(&mut self, index: usize, id: AttemptId) {
+        self.attempt(index, id).is_cut_off = true;
+    }
+
     pub(super) fn has_outlasted_its_pilot(&mut self, index: usize, id: AttemptId) -> bool {
         let attempt = self.attempt(index, id);
         attempt.had_whole_pilot && attempt.is_cut_off

@@ -17,7 +17,6 @@ use std::time::Duration;
 use coaster_engine::{Action, Ending, Engine, Event, Order, Past, Record, State, Tally};
 use coaster_protocol::{AttemptId, FromWorker, PilotId, TaskId, ToWorker, Trouble};
 use coaster_worker::state::Start;
-pub(crate) use grant::gpu_part;
 use idle::Idleness;
 use ledger::Ledger;
 use limits::Usage;
@@ -345,6 +344,14 @@ impl Checker<'_> {
         self.usage.task_ends(worker, running);
         if let Some(TaskChecks { ledger, idleness, .. }) = &mut self.tasks {
             ledger.task_ends(index, running.attempt, outcome);
+            let is_stopped =
+                outcome.is_some_and(|it| it.trouble == Some(coaster_protocol::Trouble::Killed));
+            if is_stopped
+                && self.now + coaster_protocol::SILENCE >= worker.deadline
+                && !running.hosts.is_empty()
+            {
+                ledger.note_cut_off(index, running.attempt);
+            }
             if ledger.has_outlasted_its_pilot(index, running.attempt) {
                 idleness.note_outlasted(worker.walltime);
             }

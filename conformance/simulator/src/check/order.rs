@@ -40,10 +40,13 @@ impl Precedence {
         };
         // Without a `time`, how long its fellows took decides whether a task fits a pilot.
         let is_like = |a: usize, b: usize| plain(a) == plain(b) && plain(a).time.is_some();
+        // The same decides whether one that outruns its `time` may use room that is kept.
+        let keeps_time = |it: usize| Some(*all[it].duration.end()) <= all[it].requirements.time;
         let is_better = |better: usize, other: usize| {
             all[better].requirements.priority() < all[other].requirements.priority()
                 && (0..all.len()).all(|it| {
-                    shape(it) != shape(better) || (is_like(it, other) && all[it].files.is_none())
+                    shape(it) != shape(better)
+                        || (is_like(it, other) && all[it].files.is_none() && keeps_time(it))
                 })
         };
         let betters = |batch| (0..all.len()).filter(|&better| is_better(better, batch)).collect();

@@ -48,10 +48,15 @@ impl<'a> Progress<'a> {
     pub(super) fn new(scenario: &'a Scenario) -> Progress<'a> {
         let wait = scenario.places.iter().map(|place| place.profile.delays.queue_wait.0).max();
         let longest = scenario.batches.iter().map(|batch| *batch.duration.end()).max();
+        // Pilots that can do nothing may have to go through a small cluster one by one.
+        let in_vain = scenario.places.iter().filter(|Place { defects, .. }| {
+            !defects.slow_setup.is_zero() || !defects.full_disks.is_empty()
+        });
+        let in_vain = in_vain.map(|it| it.site.pilot_time.0 * it.site.max_pilots.get()).max();
         Progress {
             scenario,
             last_result: START,
-            patience: 4 * wait.into_iter().chain(longest).sum::<Duration>(),
+            patience: 4 * wait.into_iter().chain(longest).chain(in_vain).sum::<Duration>(),
             steps_at_once: 0,
             since: START,
             was_told: false,

@@ -142,7 +142,8 @@ fn an_mpi_task_outlives_its_core_and_runs_again_if_it_loses_a_node() {
         let outcome = run(&crash);
         assert_eq!(
             (outcome.sites[0].tasks_started, first_start(&outcome, 1) >= 10 * MINUTE),
-            (10, true)
+            (10, true),
+            "{seed} {outcome:?}"
         );
         loss.places[0].profile.nodes.count = 3;
         loss.places[0].defects.node_losses.push(MINUTE);

@@ -139,7 +139,7 @@ impl Site {
         }
         let max_nodes = max_nodes - max_nodes % step;
         let most_nodes = match lower(lower(limits.nodes.most, by_cores), facts.nodes) {
-            _ if self.given.contains("max_nodes") => max_nodes,
+            _ if self.given.contains("max_nodes") || facts.is_one_node_only => max_nodes,
             most => (most.unwrap_or(u32::MAX) / step * step).max(max_nodes),
         };
         let min_time = min_time.min(max_time);

@@ -21,6 +21,9 @@ pub struct Facts {
     pub default_memory: Option<Memory>,
     /// How many the queue has.
     pub nodes: Option<u32>,
+    /// The request was chosen for the site's `max_nodes`, and cannot be given more.
+    #[serde(default)]
+    pub is_one_node_only: bool,
     pub limits: Limits,
 }
 
@@ -124,6 +127,7 @@ impl Site {
             && self.customs.shares_nodes
             && self.allocation == Allocation::Dynamic
             && !self.exclusive
+            && !self.pin
             && self.cores_per_node.or(self.tasks_per_node).is_none()
             && self.memory_per_node.is_none()
             && self.gpus_per_node.unwrap_or(0) == 0

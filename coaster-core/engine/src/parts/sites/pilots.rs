@@ -115,8 +115,15 @@ impl Pilot {
     }
 
     /// Whether some of its nodes run, and the others of so many are still expected.
-    pub(crate) fn is_joining(&self, nodes: u32, now: Time) -> bool {
+    fn is_joining(&self, nodes: u32, now: Time) -> bool {
         self.stage == Stage::Working && now < self.since + JOIN_WINDOW && self.nodes_joined < nodes
+    }
+
+    /// How many those are. The one pilot of a site with no queue has all of its nodes.
+    pub(crate) fn nodes_to_join(&self, site: &super::SiteState, now: Time) -> u32 {
+        let all = site.capacity.as_ref().filter(|_| !site.site.is_batch());
+        let nodes = all.map_or(self.record.nodes, |capacity| capacity.most_nodes);
+        if self.is_joining(nodes, now) { nodes - self.nodes_joined } else { 0 }
     }
 
     pub(crate) fn nodes_to_come(&self, now: Time) -> u32 {

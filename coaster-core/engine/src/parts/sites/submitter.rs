@@ -9,6 +9,9 @@ use super::{Pilot, Sites, Stage};
 use crate::model::{Problem, RefusalKind, Site, SiteId, Time, brief};
 use crate::parts::effects::Effects;
 
+/// The submit command of a core that has died may go on for so long.
+const STRAY_CALL: Duration = Duration::from_secs(3);
+
 const CONCURRENT_CALLS: usize = 16;
 
 /// Rounds of failure after which a site stops. An outage gets about five minutes.
@@ -168,6 +171,8 @@ impl Sites {
         let Stage::Unclear(refusal, misses) = pilot.stage.clone() else { return };
         if misses == 0 {
             return self.set_stage(id, Stage::Unclear(refusal, 1), effects);
+        } else if pilot.is_inherited && effects.now() < pilot.since + STRAY_CALL {
+            return;
         }
         let was_array = pilot.record.element.is_some();
         self.all[pilot.site.0].submitter.unaccounted += u32::from(refusal.may_hide_a_job());

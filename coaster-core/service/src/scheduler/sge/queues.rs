@@ -72,6 +72,7 @@ pub(super) fn list(site: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
 pub(super) fn choose_pe(site: &mut Site, queue: &mut Queue, replies: &Replies) -> Asking<()> {
     let is_one_node = site.max_nodes.get() == 1;
     let asked = site.cores_per_node.map(NonZeroU32::get);
+    queue.facts.is_one_node_only = is_one_node;
     if site.pe.is_none() && is_one_node && asked == Some(1) {
         return Ok(());
     }
@@ -97,7 +98,8 @@ pub(super) fn choose_pe(site: &mut Site, queue: &mut Queue, replies: &Replies) -
         }
     }
     match best {
-        Some((_, name, per_host, has_qrsh)) => {
+        Some(((_, fit), name, per_host, has_qrsh)) => {
+            queue.facts.is_one_node_only = fit == 4;
             site.pe = Some(name);
             queue.facts.cores = per_host.map(NonZeroU32::get).or(queue.facts.cores);
             site.launcher = site.launcher.take().or((!has_qrsh).then(|| SSH.name.to_owned()));
