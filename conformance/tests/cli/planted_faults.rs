@@ -401,7 +401,11 @@ fn soak_ranks_that_outlive_their_task_fail_mpi() {
 #[test]
 fn mpi_does_not_apply_without_mpi_or_pilots_of_several_nodes() {
     let sandbox = Sandbox::new();
-    for (site, why) in [("sge", "no mpiexec"), ("slurm --set max_nodes=1", "several nodes")] {
+    for (site, why) in [
+        ("torque", "no mpiexec"),
+        ("sge", "several nodes"),
+        ("slurm --set max_nodes=1", "several nodes"),
+    ] {
         assert!(sandbox.ok(&format!("{SUITE} --only mpi --mock {site}")).contains(why));
         assert_ready(&sandbox.read("report.json"), 1, &["mpi"]);
     }

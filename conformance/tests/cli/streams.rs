@@ -35,20 +35,23 @@ fn a_file_that_cannot_be_used_fails_the_task_before_it_runs() {
     let sandbox = Sandbox::new();
     let tasks = r#"{"command": "touch ran", "stdin": "missing", "stdout": "kept"}
         {"command": "touch ran", "stdin": "."}
-        {"command": "touch ran", "stderr": "kept/log"}
-        {"command": "touch ran", "stdin": "kept", "stdout": "./kept"}
+        {"command": "touch ran", "stderr": "t.jsonl/log"}
+        {"command": "touch ran", "stdin": "own", "stdout": "./own"}
         {"command": "touch ran", "cwd": "nowhere", "stdout": "log"}"#;
-    sandbox.write("t.jsonl", tasks).sh("echo old >kept; coaster run -j5 t.jsonl").exits(1);
+    sandbox
+        .write("t.jsonl", tasks)
+        .sh("echo old | tee kept >own; coaster run -j5 t.jsonl")
+        .exits(1);
     let expected = [
         "stdin missing: No such file",
         "stdin .: Is a directory",
-        "stderr kept/log: Not a directory",
-        "stdout ./kept: it is the task's stdin too",
+        "stderr t.jsonl/log: Not a directory",
+        "stdout ./own: it is the task's stdin too",
         "nowhere: No such file",
     ];
     let errors = errors(&sandbox);
     assert!(errors.iter().zip(expected).all(|(error, words)| error.contains(words)), "{errors:?}");
-    assert_eq!(sandbox.ok("ls; cat kept"), "coaster-runs\nkept\nt.jsonl\nold\n");
+    assert_eq!(sandbox.ok("ls; cat kept own"), "coaster-runs\nkept\nown\nt.jsonl\nold\nold\n");
 }
 
 #[test]
