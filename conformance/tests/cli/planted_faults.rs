@@ -392,7 +392,7 @@ fn soak_ranks_that_outlive_their_task_fail_mpi() {
     let sandbox = Sandbox::new();
     // ssh passes on neither a signal nor the variables.
     let launcher = r#"rank=0; for node in $(cat "$1"); do
-        ssh -n $node "PMI_RANK=$((rank++)) setsid $(printf '%q ' "${@:2}")" & done; wait"#;
+        ssh -n $node "PMI_RANK=$rank setsid $(printf '%q ' "${@:2}")" & ((rank++)); done; wait"#;
     let path = sandbox.write("launcher", launcher).path("launcher");
     let site = format!("--set 'mpi=bash {} {{nodefile}}'", path.display());
     cures(&sandbox, "mpi", "slurm", &site, &["on node1, node2", "neither end with it"]);
