@@ -130,10 +130,14 @@ fn recalls_in(story: &Scenario) -> u32 {
     recalls
 }
 
-/// The run's end must leave no job, which the simulator checks.
+/// A job that it forgot would take the next core beyond `max_pilots`, which the simulator checks.
 #[test]
 fn a_job_that_a_dead_cores_call_brings_late_is_found_by_a_core_that_is_closing() {
-    let mut story = scenario("slurm delays.submit=2s", "", Batch::new(1, MINUTE));
+    let mut story = scenario(
+        "slurm delays.submit=2s delays.queue_wait=1m",
+        "max_pilots=1",
+        Batch::new(1, MINUTE),
+    );
     story.faults.push((SECOND / 5, Fault::Crash(SECOND / 100)));
     story.faults.push((SECOND / 2, Fault::Drain(SECOND)));
     run(&story);

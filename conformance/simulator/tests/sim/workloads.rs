@@ -100,6 +100,22 @@ fn a_higher_priority_goes_first_however_late_it_comes() {
     assert!(*plain.start() + SECOND / 50 >= *urgent.end(), "{outcome:?}");
 }
 
+/// The simulator checks the order of each start.
+#[test]
+fn a_low_priority_does_not_slip_in_while_a_higher_one_is_read_from_the_store() {
+    let brief = |count| Batch { duration: SECOND / 1000..=SECOND / 200, ..declared(count, SECOND) };
+    let causes = Batch { duration: SECOND / 20..=SECOND, ..declared(20, 2 * SECOND) };
+    let each = After { batch: 0, is_paired: true, must_succeed: true };
+    let mut urgent = Batch { after: Some(each), ..brief(20) };
+    urgent.requirements.priority = Some(1);
+    let outcome = run(&of(
+        ("slurm nodes.count=4", "max_pilots=1 max_nodes=4"),
+        [causes, urgent, brief(10_000)],
+    ));
+    let [urgent, plain] = [1, 2].map(|batch| outcome.starts[batch].clone().unwrap());
+    assert!(plain.contains(urgent.start()) && plain.contains(urgent.end()), "{outcome:?}");
+}
+
 #[test]
 fn pilots_stay_for_a_wide_stage_that_is_near_and_leave_if_it_is_far_off() {
     let around = |middle: Duration| {
