@@ -6,8 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use bstr::BString;
 use coaster_engine::problem::{Problem, Result};
-use coaster_protocol::Program;
 use coaster_protocol::files::as_path;
+use coaster_protocol::{Program, Streams};
 use coaster_service::api::is_part_of_record;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -49,7 +49,7 @@ impl Outputs {
 
     pub(super) fn check(&mut self, program: &Program, place: &dyn Fn() -> String) -> Result<()> {
         let declared = program.files.iter().flat_map(|files| &files.outputs);
-        let streams = program.streams.iter().flat_map(|it| [&it.stdout, &it.stderr]).flatten();
+        let streams = program.streams.iter().flat_map(|it| it.sinks());
         let cwd = program.cwd.as_ref().map_or(Path::new(""), |cwd| as_path(cwd));
         let inputs = program.files.iter().flat_map(|files| &files.inputs);
         let is_input =
@@ -63,7 +63,7 @@ impl Outputs {
         }
         // A task may name its own outputs twice, so these are added after all are checked.
         let mut marks = Vec::new();
-        for output in declared.chain(streams.filter(|path| !path.starts_with(b"/dev/"))) {
+        for output in declared.chain(streams.filter(|path| !Streams::is_device(path))) {
             let path = self.real_path(&cwd.join(as_path(output)));
             let about = |what, remedy| {
                 Problem::new(format!("the output {output:?} {what}")).remedy(remedy).at(place())

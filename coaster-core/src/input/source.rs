@@ -136,25 +136,31 @@ fn from_lines(lines: Lines, is_json: bool, warnings: Warnings) -> Tasks {
         if let Some(text) = text {
             foreign::check_variables(text, &task.program.env, place, &warnings)?;
         }
-        let words = match &task.program.command {
-            Command::Shell(line) => std::slice::from_ref(line),
-            Command::Argv(words) => words,
-        };
-        let is_named =
-            |name: &&String| words.iter().any(|word| first_word_in_braces(word) == Some(name));
-        if let Some(name) = task.params.iter().map(|(name, _)| name).find(is_named) {
-            warnings.once(Doubt::ColumnWithoutTable, || {
-                Problem::new(format!(
-                    "{{{name}}} stays as it is, since `params` only come back in results"
-                ))
-                .remedy("write the value there, or use --table")
-                .at(place())
-            });
-        }
+        doubt_params(&task, place, &warnings);
         Ok(Some(task))
     };
     let tasks = lines.filter_map(move |line| line.and_then(&mut read).transpose());
     Tasks { stream: Box::new(tasks), origin, is_stdin: false }
+}
+
+fn doubt_params(task: &NewTask, place: impl Fn() -> String, warnings: &Warnings) {
+    if task.params.is_empty() {
+        return;
+    }
+    let words = match &task.program.command {
+        Command::Shell(line) => std::slice::from_ref(line),
+        Command::Argv(words) => words,
+    };
+    let in_braces = Vec::from_iter(words.iter().filter_map(|word| first_word_in_braces(word)));
+    if let Some((name, _)) = task.params.iter().find(|(name, _)| in_braces.contains(&&**name)) {
+        warnings.once(Doubt::ColumnWithoutTable, || {
+            Problem::new(format!(
+                "{{{name}}} stays as it is, since `params` only come back in results"
+            ))
+            .remedy("write the value there, or use --table")
+            .at(place())
+        });
+    }
 }
 
 fn shell_task(line: BString, number: u64) -> Result<NewTask> {

@@ -177,6 +177,18 @@ pub struct Streams {
     pub stderr: Option<BString>,
 }
 
+impl Streams {
+    /// Those for stdout and stderr.
+    pub fn sinks(&self) -> impl Iterator<Item = &BString> + Clone {
+        self.stdout.iter().chain(&self.stderr)
+    }
+
+    /// Any number of tasks can share one, and it holds nobody's work.
+    pub fn is_device(path: &[u8]) -> bool {
+        path.starts_with(b"/dev/")
+    }
+}
+
 /// What a task declares that it reads and writes, within its directory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Files {

@@ -44,3 +44,5 @@ mod swift;
 mod tables;
 mod tasks;
 mod templates;
+
+const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");

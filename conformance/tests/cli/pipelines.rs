@@ -1,8 +1,7 @@
 //! Tasks that wait for others, priorities, and the pilots that they get.
 
+use crate::EXAMPLES;
 use crate::support::{Sandbox, json_lines, sorted};
-
-const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");
 
 /// The second simulation fails until it is `mended`.
 const STAGES: &str = r#"{"name": "sum", "after": ["sim"], "command": "echo sum >>log"}

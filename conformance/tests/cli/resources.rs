@@ -1,8 +1,7 @@
 //! Tasks' memory, their cores and their parts of a GPU.
 
+use crate::EXAMPLES;
 use crate::support::{Sandbox, sorted};
-
-const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");
 
 /// `hold SIZE` takes that much memory, makes the file `held.TASK`, and stays until `go` exists.
 const HOLD: &str = r#"dd if=/dev/zero bs=$1 count=1 iflag=fullblock 2>/dev/null |

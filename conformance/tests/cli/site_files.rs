@@ -2,9 +2,8 @@
 
 use serde_json::{Value, json};
 
+use crate::EXAMPLES;
 use crate::support::Sandbox;
-
-const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");
 
 fn show(sandbox: &Sandbox, arguments: &str) -> Vec<Value> {
     serde_json::from_str(&sandbox.ok(&format!("coaster sites show --json {arguments}"))).unwrap()

@@ -21,7 +21,7 @@ impl Doubts {
     }
 
     pub(super) fn note_header(&self, names: &[String], line: u64) {
-        if let Some(name) = names.iter().find(|it| it.parse::<f64>().is_ok_and(f64::is_finite)) {
+        if let Some(name) = names.iter().find(|it| is_number(it)) {
             self.warnings.once(Doubt::NumberInHeader, || {
                 Problem::new(format!(
                     "this row is taken as the header, although it has the number {name}"
@@ -69,6 +69,11 @@ impl Doubts {
                 .at(format_args!("{}:{line}", self.file))
         });
     }
+}
+
+/// A column may well be named `inf` or `nan`.
+pub(super) fn is_number(name: &str) -> bool {
+    name.parse::<f64>().is_ok_and(f64::is_finite)
 }
 
 fn has_decimal_comma(cell: &str) -> bool {

@@ -9,7 +9,7 @@ use std::io::Read;
 use bstr::BString;
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::text::{brief, count};
-use doubts::Doubts;
+use doubts::{Doubts, is_number};
 use rows::Rows;
 
 use super::items::Record;
@@ -124,7 +124,7 @@ fn check_header(header: &[String]) -> Result<()> {
     } else if names.len() > MAX_COLUMNS {
         return Err(Problem::new("the table has more than the limit of 10,000 columns")
             .remedy("give each task a row, and keep its data in a file"));
-    } else if names.iter().all(|name| name.parse::<f64>().is_ok_and(f64::is_finite)) {
+    } else if names.iter().all(|name| is_number(name)) {
         return Err(Problem::new(format!("these are numbers, but {HEADER_FIRST}"))
             .remedy("add a header, or write `--colsep , -- COMMAND {1} {2} :::: FILE`"));
     }

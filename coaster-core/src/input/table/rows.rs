@@ -76,7 +76,6 @@ impl Rows {
 
     /// The parser takes both of these mistakes for text.
     fn check_quotes(&self, row: &[u8]) -> Result<()> {
-        let opened = |cell: &[u8]| [b"\"", &cell.replace("\"", "\"\"")[..]].concat();
         let is_late = |cell: &[u8]| {
             cell.starts_with(b" ")
                 && cell.trim_ascii_start().starts_with(b"\"")
@@ -111,13 +110,18 @@ fn tidy(cell: &[u8], row: &[u8]) -> Result<String> {
     let has_break = text.contains(['\r', '\n']);
     if !has_break && text.trim() == text {
         Ok(text.to_owned())
-    } else if row.contains_str(format!("\"{}\"", text.replace('"', "\"\""))) {
+    } else if row.contains_str([&opened(cell)[..], b"\""].concat()) {
         Ok(text.replace("\r\n", "\n"))
     } else if has_break {
         Err(unclosed())
     } else {
         Ok(text.trim().to_owned())
     }
+}
+
+/// The cell as it is written in quotes, up to the closing one.
+fn opened(cell: &[u8]) -> Vec<u8> {
+    [b"\"", &cell.replace("\"", "\"\"")[..]].concat()
 }
 
 fn unclosed() -> Problem {

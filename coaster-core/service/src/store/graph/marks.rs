@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use bstr::BString;
 use coaster_engine::problem::Result;
 use coaster_protocol::files::as_path;
-use coaster_protocol::{Command, Context, Program};
+use coaster_protocol::{Command, Context, Program, Streams};
 use rusqlite::params;
 
 use super::PAGE;
@@ -26,7 +26,8 @@ fn key(kind: &str, path: &Path) -> String {
     format!("{kind}{}", path.as_os_str().as_bytes().escape_ascii())
 }
 
-/// A task's declared files and those of its streams, by their text alone: they may be on another host, and not exist yet.
+/// A task's declared files and those of its streams, by their text alone: they may be on another
+/// host, and not exist yet.
 pub(super) struct Paths<'a> {
     /// This folder and those above it get no marks, which would be the same for all tasks.
     top: &'a Path,
@@ -51,9 +52,9 @@ impl<'a> Paths<'a> {
             whole
         };
         let (files, streams) = (program.files.iter(), program.streams.iter());
-        let is_file = |path: &&BString| !path.starts_with(b"/dev/");
+        let is_file = |path: &&BString| !Streams::is_device(path);
         let stdin = streams.clone().flat_map(|it| &it.stdin).filter(is_file);
-        let sinks = streams.flat_map(|it| [&it.stdout, &it.stderr]).flatten().filter(is_file);
+        let sinks = streams.flat_map(|it| it.sinks()).filter(is_file);
         Paths {
             top: if is_service { Path::new("/") } else { here },
             inputs: files.clone().flat_map(|it| &it.inputs).chain(stdin).map(whole).collect(),

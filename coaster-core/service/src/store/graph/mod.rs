@@ -96,9 +96,14 @@ impl Store {
         Ok(events)
     }
 
+    /// Also before [`Store::restart_graph`] has found out.
+    fn stores_gates(&self) -> Result<bool> {
+        Ok(self.value::<u32>("SELECT 1 FROM gates", [])?.is_some())
+    }
+
     /// For a new owner: every unfinished task that waits for nothing takes its turn, by id.
     pub(super) fn restart_graph(&mut self) -> Result<()> {
-        let has_gates = self.value::<u32>("SELECT 1 FROM gates", [])?.is_some();
+        let has_gates = self.stores_gates()?;
         self.graph = Graph { has_gates, held: self.tally.queued, ..Graph::default() };
         self.write("UPDATE spans SET turn = NULL", [])?;
         self.reassess()

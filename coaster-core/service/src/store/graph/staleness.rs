@@ -47,7 +47,7 @@ impl Store {
              INSERT INTO stale (task) SELECT task FROM lines JOIN results USING (task) WHERE {old} IS NOT {new};
              UPDATE cohorts SET first_bad = NULL"
         ))?;
-        if self.value::<u32>("SELECT 1 FROM gates", [])?.is_some() {
+        if self.stores_gates()? {
             let changed = "SELECT task FROM lines WHERE NOT is_same UNION SELECT task FROM stale";
             self.spread_staleness(changed, true)?;
             let repeated =
@@ -83,7 +83,7 @@ impl Store {
     /// The gates that need the success of any of these tasks, each with one of them.
     fn gates_behind(&mut self, tasks: &[TaskId]) -> Result<BTreeMap<u32, u32>> {
         let (mut gates, mut seen) = (BTreeMap::new(), BTreeSet::new());
-        if self.value::<u32>("SELECT 1 FROM gates", [])?.is_none() {
+        if !self.stores_gates()? {
             return Ok(gates);
         }
         for task in BTreeSet::from_iter(tasks.iter().map(|task| task.0)) {
