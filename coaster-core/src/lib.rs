@@ -6,8 +6,10 @@
 #![cfg_attr(not(test), deny(clippy::print_stdout, clippy::print_stderr))]
 
 pub mod commands;
+mod context;
 pub mod decoding;
 pub mod input;
 pub mod report;
 pub mod site_file;
+pub mod slurm;
 mod swift;

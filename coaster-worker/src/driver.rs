@@ -59,9 +59,10 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
     let mut ending = pin!(signals.next().fuse());
     let mut children = signal(SignalKind::child())?;
     // Starting a task changes the current directory.
-    let dialler = Dialler::new(Access(std::path::absolute(&options.access)?));
+    let access = std::path::absolute(&options.access)?;
+    let dialler = Dialler::new(Access(access.clone()));
     let config = options.config();
-    let grant = config.hello.grant;
+    let (worker, grant) = (config.hello.worker, config.hello.grant);
     let launcher = Rc::new(Launcher::new(grant.memory)?);
     let watched = launcher.clone();
     tokio::task::spawn_local(async move { watched.guard.watch(&watched.families).await });
@@ -73,7 +74,7 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
         session: Session::Down,
         launcher: &launcher,
         files: Files::default(),
-        bases: Bases::new(options.node_name(), scratch, options.by_ssh),
+        bases: Bases::new(worker, options, scratch, access),
         background_timeout: Duration::ZERO,
         stops: FxHashMap::default(),
     };
@@ -186,6 +187,7 @@ impl<'a> Driver<'a> {
             ToWorker::EndRanks(first, attempt) => {
                 tokio::task::spawn_local(ranks::end(mpi::mark(*first, *attempt)));
             }
+            ToWorker::Notify(task, notice) => self.launcher.leashes.notify(*task, notice),
             ToWorker::Ack(_) => self.shared.acknowledged.notify_waiters(),
             _ => {}
         }
@@ -198,8 +200,14 @@ impl<'a> Driver<'a> {
         let private = ticket.and_then(|ticket| self.files.private_directory(ticket));
         let directory =
             private.map_or_else(|| base.directory_of(&assignment.program), Path::to_owned);
-        let seat =
-            Seat { slot: *slot, gpus: gpus.clone(), directory, is_private: private.is_some() };
+        // In Slurm a job that has a node to itself has its GPUs too, asked for or not.
+        let has_all = assignment.program.bundle.is_some()
+            && assignment.world().is_some()
+            && assignment.size.slots == base.capacity.slots;
+        let mut gpus =
+            if has_all { (0..base.capacity.gpus as usize).collect() } else { gpus.clone() };
+        gpus.sort_unstable();
+        let seat = Seat { slot: *slot, gpus, directory, is_private: private.is_some() };
         let outputs = ticket.and_then(|ticket| {
             self.files.outputs(ticket, &assignment.program, seat.directory.clone())
         });

@@ -35,4 +35,7 @@ mod shared;
 mod threads;
 
 #[cfg(feature = "io")]
-pub use {options::Options, program::main, program::run};
+pub use {
+    mpi::MARK_VARIABLE, mpi::WorldFiles, options::Options, process::descendants, program::main,
+    program::run,
+};

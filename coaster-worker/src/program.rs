@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
+use coaster_protocol::shepherd;
 use rustix::process::Signal;
 
 use crate::process::{guardian, ranks};
@@ -10,6 +11,10 @@ use crate::{Options, driver, mpi};
 
 /// The whole of `coaster-worker`.
 pub fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|word| word == shepherd::SUBCOMMAND) {
+        driver::log("a job of `coaster slurm` needs `coaster worker`, and not `coaster-worker`");
+        return ExitCode::from(126);
+    }
     run(Options::parse())
 }
 

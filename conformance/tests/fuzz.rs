@@ -269,6 +269,7 @@ fn frames() {
         env: vec![("A".into(), "1".into())],
         files: None,
         streams: None,
+        bundle: None,
     };
     let mut seeds = vec![Vec::new(); 3];
     link::encode(

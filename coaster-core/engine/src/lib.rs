@@ -134,6 +134,16 @@ impl Engine {
         self.0.lifecycle.is_running()
     }
 
+    /// Whether tasks may run that it has yet to hear of.
+    pub fn is_recovering(&self) -> bool {
+        self.0.lifecycle.is_recovering()
+    }
+
+    /// Of the sites that have answered.
+    pub fn capacities(&self) -> impl Iterator<Item = &site::SiteCapacity> {
+        self.0.sites.iter().filter_map(|state| state.capacity.as_ref())
+    }
+
     /// Why no site could hold such a task.
     pub fn misfit(&self, wanted: &task::Requirements) -> Option<problem::Problem> {
         misfits::misfit(&self.0, wanted)

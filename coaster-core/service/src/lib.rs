@@ -20,3 +20,5 @@ pub mod place;
 pub mod relay;
 pub mod scheduler;
 pub mod store;
+
+pub use net::socket::{listen, own_addresses};

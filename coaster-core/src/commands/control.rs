@@ -12,6 +12,7 @@ use super::resume::take_over;
 use super::start::{CoreArgs, More, host};
 use super::{Exit, chosen, say};
 use crate::input::Numbers;
+use crate::slurm::winding_down::{all_ended, left_held, may_have_jobs};
 
 #[derive(clap::Args)]
 pub(super) struct CancelArgs {
@@ -81,7 +82,20 @@ pub(super) async fn stop(StopArgs { which, drain }: StopArgs) -> Result<Exit> {
     let mut run = which.open_only_live().await?;
     let dir = quote(run.dir.to_string());
     if run.is_live() {
-        let state = run.stop(drain).await?;
+        let path = run.dir.clone();
+        let explain = async {
+            if !drain
+                && may_have_jobs(&path)
+                && let held @ 1.. = all_ended(&path).await
+            {
+                say(format_args!("still waiting: {}", left_held(&path, held)));
+            }
+            std::future::pending().await
+        };
+        let state = tokio::select! {
+            state = run.stop(drain) => state?,
+            never = explain => never,
+        };
         if state != RunState::Finished && !(drain && state == RunState::Stopped) {
             say(format_args!(
                 "error: {dir} ended before its tasks did; see `coaster status {dir}`"

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Child, Command, ExitCode, Stdio};
 
 use coaster_engine::problem::{At, Result};
 use coaster_service::api::RunDir;
@@ -26,24 +26,31 @@ pub(super) fn start_copy(mut words: Vec<OsString>) -> Result<ExitCode> {
     if let Some(word) = words.iter_mut().find(|word| *word == "--detach") {
         *word = "--is-detached".into();
     }
+    match spawn_copy(&words, Stdio::inherit())? {
+        Ok((_, dir)) => print(dir).map(|_| ExitCode::SUCCESS),
+        Err(code) => Ok(ExitCode::from(code)),
+    }
+}
+
+/// Returns it once it has let go, with the line that names its run, or else its exit code.
+pub(super) fn spawn_copy(words: &[OsString], stdin: Stdio) -> Result<Result<(Child, Vec<u8>), u8>> {
     let mut command = Command::new(std::env::current_exe()?);
-    let mut copy = command.arg0(&words[0]).args(&words[1..]).stdout(Stdio::piped()).spawn()?;
-    let mut dir = Vec::new();
+    command.arg0(&words[0]).args(&words[1..]).stdin(stdin).stdout(Stdio::piped());
+    let (mut copy, mut dir) = (command.spawn()?, Vec::new());
     if let Some(stdout) = copy.stdout.take() {
         BufReader::new(stdout).read_until(b'\n', &mut dir)?;
     }
-    if dir.is_empty() {
-        return Ok(ExitCode::from(copy.wait()?.code().unwrap_or(2) as u8));
-    }
-    print(dir).map(|_| ExitCode::SUCCESS)
+    Ok(if dir.is_empty() { Err(copy.wait()?.code().unwrap_or(2) as u8) } else { Ok((copy, dir)) })
 }
 
 impl DetachArgs {
     /// In the copy, this lets the command return.
-    pub(super) fn let_go(self, dir: &RunDir) -> Result<()> {
+    pub(super) fn let_go(self, dir: &RunDir, is_quiet: bool) -> Result<()> {
         if self.is_detached {
             rustix::process::setsid()?;
-            say("it goes on in the background; see `coaster status`");
+            if !is_quiet {
+                say("it goes on in the background; see `coaster status`");
+            }
             log_to_run(dir)?;
             let _ = writeln!(io::stdout(), "{dir}");
             let null = File::options().read(true).write(true).open("/dev/null")?;
@@ -54,6 +61,6 @@ impl DetachArgs {
 }
 
 pub(super) fn log_to_run(dir: &RunDir) -> Result<()> {
-    let path = dir.path().join("coaster.log");
+    let path = dir.log();
     Ok(dup2_stderr(File::options().append(true).create(true).open(&path).at(path.display())?)?)
 }

@@ -69,7 +69,7 @@ fn chosen(context: &Context) -> BTreeMap<&BStr, &BStr> {
 /// value, which may be a secret.
 pub(super) fn keep_environment(run: &mut Opening) -> Result<()> {
     let mut kept = None;
-    let (context, mut changed) = (super::context::context()?, BTreeSet::new());
+    let (context, mut changed) = (crate::context::context()?, BTreeSet::new());
     let now = chosen(&context);
     run.review_contexts(|stored| {
         kept.get_or_insert_with(|| Surroundings::stored(&stored.env));
@@ -97,7 +97,7 @@ pub(super) fn keep_environment(run: &mut Opening) -> Result<()> {
 
 /// Tasks keep their directory, and so the variable that names it.
 pub(super) fn take_environment(run: &mut Opening) -> Result<()> {
-    let mut now = super::context::context()?;
+    let mut now = crate::context::context()?;
     now.env.retain(|(name, _)| name != "PWD");
     run.review_contexts(|stored| {
         let mut new = now.clone();

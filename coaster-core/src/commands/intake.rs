@@ -10,8 +10,8 @@ use coaster_service::driver::{Handle, Mended, Note, Opening};
 use coaster_service::intake::{NewTask, Origin, Target};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
-use super::context::context;
 use super::{drift, say};
+use crate::context::context;
 use crate::input::{Reading, Tasks, Warnings, beware_of_signals};
 
 const BATCH: usize = 512;

@@ -2,7 +2,6 @@
 
 mod abandoned;
 mod chosen;
-mod context;
 mod control;
 mod detach;
 mod drift;
@@ -23,6 +22,7 @@ mod resume;
 mod run;
 mod site_args;
 mod sites;
+mod slurm;
 mod start;
 mod submit;
 mod tags;
@@ -78,6 +78,9 @@ enum Command {
     Serve(Box<run::ServeArgs>),
     /// Add tasks to a service, and print their ids
     Submit(Box<submit::SubmitArgs>),
+    /// Run a command that finds sbatch, squeue and their like, which run its jobs as tasks
+    #[command(after_help = slurm::EXAMPLES)]
+    Slurm(Box<slurm::SlurmArgs>),
     /// Take no more tasks, finish the others, and return when the run has ended
     Stop(control::StopArgs),
     /// Log in again to a remote site of a running run
@@ -129,6 +132,9 @@ pub fn command() -> clap::Command {
 /// The whole of `coaster`.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let words: Vec<OsString> = arguments.into_iter().collect();
+    if let Some(code) = crate::slurm::main(&words) {
+        return code;
+    }
     let command = match Cli::try_parse_from(&words) {
         Ok(Cli { command }) => command,
         Err(error) => {
@@ -151,6 +157,10 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         _ if let Err(problem) = &log => Err(problem.clone()),
         _ if core.is_some_and(|core| core.detach.detach) => match detach::start_copy(words) {
             Ok(code) => return code,
+            Err(problem) => Err(problem),
+        },
+        Command::Slurm(arguments) => match block_on(slurm::slurm(*arguments, words)) {
+            Ok(code) => return ExitCode::from(code),
             Err(problem) => Err(problem),
         },
         Command::Resume(arguments) => block_on(resume::resume(*arguments)),

@@ -17,6 +17,7 @@ use super::start::{CoreArgs, Invocation, More, host, prepare, unless_interrupted
 use super::task_args::WantsArgs;
 use super::{Exit, SiteArgs, chosen, drift, say};
 use crate::input::Numbers;
+use crate::slurm::winding_down::may_have_jobs;
 
 #[derive(clap::Args)]
 pub(super) struct ResumeArgs {
@@ -79,14 +80,16 @@ pub(super) async fn resume(
         let retired = run.note(Note::Retired)?;
         return run.verify().map(|()| Exit::without(retired, tally));
     }
-    if run.note(Note::IsService)? == Some(true) {
+    let has_jobs = may_have_jobs(&dir);
+    if run.note(Note::IsService)? == Some(true) && !has_jobs {
         let dir = quote(dir.to_string());
         say(format_args!(
             "this finishes the service's tasks and takes no more; `coaster serve --dir {dir}` keeps it open"
         ));
     }
     let prepared = take_over(run, &core, &changes, current_env).await?;
-    host(prepared, More::Nothing, style, &core).await
+    let more = if has_jobs { More::Jobs(Box::pin(async {})) } else { More::Nothing };
+    host(prepared, more, style, &core).await
 }
 
 /// A service runs the tasks again itself. Any other run that `is_live` is left alone.

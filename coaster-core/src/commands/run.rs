@@ -40,10 +40,14 @@ pub(super) struct RunArgs {
 }
 
 #[derive(clap::Args)]
-struct Keeping {
+pub(super) struct Keeping {
     /// Keep so much of each task's stdout, and of its stderr
-    #[arg(long, value_name = "SIZE", default_value = "1G")]
+    #[arg(long, value_name = "SIZE", default_value_t = Keeping::USUAL.max_output)]
     max_output: Bytes,
+}
+
+impl Keeping {
+    pub(super) const USUAL: Keeping = Keeping { max_output: Bytes(1 << 30) };
 }
 
 fn new_record(core: &CoreArgs, keeping: &Keeping) -> Result<RunRecord> {
@@ -126,23 +130,38 @@ pub(super) struct ServeArgs {
 }
 
 pub(super) async fn serve(ServeArgs { dir, keeping, mut core }: ServeArgs) -> Result<Exit> {
-    let prepared = match RunDir::find(Some(&dir)) {
-        Ok(dir) if !dir.is_unstarted() => {
-            let changes = Changes { purpose: Purpose::Serve, ..Changes::default() };
-            take_over(Vacant::confirm(&dir).await?, &core, &changes, false).await?
-        }
-        _ => {
-            // One submitter's mistake must not end it for the next.
-            core.max_failures = core.max_failures.or(Some(NonZeroU64::MAX));
-            let fill = async |mut opening: Opening| {
-                opening.note(Note::IsService, &true).map(|()| (opening, More::Submissions))
-            };
-            create(Some(&dir), new_record(&core, &keeping)?, &core, fill).await?.0
-        }
-    };
+    let prepared = open_service(Some(&dir), &keeping, &mut core).await?;
     say(format_args!("{} takes tasks from `coaster submit`, until `coaster stop`", dir.display()));
-    let style = Style { hides_output: true, ..Style::default() };
-    let exit = host(prepared, More::Submissions, style, &core).await?;
+    host_service(prepared, More::Submissions, Style::default(), &core).await
+}
+
+/// The one that `path` holds, or else a new one.
+pub(super) async fn open_service(
+    path: Option<&Path>,
+    keeping: &Keeping,
+    core: &mut CoreArgs,
+) -> Result<Prepared> {
+    if let Some(Ok(dir)) = path.map(|path| RunDir::find(Some(path)))
+        && !dir.is_unstarted()
+    {
+        let changes = Changes { purpose: Purpose::Serve, ..Changes::default() };
+        return take_over(Vacant::confirm(&dir).await?, core, &changes, false).await;
+    }
+    // One submitter's mistake must not end it for the next.
+    core.max_failures = core.max_failures.or(Some(NonZeroU64::MAX));
+    let fill = async |mut opening: Opening| {
+        opening.note(Note::IsService, &true).map(|()| (opening, More::Submissions))
+    };
+    Ok(create(path, new_record(core, keeping)?, core, fill).await?.0)
+}
+
+pub(super) async fn host_service(
+    prepared: Prepared,
+    more: More,
+    style: Style,
+    core: &CoreArgs,
+) -> Result<Exit> {
+    let exit = host(prepared, more, Style { hides_output: true, ..style }, core).await?;
     // Failed tasks are their submitters' to hear of.
     Ok(if exit == Exit::TasksFailed { Exit::Success } else { exit })
 }

@@ -11,6 +11,7 @@ use coaster_service::driver::{Note, Opening, Prepared, Signals};
 use coaster_service::messages::say_in_parting;
 use coaster_service::relay::prompts;
 use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
 use serde::{Deserialize, Serialize};
 
 use super::detach::DetachArgs;
@@ -19,6 +20,7 @@ use super::intake::Stdin;
 use super::joblog::JoblogPath;
 use super::reporter::{Reporter, Style};
 use super::{Exit, SiteArgs, abandoned, say};
+use crate::slurm::{gatekeeper, winding_down};
 
 /// How long output may hold up a core that has been told to go.
 const PRINTING_PATIENCE: Duration = Duration::from_secs(2);
@@ -90,12 +92,14 @@ pub(super) enum More {
     Nothing,
     Stdin(Stdin),
     Submissions,
+    /// Submissions, until this has come and no job is left.
+    Jobs(LocalBoxFuture<'static, ()>),
     /// The core only clears the pilots away.
     Cancellation,
 }
 
 pub(super) async fn prepare(opening: Opening) -> Result<Prepared> {
-    opening.prepare(super::context::context()?.env).await
+    opening.prepare(crate::context::context()?.env).await
 }
 
 /// An ssh ignores Ctrl-C, so one that is still logging in must be ended from here.
@@ -131,17 +135,24 @@ pub(super) async fn host(
     let event = match more {
         More::Nothing => Some(Event::InputClosed),
         More::Cancellation => Some(Event::End(Ending::Cancelled)),
-        More::Stdin(_) | More::Submissions => None,
+        More::Stdin(_) | More::Submissions | More::Jobs(_) => None,
     };
     let (mut core, handle, feed) = prepared.start(style.prints(), event)?;
     abandoned::warn_of(neighbours, handle.clone())?;
-    detach.let_go(&dir)?;
+    detach.let_go(&dir, style.quiet)?;
     let watch = Watch::start(halt.unwrap_or(Halt::Never), feed.snapshots.clone(), handle.clone());
+    if !matches!(more, More::Cancellation) {
+        let takes_jobs = matches!(more, More::Submissions | More::Jobs(_));
+        gatekeeper::start(handle.clone(), feed.snapshots.clone(), takes_jobs);
+    }
     let reporter = Reporter::start(style, feed, handle.clone(), joblog, watch)?;
     let mut feeder = None;
     match more {
         More::Nothing => handle.close_input().await,
         More::Stdin(stdin) => feeder = Some(tokio::task::spawn_local(stdin.feed(handle))),
+        More::Jobs(last_call) => {
+            tokio::task::spawn_local(last_call.then(|()| winding_down::end_with_jobs(handle)));
+        }
         More::Submissions | More::Cancellation => {}
     }
 

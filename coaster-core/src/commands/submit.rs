@@ -53,7 +53,7 @@ pub(super) async fn submit(
     let dir = RunDir::find(Some(&dir)).map_err(|problem| problem.remedy(&remedy))?;
     let tasks = tasks.source(style.tag)?.open(&intake::reading(Some(dir.path()), false))?;
     let (source, defaults) = (tasks.origin.clone(), requirements.requirements());
-    let origin = Origin { source, context: super::context::context()?, defaults };
+    let origin = Origin { source, context: crate::context::context()?, defaults };
     let (spool, total, demands) = spool(tasks, &origin.defaults)?;
     let mut run = Run::open_as(dir, wait).await?;
     if !run.is_live() {

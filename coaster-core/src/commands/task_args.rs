@@ -162,7 +162,7 @@ impl WantsArgs {
             time: self.time.map(|span| span.0),
             timeout: self.timeout.map(|span| span.0),
             retries: self.retries,
-            sites: Vec::new(),
+            ..Requirements::default()
         }
     }
 }

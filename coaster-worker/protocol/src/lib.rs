@@ -12,6 +12,7 @@ pub mod files;
 #[cfg(feature = "io")]
 pub mod link;
 mod messages;
+pub mod shepherd;
 #[cfg(feature = "io")]
 pub mod transfer;
 pub mod variables;

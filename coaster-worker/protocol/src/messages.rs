@@ -11,9 +11,10 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use crate::files::{self, Entry, Transfer};
+use crate::shepherd::Bundle;
 
 /// Raised with every change to the messages. Both ends state it before anything else.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// How long a worker with tasks in hand may sit on results, to send them together.
 pub const LINGER: Duration = Duration::from_millis(20);
@@ -161,11 +162,13 @@ pub struct Program {
     pub env: Variables,
     pub files: Option<Box<Files>>,
     pub streams: Option<Box<Streams>>,
+    /// With one, a [shepherd](crate::shepherd) runs, and the command is only for show.
+    pub bundle: Option<Arc<Bundle>>,
 }
 
 impl Program {
     pub fn new(command: Command) -> Program {
-        Program { command, cwd: None, env: Vec::new(), files: None, streams: None }
+        Program { command, cwd: None, env: Vec::new(), files: None, streams: None, bundle: None }
     }
 }
 
@@ -268,6 +271,8 @@ pub enum ToWorker {
     /// Asks for these tasks back, where they have not started.
     Recall(Vec<TaskId>),
     Kill(TaskId),
+    /// For the task's shepherd, if it has one that runs.
+    Notify(TaskId, BString),
     /// An MPI attempt that this first member ran is over, so any rank of it on the node is a stray.
     EndRanks(WorkerId, AttemptId),
     /// This many reports, counted from the worker's start, are on disk.
@@ -380,6 +385,8 @@ pub enum Trouble {
     /// Its inputs did not fit the node's disk.
     NoRoom(String),
     Other(String),
+    /// Its shepherd wants it run again.
+    Requeued,
 }
 
 /// What ended a task for the memory that it used.

@@ -149,3 +149,9 @@ pub const SHARES: [(&str, &[(&str, Share)]); 5] = [
         ],
     ),
 ];
+
+/// The name of each folder that holds the look-alikes of Slurm's commands.
+pub const LOOK_ALIKES: &str = "coaster-slurm-bin";
+
+/// Set in a job of `coaster slurm`: its folder on the node.
+pub const LOOK_ALIKE_JOB: &str = "COASTER_SLURM_JOB";

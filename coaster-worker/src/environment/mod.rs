@@ -20,19 +20,25 @@ use std::sync::{Arc, Weak};
 use bstr::{BString, ByteSlice};
 use coaster_protocol::access::host_name;
 use coaster_protocol::files::as_path;
+use coaster_protocol::shepherd::{Briefing, Bundle, Launching};
 use coaster_protocol::variables::{
     ARRAY, BEFORE_SETUP, INHERITED, LAUNCHERS, MPI_WORLD, SESSION, SHARES, Share,
 };
-use coaster_protocol::{Assignment, AttemptId, Context, Job, Program, SiteEnv, Size, World};
+use coaster_protocol::{
+    Assignment, AttemptId, Context, Job, Program, SiteEnv, Size, WorkerId, World,
+};
 pub(crate) use gpus::Gpus;
 
-use crate::mpi::WorldFiles;
+use crate::Options;
+use crate::mpi::{self, WorldFiles};
 
 type Table = BTreeMap<BString, BString>;
 
 /// The node, as its tasks are told of it.
 struct Node {
+    worker: WorkerId,
     name: String,
+    access: PathBuf,
     /// Where the worker started.
     home: PathBuf,
     /// Made at need, and removed when the worker ends.
@@ -60,10 +66,22 @@ pub(crate) struct Bases {
 }
 
 impl Bases {
-    pub(crate) fn new(name: String, scratch: &Path, is_reached_by_ssh: bool) -> Bases {
-        let (home, gpus) = (std::env::current_dir().unwrap_or_default(), Gpus::granted(&name));
-        let node =
-            Rc::new(Node { name, home, scratch: scratch.to_owned(), gpus, is_reached_by_ssh });
+    pub(crate) fn new(
+        worker: WorkerId,
+        options: &Options,
+        scratch: &Path,
+        access: PathBuf,
+    ) -> Bases {
+        let name = options.node_name();
+        let node = Rc::new(Node {
+            worker,
+            access,
+            home: std::env::current_dir().unwrap_or_default(),
+            scratch: scratch.to_owned(),
+            gpus: Gpus::granted(&name),
+            is_reached_by_ssh: options.by_ssh,
+            name,
+        });
         Bases { node, site: Arc::default(), capacity: Size::default(), made: Vec::new() }
     }
 
@@ -172,8 +190,29 @@ impl Base {
     }
 
     pub(crate) fn write_world(&self, world: &World, attempt: AttemptId) -> io::Result<WorldFiles> {
-        let Node { scratch, is_reached_by_ssh, .. } = &*self.node;
-        WorldFiles::write(scratch, world, attempt, &self.site, *is_reached_by_ssh)
+        WorldFiles::write(&self.node.scratch, world, &self.launching(attempt))
+    }
+
+    fn launching(&self, attempt: AttemptId) -> Launching {
+        mpi::launching(self.node.worker, attempt, &self.site, self.node.is_reached_by_ssh)
+    }
+
+    pub(crate) fn briefing(
+        &self,
+        assignment: &Assignment,
+        seat: &Seat,
+        bundle: Arc<Bundle>,
+    ) -> Briefing {
+        Briefing {
+            bundle,
+            attempt: assignment.attempt,
+            node: self.node.name.clone(),
+            size: Size { gpus: seat.gpus.len() as u32, ..assignment.size },
+            world: assignment.world().cloned(),
+            scratch: self.node.scratch.as_os_str().as_bytes().into(),
+            access: self.node.access.as_os_str().as_bytes().into(),
+            launching: self.launching(assignment.attempt),
+        }
     }
 
     fn describe(&self, share: Share, size: Size, seat: &Seat) -> Option<BString> {

@@ -11,17 +11,33 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use coaster_protocol::access::at;
+use coaster_protocol::shepherd::Launching;
 use coaster_protocol::{AttemptId, Job, SiteEnv, WorkerId, World};
 use rustix::fs::Access;
 
 /// Each process that `COASTER_MPIRUN` starts, on any node, has its world's [`mark`] in this.
-pub(crate) const MARK_VARIABLE: &str = "COASTER_WORLD";
+pub const MARK_VARIABLE: &str = "COASTER_WORLD";
 
 const FOLDER_PREFIX: &str = "world-";
 
 /// Tells one attempt's ranks from all others.
 pub(crate) fn mark(first: WorkerId, attempt: AttemptId) -> String {
     format!("{:x}.{}.{}", first.0, attempt.task, attempt.number)
+}
+
+pub(crate) fn launching(
+    first: WorkerId,
+    attempt: AttemptId,
+    site: &SiteEnv,
+    is_reached_by_ssh: bool,
+) -> Launching {
+    Launching {
+        mark: mark(first, attempt),
+        reach: reach(site.job, is_reached_by_ssh).to_owned(),
+        array_task: std::env::var("SGE_TASK_ID").unwrap_or_default(),
+        queue: std::env::var("QUEUE").unwrap_or_default(),
+        mpi: site.mpi.as_deref().unwrap_or_default().trim().to_owned(),
+    }
 }
 
 /// Those of the worlds whose files are still in a worker's scratch folder.
@@ -31,7 +47,7 @@ pub(crate) fn marks_in(scratch: &Path) -> Vec<String> {
 }
 
 /// Removed when this is dropped.
-pub(crate) struct WorldFiles {
+pub struct WorldFiles {
     folder: PathBuf,
     /// A name for the folder that a shell leaves whole without quotes.
     plain_name: String,
@@ -39,33 +55,26 @@ pub(crate) struct WorldFiles {
 }
 
 impl WorldFiles {
-    pub(crate) fn write(
-        scratch: &Path,
-        world: &World,
-        attempt: AttemptId,
-        site: &SiteEnv,
-        is_reached_by_ssh: bool,
-    ) -> io::Result<WorldFiles> {
+    /// A shepherd writes them too, for some of its task's ranks.
+    pub fn write(scratch: &Path, world: &World, launching: &Launching) -> io::Result<WorldFiles> {
+        let Launching { mark, reach, array_task, queue, mpi } = launching;
         let first = world.members.first().ok_or_else(|| io::Error::other("it has no ranks"))?;
-        let mark = mark(first.worker, attempt);
         let files = WorldFiles::create(scratch.join(format!("{FOLDER_PREFIX}{mark}")))?;
         let members = || world.members.iter();
         let hosts: Vec<String> = members().map(|member| quote(&member.node)).collect();
         let counts: Vec<String> = members().map(|member| member.ranks.to_string()).collect();
         let facts = format!(
             "#!/bin/bash\ncoaster_world() {{\n    hosts=({}) counts=({}) cores={} gpus={}\n    \
-             folder={} mark={mark} reach={} array_task={}\n    site_mpi={}\n}}\n",
+             folder={} mark={mark} reach={reach} array_task={}\n    site_mpi={}\n}}\n",
             hosts.join(" "),
             counts.join(" "),
             world.cores_per_rank,
             first.size.gpus,
             files.plain_name,
-            reach(site.job, is_reached_by_ssh),
-            quote(&std::env::var("SGE_TASK_ID").unwrap_or_default()),
-            quote(site.mpi.as_deref().unwrap_or_default().trim()),
+            quote(array_task),
+            quote(mpi),
         );
         let nodes = members().map(|it| format!("{}\n", it.node).repeat(it.ranks as usize));
-        let queue = std::env::var("QUEUE").unwrap_or_default();
         let slots =
             members().map(|it| format!("{0} {1} {queue}@{0} UNDEFINED\n", it.node, it.ranks));
         files.add("nodes", 0o600, &nodes.collect::<String>())?;
@@ -103,8 +112,18 @@ impl WorldFiles {
         format!("{}/hosts", self.plain_name)
     }
 
+    /// Starts the ranks, with the arguments that follow it.
+    pub fn mpirun_script(&self) -> String {
+        format!("{}/mpirun", self.plain_name)
+    }
+
+    /// Takes a node's name, and runs a line of shell there.
+    pub fn reach_script(&self) -> String {
+        format!("{}/reach", self.plain_name)
+    }
+
     pub(crate) fn prefix(&self) -> String {
-        let script = format!("{}/mpirun", self.plain_name);
+        let script = self.mpirun_script();
         // Some nodes allow no programs in $TMPDIR.
         let is_runnable = rustix::fs::access(&script, Access::EXEC_OK).is_ok();
         if is_runnable { script } else { format!("/bin/bash {script}") }

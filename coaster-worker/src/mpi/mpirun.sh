@@ -14,8 +14,8 @@ coaster_plan() (
         ((ranks += counts[i], most = counts[i] > most ? counts[i] : most))
         slots+=("${hosts[i]}:${counts[i]}")
     done
-    # One node needs nothing of the scheduler.
-    ((${#hosts[@]} > 1)) || slots=("localhost:$ranks") reach=none
+    # This node alone needs nothing of the scheduler. A step of `coaster slurm` may be on another.
+    [[ ${#hosts[@]} != 1 || $COASTER_ELSEWHERE ]] || slots=("localhost:$ranks") reach=none
 
     say() { printf '%q ' "$@" && echo; }
     start() { printf '%q ' exec "$@" && echo '"$@"'; }

@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 use super::capture::Capture;
 use super::family::{Families, Family};
+use super::leash::Leash;
 use super::memory::{Guard, Meter};
 use super::tree;
 use crate::clock::until;
@@ -41,6 +42,7 @@ pub(crate) struct Process {
     pub(super) is_all_background: bool,
     /// About the node, and not about this task.
     pub(super) warning: Option<String>,
+    pub(super) leash: Option<Box<Leash>>,
     /// Given back when it has ended.
     pub(super) _held: (Option<Pin>, Option<Box<WorldFiles>>),
 }
@@ -76,6 +78,10 @@ impl Process {
             end = watch(&family, &mut meter, families, stop, alarm, background_timeout) => end,
             never = pumps => never,
         };
+        // A job may answer the end of its time by asking for another go.
+        if matches!(trouble, None | Some(Trouble::TimedOut)) {
+            trouble = self.leash.and_then(|leash| leash.last_word()).or(trouble);
+        }
         let leftovers = leftovers.filter(|_| family.exit.get() == Some(Exit::Code(0)));
         let mut warning = leftovers.map(|names| {
             format!(

@@ -17,6 +17,7 @@ use tokio::time::{Instant, sleep};
 use super::attempt::Process;
 use super::command;
 use super::family::Families;
+use super::leash::{self, Leashes};
 use super::lifeline::Lifeline;
 use super::memory::{Guard, Meter};
 use super::streams::{self, Redirections, Sink};
@@ -35,6 +36,7 @@ const SHORTAGE_LIMIT: Duration = Duration::from_secs(60);
 pub(crate) struct Launcher {
     pub(crate) families: RefCell<Families>,
     pub(crate) guard: Guard,
+    pub(crate) leashes: Leashes,
     null: File,
     /// By slot.
     lifelines: RefCell<FxHashMap<usize, Lifeline>>,
@@ -51,6 +53,7 @@ impl Launcher {
         Ok(Launcher {
             families: RefCell::new(Families::new()?),
             guard: Guard::new(granted_memory),
+            leashes: Leashes::default(),
             null: File::open("/dev/null")?,
             lifelines: RefCell::default(),
             has_files_for_lifelines: Cell::new(false),
@@ -143,12 +146,17 @@ impl Launcher {
         let [Some(out), Some(err)] = [ends[0].or(ends[1]), ends[1].or(ends[0])] else {
             return Err(io::Error::other("its stdout and its stderr only name each other"));
         };
-        let stdio = [files.stdin.as_ref().unwrap_or(&self.null).as_fd(), out, err];
+        let briefing = program.bundle.clone().map(|bundle| base.briefing(assignment, seat, bundle));
+        let (leash, leash_end) = briefing.map(|it| self.leashes.tie(&it)).transpose()?.unzip();
+        let shepherd = leash.as_ref().map(|_| leash::command());
+        let stdin = files.stdin.as_ref().unwrap_or(&self.null).as_fd();
+        let stdio = [leash_end.as_ref().map_or(stdin, AsFd::as_fd), out, err];
 
         let (started, clock) = (unix_time(), Instant::now());
         let share = self.guard.share(*size, base.capacity);
         let mut found = || {
-            let start = || command::start(&program.command, &mut env, stdio);
+            let command = shepherd.as_ref().unwrap_or(&program.command);
+            let start = || command::start(command, &mut env, stdio);
             self.families.borrow_mut().found(share, start)
         };
         let (family, pin) = match self.pinner.get() {
@@ -168,6 +176,7 @@ impl Launcher {
             meter: Meter::new(assignment, clock),
             is_all_background: matches!(&program.command, Command::Shell(line) if line.trim_ascii().ends_with(b"&")),
             warning: self.warning.take(),
+            leash: leash.map(Box::new),
             _held: (pin, world.map(Box::new)),
         })
     }

@@ -44,6 +44,10 @@ pub(super) fn below(mut processes: Vec<Pid>) -> Vec<Pid> {
     processes
 }
 
+pub fn descendants(parent: Pid) -> Vec<Pid> {
+    below(children(parent))
+}
+
 pub(super) fn name(pid: Pid) -> Option<String> {
     Some(fs::read(format!("/proc/{pid}/comm")).ok()?.trim_ascii().to_str_lossy().into_owned())
 }

@@ -226,7 +226,7 @@ impl Worker {
                 self.give_back(|task| tasks.binary_search(&task).is_ok());
             }
             ToWorker::Kill(task) => self.kill(task),
-            ToWorker::EndRanks(..) => {}
+            ToWorker::EndRanks(..) | ToWorker::Notify(..) => {}
             ToWorker::Ack(count) => self.outbox.acknowledge(count, &mut self.commands),
             ToWorker::Ping => self.outbox.say(FromWorker::Pong),
             ToWorker::Dismiss => self.leave(),

@@ -76,8 +76,7 @@ impl Story {
 
     fn assign(&mut self, task: u32, files: Option<Box<Files>>) {
         let command = coaster_protocol::Command::Argv(Vec::new());
-        let program =
-            Arc::new(Program { command, cwd: None, env: Vec::new(), files, streams: None });
+        let program = Arc::new(Program { files, ..Program::new(command) });
         let assignment = Assignment {
             attempt: attempt(task),
             size: TASK,

@@ -131,6 +131,17 @@ fn a_run_of_format_4_goes_on_in_the_order_of_its_graph() {
 }
 
 #[test]
+fn a_run_of_format_5_keeps_its_jobs_and_their_holds() {
+    let script = "squeue -h -o '%i %r'; scontrol release 317527205; await '! squeue -h | grep .'
+        sacct -nXP -o JobID,JobName,ExitCode";
+    assert_eq!(
+        read_fixture(5)
+            .ok(&format!("cat >inner <<'END'\n{script}\nEND\ncoaster slurm --dir r -- bash inner")),
+        "317527205_[1-2%1] JobHeldUser\n317527203|bad|5:0\n317527205_1|held|1:0\n317527205_2|held|2:0\n"
+    );
+}
+
+#[test]
 fn a_task_can_wait_for_those_of_an_earlier_format() {
     let sandbox = read_fixture(3);
     let script =

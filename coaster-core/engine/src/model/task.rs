@@ -36,6 +36,9 @@ pub struct Requirements {
     pub timeout: Option<Duration>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retries: Option<u32>,
+    /// It fails if its worker ends under it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub runs_once: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sites: Vec<String>,
 }
@@ -54,6 +57,7 @@ impl Requirements {
             time: self.time.or(other.time),
             timeout: self.timeout.or(other.timeout),
             retries: self.retries.or(other.retries),
+            runs_once: self.runs_once || other.runs_once,
             sites: if self.sites.is_empty() { &other.sites } else { &self.sites }.clone(),
         }
     }

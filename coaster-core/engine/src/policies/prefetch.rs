@@ -34,6 +34,8 @@ fn top_up(parts: &mut Parts, id: WorkerId) {
     }
     for _ in 0..wanted {
         let next = candidates(parts, &parts.workers[id]).next();
+        // Nobody would know whether it had started, if its worker were lost.
+        let next = next.filter(|(_, first)| !first.task.requirements.runs_once);
         let next = next
             .filter(|(_, first)| first.size() == size && is_plain(first) && !first.runs_alone());
         let Some((queue, _)) = next.filter(|_| may_risk_another(parts)) else { break };

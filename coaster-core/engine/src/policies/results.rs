@@ -112,6 +112,7 @@ pub(super) fn explain(outcome: &Outcome, timeout: Option<Duration>) -> String {
     match (&outcome.trouble, outcome.exit) {
         (Some(Trouble::Other(words) | Trouble::NoRoom(words)), _) => words.clone(),
         (Some(Trouble::CutOff), _) => CUT_OFF.to_owned(),
+        (Some(Trouble::Requeued), _) => "it was requeued".to_owned(),
         (Some(Trouble::TimedOut), _) => {
             format!("timed out after {}", Span(timeout.unwrap_or(outcome.wall)))
         }

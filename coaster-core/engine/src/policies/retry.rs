@@ -23,16 +23,22 @@ pub(super) fn finished(parts: &mut Parts, worker: WorkerId, id: AttemptId, mut o
     let Some(attempt) = parts.attempts.on(worker).find(id) else {
         return note_stray(parts, worker, id, outcome);
     };
+    // A job's script may well go on after a step has lost its node, and succeed.
+    let may_hide_loss =
+        attempt.waiting.task.program.bundle.is_some() && !parts.lifecycle.is_recovering();
     // A kill that this core did not order was an earlier one's, for a reason that is lost.
     if outcome.trouble == Some(Trouble::CutOff)
         || (outcome.trouble == Some(Trouble::Killed) && !attempt.is_cancelled)
-        || (!outcome.succeeded() && lost_member(parts, attempt).is_some())
+        || ((may_hide_loss || !outcome.succeeded()) && lost_member(parts, attempt).is_some())
     {
         return interrupted(parts, worker, id.task, Some(outcome));
     }
     let Some(attempt) = parts.release(worker, id.task) else { return };
     if let Some(Trouble::NoRoom(error)) = &outcome.trouble {
         return lacked_room(parts, worker, attempt, error.clone(), outcome);
+    }
+    if outcome.trouble == Some(Trouble::Requeued) {
+        return try_again(parts, worker, attempt, explain(&outcome, None), Some(outcome));
     }
     parts.workers.note_result(worker, outcome.wall, parts.effects.now());
     judge_node(parts, worker, &attempt.waiting, &outcome);
@@ -102,7 +108,11 @@ pub(super) fn interrupted(parts: &mut Parts, id: WorkerId, task: TaskId, outcome
     let worker = &parts.workers[id];
     let ran = outcome.as_ref().map_or(parts.now().since(attempt.since), |outcome| outcome.wall);
     let departure = lost_member(parts, &attempt);
-    let error = if worker.is_at_deadline(parts.now()) || departure == Some(Departure::AtDeadline) {
+    let may_have_run = outcome.as_ref().is_none_or(|outcome| outcome.exit.is_some());
+    let error = if attempt.waiting.task.requirements.runs_once && may_have_run {
+        let cure = if worker.is_at_deadline(parts.now()) { "; raise pilot_time" } else { "" };
+        parts.lifecycle.is_open().then(|| format!("{CUT_OFF}, and it may not be run again{cure}"))
+    } else if worker.is_at_deadline(parts.now()) || departure == Some(Departure::AtDeadline) {
         // Out of our hearing, the task may have ended long before its worker did.
         let is_seen = outcome.is_some() || worker.is_at_deadline(worker.last_heard() + HEARTBEAT);
         is_seen.then(|| outlasted(parts, worker, &mut attempt, ran)).flatten()

@@ -77,7 +77,7 @@ fn site_status(parts: &Parts, site: SiteId) -> SiteStatus {
         && used < state.slots.max(1)
         && parts.queued() == parts.backlog.held()
     {
-        waiting = Some("the remaining tasks wait for others to end".to_owned());
+        waiting = Some("the remaining tasks wait for others to end, or are held".to_owned());
     } else if waiting.is_none() && pilots.queued + pilots.running == 0 && state.slots == 0 {
         let why = if parts.backlog.awaits_load() {
             "reading the tasks"

@@ -9,7 +9,7 @@ use rustix::fs::{Access, access};
 use crate::scheduler::{self, Scheduler};
 
 pub fn is_on_path(program: &str) -> bool {
-    let path = env::var_os("PATH").unwrap_or_default();
+    let path = scheduler::real_path();
     let folders =
         if program.contains('/') { vec![".".into()] } else { env::split_paths(&path).collect() };
     folders.iter().any(|folder| access(folder.join(program), Access::EXEC_OK).is_ok())

@@ -4,7 +4,9 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use bstr::BString;
 use coaster_engine::problem::{self, Problem};
+use coaster_engine::site::SiteCapacity;
 use coaster_engine::{PilotRecord, Tally, WorkerRecord};
 use coaster_protocol::access::OwnerState;
 use coaster_protocol::link::{self, Caller, Link};
@@ -12,10 +14,10 @@ use coaster_protocol::{AttemptId, PilotId, Stream, TaskId};
 
 use super::messages::{ErrorKind, Query, Reply, Request, Result, RunState, RunStatus, unanswered};
 use super::reading::Reader;
-use crate::intake::{Demands, NewTask, Origin};
+use crate::intake::{Demands, Holds, NewBundle, NewTask, Origin};
 use crate::net::presence::{Sighting, Vacancy, living_owner, reach, sight};
 use crate::store::{
-    Cursor, Overview, Page, Row, RunDir, Selection, Stint, Store, Wanted, Warnings,
+    Bundles, Cursor, Overview, Page, Roster, Row, RunDir, Selection, Stint, Store, Wanted, Warnings,
 };
 
 const PAUSE: Duration = Duration::from_millis(50);
@@ -200,6 +202,28 @@ impl Run {
         Ok(all)
     }
 
+    pub async fn roster(&mut self, which: &Bundles) -> Result<Roster> {
+        let (mut all, mut after) = (Roster { knows_what_runs: true, bundles: vec![] }, TaskId(0));
+        loop {
+            let page = ask!(self, Query::Roster(which.clone(), after) => Roster)?;
+            all.knows_what_runs &= page.knows_what_runs;
+            let Some(member) = page.bundles.last().and_then(|it| it.members.last()) else {
+                return Ok(all);
+            };
+            after = member.id;
+            for bundle in page.bundles {
+                match all.bundles.last_mut().filter(|begun| begun.last == bundle.last) {
+                    Some(begun) => begun.members.extend(bundle.members),
+                    None => all.bundles.push(bundle),
+                }
+            }
+        }
+    }
+
+    pub async fn capacities(&mut self) -> Result<Vec<SiteCapacity>> {
+        ask!(self, Request::Capacities => Capacities)
+    }
+
     /// Fails if the service could not run such tasks. Returns how many printouts precede theirs.
     pub async fn propose(&mut self, demands: Demands) -> Result<i64> {
         ask!(self, Request::Propose(demands) => Printouts)
@@ -213,6 +237,20 @@ impl Run {
     /// Returns the first task's id, once they are on disk.
     pub async fn submit(&mut self, origin: Origin, tasks: Vec<NewTask>) -> Result<TaskId> {
         ask!(self, Request::Submit(origin, tasks) => Submitted)
+    }
+
+    /// Returns its first task's id, once it is on disk.
+    pub async fn submit_bundle(&mut self, origin: Origin, bundle: NewBundle) -> Result<TaskId> {
+        ask!(self, Request::SubmitBundle(origin, bundle.into()) => Submitted)
+    }
+
+    pub async fn release(&mut self, ids: Vec<TaskId>, holds: Holds) -> Result<()> {
+        ask!(self, Request::Release(ids, holds) => Done)
+    }
+
+    /// Sends a notice to the shepherds of those that run.
+    pub async fn notify(&mut self, ids: Vec<TaskId>, notice: BString) -> Result<()> {
+        ask!(self, Request::Notify(ids, notice) => Done)
     }
 
     /// Has a service run tasks again. Returns how many, with those that they held back.
@@ -295,7 +333,10 @@ impl Run {
             let _ = link::send(&mut link.writer, &request).await;
             if let Ok(reply) = link.reader.receive().await {
                 return reply;
-            } else if matches!(request, Request::Submit(..) | Request::Rerun { .. }) {
+            } else if matches!(
+                request,
+                Request::Submit(..) | Request::SubmitBundle(..) | Request::Rerun { .. }
+            ) {
                 return Err(unanswered());
             } else if matches!(request, Request::Stage(..)) {
                 return Err(Problem::new("the connection to the service broke").into());

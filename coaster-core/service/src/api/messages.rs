@@ -3,13 +3,17 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use bstr::BString;
 use coaster_engine::problem::Problem;
+use coaster_engine::site::SiteCapacity;
 use coaster_engine::{PilotRecord, Status, Tally, WorkerRecord};
 use coaster_protocol::{AttemptId, PilotId, Stream, TaskId, WorkerId};
 use serde::{Deserialize, Serialize};
 
-use crate::intake::{Demands, NewTask, Origin};
-use crate::store::{Cursor, Overview, Page, Row, Selection, Stint, Wanted, Warnings};
+use crate::intake::{Demands, Holds, NewBundle, NewTask, Origin};
+use crate::store::{
+    Bundles, Cursor, Overview, Page, Roster, Row, Selection, Stint, Wanted, Warnings,
+};
 
 /// A question that changes nothing, and that is answered whether the run is alive or not.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,6 +32,7 @@ pub(crate) enum Query {
     Pilots(PilotId),
     Workers(Option<WorkerId>),
     Stints { after: TaskId, tasks: u32 },
+    Roster(Bundles, TaskId),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,6 +49,11 @@ pub(crate) enum Request {
     /// A batch that is kept aside until this connection's next `Submit`.
     Stage(Origin, Vec<NewTask>),
     Submit(Origin, Vec<NewTask>),
+    SubmitBundle(Origin, Box<NewBundle>),
+    Release(Vec<TaskId>, Holds),
+    /// For the shepherds of those that run.
+    Notify(Vec<TaskId>, BString),
+    Capacities,
     /// Queues the failed tasks again if so wanted, and these however they ended.
     Rerun {
         failures: bool,
@@ -66,6 +76,8 @@ pub(crate) enum Reply {
     Pilots(Vec<PilotRecord>),
     Workers(Vec<WorkerRecord>),
     Stints(Vec<Stint>),
+    Roster(Roster),
+    Capacities(Vec<SiteCapacity>),
     Cancelled(usize),
     Submitted(TaskId),
     Requeued(u64),
@@ -98,7 +110,7 @@ pub enum RunState {
 pub enum ErrorKind {
     /// The request cannot be met, and nothing was changed.
     Refused,
-    /// It needs a core, and the run has none.
+    /// It needs a core, and the run has none, or one that is ending.
     NotRunning,
     /// The core went before it answered, and may have carried the request out.
     Unanswered,

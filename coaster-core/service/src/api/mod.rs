@@ -10,6 +10,6 @@ pub use messages::{Error, ErrorKind, RunState, RunStatus};
 pub use reading::Snapshot;
 
 pub use crate::store::{
-    Cause, Cursor, Fate, Overview, Page, Piece, PrintOrder, Row, RunDir, RunRecord, Selection,
-    Stint, Wanted, Warnings, is_part_of_record,
+    Bundles, Cause, Cursor, Fate, Listed, Member, Mishap, Overview, Page, Piece, PrintOrder,
+    Roster, Row, RunDir, RunRecord, Selection, Stint, Wanted, Warnings, is_part_of_record,
 };

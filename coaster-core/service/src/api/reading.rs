@@ -8,7 +8,7 @@ use coaster_engine::{Ending, RunningTask, SiteStatus, Status};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::messages::{Query, Reply, Result, RunState, RunStatus, unanswered};
-use crate::store::{Fate, Stint, Store};
+use crate::store::{Fate, Roster, Stint, Store};
 
 const PAGE_ROWS: u32 = 10_000;
 
@@ -19,6 +19,7 @@ pub struct Snapshot {
     pub status: Status,
     pub ending: Option<Ending>,
     pub(crate) running: Vec<RunningTask>,
+    pub(crate) is_recovering: bool,
     pub(crate) store_failure: Option<Problem>,
 }
 
@@ -49,8 +50,12 @@ impl Reader {
         let (reply, replied) = oneshot::channel();
         let visit: Visit = Box::new(move |store| {
             let running = snapshot.ending.is_none().then_some(&snapshot.running[..]);
-            let _ = reply
-                .send(store.map_err(Into::into).and_then(|store| query.answer(store, running)));
+            let mut answer =
+                store.map_err(Into::into).and_then(|store| query.answer(store, running));
+            if let Ok(Reply::Roster(roster)) = &mut answer {
+                roster.knows_what_runs &= !snapshot.is_recovering;
+            }
+            let _ = reply.send(answer);
         });
         let _ = self.visits.send(visit).await;
         replied.await.unwrap_or_else(|_| Err(unanswered()))
@@ -91,6 +96,10 @@ impl Query {
             Query::Pilots(after) => Reply::Pilots(store.pilots_after(after, PAGE_ROWS)?),
             Query::Workers(after) => Reply::Workers(store.workers_after(after, PAGE_ROWS)?),
             Query::Stints { after, tasks } => Reply::Stints(store.stints_after(after, tasks)?),
+            Query::Roster(ref which, after) => Reply::Roster(Roster {
+                bundles: store.roster(which, after, running.unwrap_or_default())?,
+                knows_what_runs: running.is_some(),
+            }),
         })
     }
 }

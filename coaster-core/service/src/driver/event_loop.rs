@@ -69,7 +69,8 @@ pub struct Core {
 
 pub(super) fn snapshot(engine: &Engine, ending: Option<Ending>) -> Snapshot {
     let running = engine.running_tasks().collect();
-    Snapshot { status: engine.status(), ending, running, store_failure: None }
+    let is_recovering = engine.is_recovering();
+    Snapshot { status: engine.status(), ending, running, is_recovering, store_failure: None }
 }
 
 impl Core {

@@ -7,19 +7,21 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bstr::BString;
 use coaster_engine::problem::{Problem, unknown};
 use coaster_engine::{Ending, Event};
-use coaster_protocol::TaskId;
 use coaster_protocol::link::{self, Link};
+use coaster_protocol::{TaskId, ToWorker};
+use rustc_hash::FxHashSet;
 use tokio::task::spawn_blocking;
 
 use super::opening::Note;
 use super::store_thread::{Job, Writer, takes_no_more};
-use super::submission::Draft;
+use super::submission::{Draft, Submission};
 use crate::api::Run;
 use crate::api::messages::{ErrorKind, Query, Reply, Request, Result, refused, unanswered};
 use crate::api::reading::Reader;
-use crate::intake::{NewTask, Origin};
+use crate::intake::{Holds, NewTask, Origin};
 use crate::net::fence::{Fence, Loss};
 use crate::net::inbox::{Inbox, Input};
 use crate::relay::Remote;
@@ -84,6 +86,18 @@ impl Handle {
         self.writer.add(replied.await.map_err(Problem::from)?.map_err(refused)?).await
     }
 
+    /// Returns once that shows.
+    pub async fn release(&self, ids: Vec<TaskId>, holds: Holds) -> Result<()> {
+        self.writer.send(Job::Edit(Box::new(move |store| store.lift_holds(&ids, holds)))).await;
+        self.settle().await
+    }
+
+    /// Cancels held tasks, each for its reason.
+    pub async fn give_up(&self, tasks: Vec<(TaskId, String)>) -> Result<()> {
+        self.writer.send(Job::Edit(Box::new(move |store| store.give_up_held(&tasks)))).await;
+        self.settle().await
+    }
+
     pub async fn note_end_of_stdin(&self) {
         let note = |store: &mut Store| store.set_meta(Note::AwaitsStdin.key(), &false);
         self.writer.send(Job::Edit(Box::new(note))).await;
@@ -111,12 +125,30 @@ impl Handle {
     async fn check_running(&self) -> Result<()> {
         match self.inbox.look(|engine| engine.is_running()).await {
             Some(true) => Ok(()),
-            _ => Err(refused(takes_no_more())),
+            _ => Err(ErrorKind::NotRunning.of(takes_no_more())),
         }
     }
 
     async fn settle(&self) -> Result<()> {
         Ok(self.inbox.settle().await.ok_or_else(unanswered)??)
+    }
+
+    async fn submit(&self, submission: Submission) -> Result<Reply> {
+        self.check_running().await?;
+        let first = self.writer.add(submission).await?;
+        self.settle().await.map(|()| Reply::Submitted(first))
+    }
+
+    async fn notify(&self, ids: Vec<TaskId>, notice: BString) -> Result<()> {
+        let ids = FxHashSet::from_iter(ids);
+        let running = self.inbox.look(move |engine| {
+            Vec::from_iter(engine.running_tasks().filter(|it| ids.contains(&it.attempt.task)))
+        });
+        for task in running.await.ok_or_else(unanswered)? {
+            let message = ToWorker::Notify(task.attempt.task, notice.clone());
+            self.inbox.send(Input::Send(task.worker, message)).await;
+        }
+        Ok(())
     }
 
     async fn cancel_tasks(&self, ids: Vec<TaskId>) -> Result<usize> {
@@ -200,10 +232,10 @@ impl Server {
             }
             Request::Propose(demands) => {
                 let verdict = core.inbox.look(move |engine| match engine.is_running() {
-                    true => demands.check(|wanted| engine.misfit(wanted)),
-                    false => Err(takes_no_more()),
+                    true => demands.check(|wanted| engine.misfit(wanted)).map_err(refused),
+                    false => Err(ErrorKind::NotRunning.of(takes_no_more())),
                 });
-                verdict.await.ok_or_else(unanswered)?.map_err(refused)?;
+                verdict.await.ok_or_else(unanswered)??;
                 core.reader.answer(Query::Printouts).await
             }
             Request::Stage(origin, tasks) => {
@@ -215,9 +247,16 @@ impl Server {
             Request::Submit(origin, tasks) => {
                 let submission =
                     std::mem::take(draft).finish(origin.into(), tasks).map_err(refused)?;
-                core.check_running().await?;
-                let first = core.writer.add(submission).await?;
-                core.settle().await.map(|()| Reply::Submitted(first))
+                core.submit(submission).await
+            }
+            Request::SubmitBundle(origin, bundle) => {
+                core.submit(Submission::of_bundle(origin, bundle).map_err(refused)?).await
+            }
+            Request::Release(ids, holds) => core.release(ids, holds).await.map(Reply::Done),
+            Request::Notify(ids, notice) => core.notify(ids, notice).await.map(Reply::Done),
+            Request::Capacities => {
+                let all = core.inbox.look(|engine| engine.capacities().cloned().collect());
+                all.await.map(Reply::Capacities).ok_or_else(unanswered)
             }
             Request::Rerun { failures, tasks } => {
                 let check = move |store: &Store| {

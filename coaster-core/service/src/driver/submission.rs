@@ -6,10 +6,10 @@ use std::io::{BufReader, Seek, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use coaster_engine::problem::{At, Result};
+use coaster_engine::problem::{At, Problem, Result};
 use coaster_protocol::{TaskId, link};
 
-use crate::intake::{Bulk, NewTask, Origin};
+use crate::intake::{Bulk, NewBundle, NewTask, Origin};
 use crate::store::Store;
 
 /// All batches but the last, in a file with no name.
@@ -24,6 +24,7 @@ pub(super) struct Submission {
     origin: Arc<Origin>,
     earlier: Draft,
     last: Vec<NewTask>,
+    bundle: Option<Box<NewBundle>>,
 }
 
 impl Draft {
@@ -45,11 +46,18 @@ impl Draft {
 
     pub(super) fn finish(mut self, origin: Arc<Origin>, last: Vec<NewTask>) -> Result<Submission> {
         self.bulk.add(&last, &origin.defaults)?;
-        Ok(Submission { origin, earlier: self, last })
+        Ok(Submission { origin, earlier: self, last, bundle: None })
     }
 }
 
 impl Submission {
+    pub(super) fn of_bundle(origin: Origin, bundle: Box<NewBundle>) -> Result<Submission> {
+        let mut earlier = Draft::default();
+        earlier.bulk.tasks = bundle.count.checked_sub(1).ok_or(Problem::new("no task"))?.into();
+        earlier.bulk.add(std::slice::from_ref(&bundle.each), &origin.defaults)?;
+        Ok(Submission { origin: origin.into(), earlier, last: Vec::new(), bundle: Some(bundle) })
+    }
+
     pub(super) fn bulk(&self) -> &Bulk {
         &self.earlier.bulk
     }
@@ -64,7 +72,10 @@ impl Submission {
                     store.insert(&self.origin, link::decode(&mut file)?)?;
                 }
             }
-            store.insert(&self.origin, self.last)
+            match self.bundle {
+                Some(bundle) => store.insert_bundle(&self.origin, *bundle),
+                None => store.insert(&self.origin, self.last),
+            }
         })
     }
 }

@@ -3,6 +3,7 @@
 mod bulk;
 mod samples;
 
+use bstr::BString;
 pub use bulk::Bulk;
 pub(crate) use bulk::check_limits;
 use coaster_engine::problem::{Problem, Result};
@@ -59,6 +60,22 @@ pub struct NewTask {
     pub line: u64,
 }
 
+/// Like tasks, for [shepherds](coaster_protocol::shepherd).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewBundle {
+    pub each: NewTask,
+    pub count: u32,
+    pub holds: Holds,
+    /// For one that has ended, and is run again.
+    pub holds_again: Holds,
+    pub label: String,
+    pub body: BString,
+}
+
+/// A task does not start until clients have released each of these bits, whose meanings are theirs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Holds(pub u8);
+
 /// Tasks that must end before another starts.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Prerequisite {
@@ -94,7 +111,7 @@ impl NewTask {
 
     /// Roughly the bytes that it takes in memory.
     pub fn weight(&self) -> usize {
-        let Program { command, cwd, env, files, streams } = &self.program;
+        let Program { command, cwd, env, files, streams, .. } = &self.program;
         let words = match command {
             Command::Shell(line) => std::slice::from_ref(line),
             Command::Argv(argv) => argv,

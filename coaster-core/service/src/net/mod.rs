@@ -7,4 +7,4 @@ pub(crate) mod listener;
 pub(crate) mod ownership;
 pub(crate) mod presence;
 pub(crate) mod queues;
-mod socket;
+pub(crate) mod socket;

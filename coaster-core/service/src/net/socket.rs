@@ -9,7 +9,7 @@ use coaster_engine::site::{SchedulerKind, Site};
 use tokio::net::{TcpListener, TcpSocket};
 
 /// Takes the first free port that every site allows.
-pub(crate) fn listen(is_public: bool, sites: &[Site]) -> Result<TcpListener> {
+pub fn listen(is_public: bool, sites: &[Site]) -> Result<TcpListener> {
     let [first, second]: [IpAddr; 2] = match is_public {
         true => [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
         false => [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()],
@@ -50,16 +50,22 @@ pub(crate) fn addresses(sites: &[Site]) -> Result<Vec<String>> {
     for site in
         sites.iter().filter(|site| site.scheduler != SchedulerKind::Local && site.ssh.is_none())
     {
-        let mut own = if_addrs::get_if_addrs().at("cannot list this host's addresses")?;
-        own.retain(|interface| match &site.address {
-            // Such an address means nothing without the name of the caller's own interface.
-            _ if interface.ip().is_ipv6() && interface.is_link_local() => false,
-            Some(name) => interface.name == *name,
-            None => !interface.is_loopback() && !interface.is_link_local(),
-        });
+        let own = own_addresses(site.address.as_deref())?;
         // What is not an interface's name is a host's name or an address.
         addresses.extend(site.address.clone().filter(|_| own.is_empty()));
-        addresses.extend(own.iter().map(|interface| interface.ip().to_string()));
+        addresses.extend(own);
     }
     Ok(addresses.into_iter().collect())
+}
+
+/// Of the interface of that name, or else of all that lead to other hosts.
+pub fn own_addresses(name: Option<&str>) -> Result<Vec<String>> {
+    let mut own = if_addrs::get_if_addrs().at("cannot list this host's addresses")?;
+    own.retain(|interface| match name {
+        // Such an address means nothing without the name of the caller's own interface.
+        _ if interface.ip().is_ipv6() && interface.is_link_local() => false,
+        Some(name) => interface.name == name,
+        None => !interface.is_loopback() && !interface.is_link_local(),
+    });
+    Ok(own.iter().map(|interface| interface.ip().to_string()).collect())
 }

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use coaster_protocol::Variables;
-use coaster_protocol::variables::{DEVICES, Names};
+use coaster_protocol::variables::{DEVICES, LOOK_ALIKE_JOB, LOOK_ALIKES, Names};
 
 use super::common::{Inherited, JobVariables};
 use super::list::{all, current_job};
@@ -33,6 +33,9 @@ impl Surroundings {
     pub fn now() -> Surroundings {
         let mut variables: Vec<_> = std::env::vars_os().collect();
         variables.retain(|(name, value)| !all().any(|scheduler| scheduler.imposes(name, value)));
+        for (_, path) in variables.iter_mut().filter(|(name, _)| name == "PATH") {
+            *path = real_path();
+        }
         Surroundings { variables, is_inside_job: current_job().is_some() }
     }
 
@@ -54,9 +57,7 @@ impl Surroundings {
     /// All but those of the job that Coaster runs in.
     pub fn users(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
         self.all().filter(|(name, _)| {
-            let is_the_jobs = is_schedulers(name)
-                || job_variables().any(|names| names.plain.has(name.as_bytes()));
-            !(self.is_inside_job && (is_the_jobs || DEVICES.has(name.as_bytes())))
+            !(self.is_inside_job && (is_a_jobs(name) || DEVICES.has(name.as_bytes())))
         })
     }
 
@@ -65,6 +66,23 @@ impl Surroundings {
     pub fn for_scheduler(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
         self.users().filter(|(name, _)| !is_schedulers(name) && !DEVICES.has(name.as_bytes()))
     }
+}
+
+/// `PATH`, on which Coaster finds the real commands of a scheduler. In a job of `coaster slurm`
+/// those are the look-alikes, since no others know that job.
+pub(crate) fn real_path() -> OsString {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    if std::env::var_os(LOOK_ALIKE_JOB).is_some() { path } else { without_look_alikes(&path) }
+}
+
+pub fn without_look_alikes(path: &OsStr) -> OsString {
+    let folders = std::env::split_paths(path).filter(|folder| !folder.ends_with(LOOK_ALIKES));
+    std::env::join_paths(folders).unwrap_or_else(|_| path.to_owned())
+}
+
+/// Whether some scheduler sets this variable in its jobs, or takes it for an option.
+pub fn is_a_jobs(name: &OsStr) -> bool {
+    is_schedulers(name) || job_variables().any(|names| names.plain.has(name.as_bytes()))
 }
 
 fn is_schedulers(name: &OsStr) -> bool {

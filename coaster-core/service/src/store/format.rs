@@ -16,7 +16,7 @@ struct Step {
 }
 
 /// In order: the first leads from format 1. A step that is released never changes.
-const STEPS: [Step; 3] = [TO_FORMAT_2, TO_FORMAT_3, TO_FORMAT_4];
+const STEPS: [Step; 4] = [TO_FORMAT_2, TO_FORMAT_3, TO_FORMAT_4, TO_FORMAT_5];
 
 const TO_FORMAT_2: Step = Step {
     disguise: "
@@ -82,6 +82,21 @@ const TO_FORMAT_4: Step = Step {
              INSERT INTO spans (first, last, turn) SELECT 1, id, 1 FROM tasks ORDER BY id DESC LIMIT 1",
         )?;
         store.mark_stored_tasks()
+    },
+};
+
+const TO_FORMAT_5: Step = Step {
+    disguise: "
+        CREATE TEMP TABLE bundles (last, first, label);
+        CREATE TEMP TABLE holds (task, bits);
+        CREATE TEMP TABLE mishaps (task, attempt, kind)",
+    migrate: |store| {
+        Ok(store.db.execute_batch(
+            "CREATE TABLE bundles (last INTEGER PRIMARY KEY, first INTEGER NOT NULL, holds INTEGER NOT NULL, label TEXT NOT NULL);
+             CREATE TABLE bundle_bodies (last INTEGER PRIMARY KEY, body BLOB NOT NULL);
+             CREATE TABLE holds (task INTEGER PRIMARY KEY, bits INTEGER NOT NULL);
+             CREATE TABLE mishaps (task INTEGER PRIMARY KEY, attempt INTEGER NOT NULL, kind TEXT NOT NULL)",
+        )?)
     },
 };
 

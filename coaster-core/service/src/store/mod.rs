@@ -5,6 +5,7 @@
 //! until [`Store::commit`].
 
 mod admission;
+mod bundles;
 mod cancellations;
 mod format;
 mod graph;
@@ -26,6 +27,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub use bundles::{Bundles, Listed, Member, Mishap, Roster};
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::{Config, Ending, State, Tally};
 use format::{APPLICATION_ID, FORMAT};
@@ -334,7 +336,7 @@ fn connect(path: &Path, flags: OpenFlags, is_locked: bool) -> Result<Connection>
     if !is_locked {
         db.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
     }
-    db.set_prepared_statement_cache_capacity(64);
+    db.set_prepared_statement_cache_capacity(96);
     Ok(db)
 }
 

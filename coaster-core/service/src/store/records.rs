@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use coaster_engine::problem::Result;
 use coaster_engine::units::Time;
-use coaster_engine::{EndedAttempt, PilotRecord, Record, TaskResult, WorkerRecord};
+use coaster_engine::{EndedAttempt, PilotRecord, Record, State, TaskResult, WorkerRecord};
 use coaster_protocol::{Exit, Outcome, PilotId, Size, TaskId, WorkerId};
 use rusqlite::types::FromSql;
 use rusqlite::{OptionalExtension, params};
@@ -146,6 +146,9 @@ impl Store {
             self.last_printout += 1;
             printout = Some(self.last_printout);
             self.write("INSERT INTO printouts (id, task) VALUES (?, ?)", params![printout, task])?;
+        }
+        if let Some(outcome) = outcome.as_ref().filter(|_| state == State::Failed) {
+            self.note_mishap(task, attempts, outcome)?;
         }
         let (code, signal, started, ended, cpu, rss) = measures(outcome.as_ref());
         let (name, warning) = (state.name(), outcome.and_then(|outcome| outcome.warning));

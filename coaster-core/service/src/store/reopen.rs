@@ -103,6 +103,7 @@ impl Store {
 
     /// Queues the failed tasks again if so wanted, and these however they ended, with all their
     /// retries. What they held back comes back, and is held back again if it has another cause.
+    /// What a client gave up comes back only with the failures.
     pub(crate) fn forget_results(
         &mut self,
         failures: bool,
@@ -115,9 +116,11 @@ impl Store {
         self.propagate()?;
         let list = serde_json::to_string(ids)?;
         let forgotten = self.forget_results_where(&format!(
-            "(({failures} AND state = 'failed') OR (state = 'cancelled' AND error NOT NULL)
+            "(({failures} AND state = 'failed') OR (state = 'cancelled' AND error NOT NULL
+                  AND ({failures} OR task NOT IN (SELECT task FROM holds)))
               OR task IN (SELECT value FROM json_each('{list}')))"
         ))?;
+        self.hold_again(&forgotten.0)?;
         self.warn_those_behind(ids)?;
         self.count_retired()?;
         Ok(forgotten)

@@ -18,7 +18,7 @@ const RUNS: &str = "coaster-runs";
 const ENTRIES_SEARCHED: usize = 5000;
 const NEIGHBOURS: usize = 32;
 
-const RECORD: &str = "output.log overflow access pilots coaster.log";
+const RECORD: &str = "output.log overflow access pilots coaster.log coaster-slurm-bin";
 
 /// Whether a run keeps something of this name in its directory.
 pub fn is_part_of_record(name: &OsStr) -> bool {
@@ -203,6 +203,11 @@ impl RunDir {
 
     pub fn access(&self) -> Access {
         Access(self.path.join("access"))
+    }
+
+    /// The core's messages, once it has no terminal.
+    pub fn log(&self) -> PathBuf {
+        self.path.join("coaster.log")
     }
 
     /// Pilots' scripts and logs.

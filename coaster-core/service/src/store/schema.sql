@@ -1,4 +1,4 @@
--- Format 4. A change needs a step in format.rs, and a run of the new format among the fixtures.
+-- Format 5. A change needs a step in format.rs, and a run of the new format among the fixtures.
 
 -- JSON values: `run`, `invocation`, `tally`, and perhaps `core_env`, `awaits_stdin`, `is_service`,
 -- `task_files`, `retired`, `is_cancelled` and `ending`.
@@ -49,6 +49,17 @@ CREATE TABLE waits (
     PRIMARY KEY (gate, cohort, up_to)
 ) WITHOUT ROWID;
 CREATE INDEX waits_by_target ON waits (cohort, up_to);
+
+-- Consecutive tasks that shepherds run, such as a job of `coaster slurm`. Listings read no body.
+-- `holds` are those that a task gets when it is run again.
+CREATE TABLE bundles (last INTEGER PRIMARY KEY, first INTEGER NOT NULL, holds INTEGER NOT NULL, label TEXT NOT NULL);
+CREATE TABLE bundle_bodies (last INTEGER PRIMARY KEY, body BLOB NOT NULL);
+
+-- Tasks that wait for a client's word. A span's tasks are all here, or none.
+CREATE TABLE holds (task INTEGER PRIMARY KEY, bits INTEGER NOT NULL);
+
+-- What ended an attempt that failed its task, if it did not end by itself: `time`, `memory` or `node`.
+CREATE TABLE mishaps (task INTEGER PRIMARY KEY, attempt INTEGER NOT NULL, kind TEXT NOT NULL);
 
 -- Tasks that were queued again after an attempt.
 CREATE TABLE histories (

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bstr::{BString, ByteSlice};
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::task::{History, Position, QueueKey, Requirements, Shape, Task, Ticket, Turn};
+use coaster_protocol::shepherd::Bundle;
 use coaster_protocol::{Command, Context, Files, Program, Streams, TaskId, Variables};
 use rusqlite::{Connection, params};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -56,6 +57,8 @@ pub(super) struct Extra {
     streams: Option<[Option<Name>; 3]>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) params: Vec<(String, String)>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_bundled: bool,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -109,6 +112,7 @@ impl Extra {
             env: self.env.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
             files: self.files.map(files).map(Box::new),
             streams: self.streams.map(streams).map(Box::new),
+            bundle: None,
         }
     }
 }
@@ -283,7 +287,7 @@ impl Store {
         values: impl rusqlite::Params,
         most_bytes: usize,
     ) -> Result<Vec<Task>> {
-        let bytes = Cell::new(0);
+        let (bytes, mut last_bundle) = (Cell::new(0), None::<Arc<Bundle>>);
         let mut select = self.db.prepare_cached(&format!(
             "SELECT id, submission, command, extra, h.attempts, failures, losses, shape, turn + id - first
              FROM {source} LEFT JOIN histories h ON h.task = id
@@ -300,9 +304,17 @@ impl Store {
             let mut extra = Extra::parse(extra)?;
             let own = (extra.requirements != Requirements::default())
                 .then(|| Box::new(std::mem::take(&mut extra.requirements)));
-            let program = extra.into_program(command(stored));
+            let (id, is_bundled) = (TaskId(row.get(0)?), extra.is_bundled);
+            let mut program = extra.into_program(command(stored));
+            if is_bundled {
+                if !last_bundle.as_ref().is_some_and(|it| (it.first..=it.last).contains(&id)) {
+                    let bundle = last_bundle.insert(Arc::new(self.bundle_of(id)?));
+                    bytes.update(|bytes| bytes + bundle.body.len());
+                }
+                program.bundle.clone_from(&last_bundle);
+            }
             Ok(Some((
-                TaskId(row.get(0)?),
+                id,
                 (QueueKey(row.get(7)?), row.get(8)?),
                 SubmissionId(row.get(1)?),
                 Arc::new(program),
@@ -367,6 +379,7 @@ pub(super) fn stored(
         streams: (program.streams)
             .map(|it| [it.stdin, it.stdout, it.stderr].map(|path| path.map(Name::from))),
         params,
+        is_bundled: program.bundle.is_some(),
     };
     match program.command {
         Command::Shell(line) => (line.into(), extra),

@@ -156,7 +156,7 @@ impl Store {
         Ok(())
     }
 
-    fn drop_held(&mut self, first: u32, last: u32, error: Option<&str>) -> Result<()> {
+    pub(super) fn drop_held(&mut self, first: u32, last: u32, error: Option<&str>) -> Result<()> {
         let insert = "INSERT OR IGNORE INTO results (task, state, attempts, error)
             SELECT id, 'cancelled', ifnull(attempts, 0), ? FROM tasks LEFT JOIN histories ON task = id
             WHERE id BETWEEN ? AND ? RETURNING task";

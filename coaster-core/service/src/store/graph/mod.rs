@@ -5,12 +5,13 @@
 //! cost m + n, and a stage is set free by a few statements. `schema.sql` has the tables.
 //!
 //! `marks` says what a task is known by, `linking` takes a submission in, `cycles` refuses one that
-//! could never end, `ends` follows results through, `turns` hands out places in the queues, and
-//! `staleness` finds the results that a change has outdated.
+//! could never end, `ends` follows results through, `turns` hands out places in the queues,
+//! `holds` keeps tasks for a client, and `staleness` finds the results that a change has outdated.
 
 mod cycles;
 mod ends;
 mod foresight;
+mod holds;
 mod linking;
 mod marks;
 mod staleness;

@@ -56,7 +56,7 @@ impl Store {
             "SELECT first, last FROM spans s WHERE turn ISNULL AND first >= ? AND NOT ifnull((
                 SELECT unmet > 0 AND g.last >= s.first FROM gates g WHERE g.first <= s.first
                 ORDER BY g.first DESC LIMIT 1
-            ), false) ORDER BY first LIMIT ?";
+            ), false) AND NOT EXISTS (SELECT 1 FROM holds WHERE task = s.first) ORDER BY first LIMIT ?";
         while let page @ [.., (_, end)] = &self.list::<(u32, u32)>(select, [next, PAGE])?[..] {
             page.iter().try_for_each(|&(first, last)| self.release_span(first, last))?;
             next = end + 1;

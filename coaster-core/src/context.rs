@@ -9,7 +9,7 @@ use coaster_service::scheduler::Surroundings;
 use rustix::fs::Mode;
 
 /// The submitter's directory, environment and umask.
-pub(super) fn context() -> Result<Context> {
+pub(crate) fn context() -> Result<Context> {
     let directory = coaster_service::place::directory().at("the current directory")?;
     let surroundings = Surroundings::now();
     let bytes = |text: &OsString| text.as_bytes().into();
@@ -18,7 +18,7 @@ pub(super) fn context() -> Result<Context> {
 }
 
 /// It can be read only by setting it, so for a moment it is the safest.
-fn umask() -> u32 {
+pub(crate) fn umask() -> u32 {
     let umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
     rustix::process::umask(umask);
     umask.bits()
