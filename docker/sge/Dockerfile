@@ -7,7 +7,7 @@ RUN printf 'gridengine-common shared/%s\n' 'gridengineconfig boolean true' \
     && printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/policy-rc.d \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        gridengine-client gridengine-exec gridengine-master openssh-server procps tini \
+        gridengine-client gridengine-exec gridengine-master openssh-server procps python3 tini \
     && rm -rf /var/lib/apt/lists/* \
     && arch=$(/usr/share/gridengine/util/arch) \
     && printf '#!/bin/sh\necho %s\n' "$arch" >/usr/share/gridengine/util/arch \

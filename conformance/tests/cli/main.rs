@@ -12,6 +12,8 @@ mod input;
 mod interface;
 mod limits;
 mod listings;
+mod look_alikes;
+mod look_alikes_clients;
 mod manual;
 mod mending;
 mod mpi;
@@ -41,6 +43,8 @@ mod suite;
 #[path = "../support/mod.rs"]
 mod support;
 mod swift;
+#[path = "../look_alikes/mod.rs"]
+mod table;
 mod tables;
 mod tasks;
 mod templates;

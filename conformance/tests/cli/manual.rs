@@ -15,10 +15,12 @@ fn the_readmes_commands_work() {
     assert_hellos(&sandbox.ok(commands[0]), 1000);
     sandbox
         .write("tasks.txt", "echo a\n".repeat(7))
+        .write("job.sh", "#!/bin/sh\necho $SLURM_ARRAY_TASK_ID")
         .write("sweep.csv", "alpha,beta\n1,2\n")
         .ok("seq 9 | split -l1 --additional-suffix .dat; ln -s /bin/echo model");
     sandbox.on("slurm", &format!("set -ex\n{}", commands[1..].join("\n"))).exits(0);
     assert_eq!(sandbox.ok("ls *.dat.gz report.html | wc -l"), "10\n");
+    assert_eq!(sandbox.ok("sort -n slurm-*.out | uniq | wc -l"), "200\n");
     assert!(sandbox.read("answers.csv").trim_end().ends_with("--alpha 1 --beta 2,1,2"));
 }
 

@@ -3,6 +3,7 @@
 
 mod cluster;
 mod faults;
+mod look_alikes;
 mod memory;
 mod mpi;
 mod remote;
@@ -12,6 +13,8 @@ mod suite;
 #[allow(dead_code)]
 #[path = "../support/mod.rs"]
 mod support;
+#[path = "../look_alikes/mod.rs"]
+mod table;
 mod zoo;
 
 use std::path::Path;
