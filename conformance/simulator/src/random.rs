@@ -78,6 +78,7 @@ impl Dice {
             .map(|start| start..=start + self.millis(&[500, 10_000, 90_000]))
             .collect();
         let defects = Defects {
+            unlisted_nodes: 0,
             refuses_all: self.rarely(12, &[()]).is_some(),
             bad_start: self.rarely(8, &[0.2, 1.0]).unwrap_or(0.0),
             unclear_submission: self.rarely(5, &[0.3, 1.0]).unwrap_or(0.0),

@@ -117,6 +117,8 @@ pub struct Place {
 #[derive(Clone, Debug, Default)]
 pub struct Defects {
     pub refuses_all: bool,
+    /// So many nodes take the queue's jobs, and are missing from its listing.
+    pub unlisted_nodes: u32,
     /// The chances that a pilot dies before it connects, and that a submission fails yet exists.
     pub bad_start: f64,
     pub unclear_submission: f64,
@@ -161,7 +163,7 @@ impl Place {
             most_cores: Some(nodes.cores),
             memory: Some(nodes.memory_mb << 20),
             default_memory: self.default_memory.map(Memory::PerCore),
-            nodes: Some(nodes.count),
+            nodes: Some(nodes.count - self.defects.unlisted_nodes),
             limits: Limits {
                 time: Bounds::at_most(queue.max_time.map(|span| span.0)),
                 nodes: Bounds::at_most(queue.max_nodes.into_iter().chain([nodes.count]).min()),

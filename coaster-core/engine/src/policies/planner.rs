@@ -26,6 +26,7 @@ pub(crate) fn plan(parts: &mut Parts, site: SiteId) {
     let state = &parts.sites[site];
     let on_order: u32 =
         parts.sites.pilots_of(site).map(|pilot| pilot.nodes_to_come(parts.now())).sum();
+    let mut is_queue_full = false;
     let wanted = if state.site.allocation == Allocation::Static {
         let has_work = demand.tasks > 0.0
             || (parts.lifecycle.is_input_open()
@@ -40,12 +41,39 @@ pub(crate) fn plan(parts: &mut Parts, site: SiteId) {
             parts.sites.pilots_of(site).map(|pilot| wide_to_come(parts, pilot, &demand)).sum();
         let surplus = (on_order.saturating_sub(useful), u32::saturating_sub(wide_on_order, wide));
         cancel_surplus(parts, site, &demand, surplus);
-        nodes_within_caps(parts, site, &demand, share_left(parts, site, &demand))
-            .saturating_sub(on_order)
-            .max(wide.saturating_sub(wide_on_order))
+        let lacking = nodes_within_caps(parts, site, &demand, share_left(parts, site, &demand))
+            .saturating_sub(on_order);
+        let room = room_in_queue(parts, site, &capacity).unwrap_or(u32::MAX);
+        is_queue_full = lacking > room;
+        lacking.min(room).max(wide.saturating_sub(wide_on_order))
     };
     let held_back = order_nodes(parts, site, &capacity, &demand, wanted).err();
-    parts.sites.note_held_back(site, held_back);
+    let is_full = is_queue_full.then(|| "at the size of the queue".to_owned());
+    parts.sites.note_held_back(site, held_back.or(is_full));
+}
+
+/// How many more nodes could start beside ours, and one to spare. Should that start too, the queue
+/// is larger than its listing says, and no limit is known. A user's `max_pilots` is taken as meant.
+fn room_in_queue(parts: &Parts, site: SiteId, capacity: &SiteCapacity) -> Option<u32> {
+    let keys = &parts.sites[site].site;
+    let each = capacity.cores.filter(|_| keys.is_batch() && !keys.given.contains("max_pilots"))?;
+    let all = u64::from(capacity.facts.nodes?) * u64::from(capacity.facts.most_cores?);
+    let cores = |filter: &dyn Fn(&Pilot) -> bool| -> u64 {
+        let records = parts.sites.pilots_of(site).filter(|it| filter(it)).map(|it| &it.record);
+        records.map(|it| u64::from(it.nodes) * u64::from(it.cores.unwrap_or(each))).sum()
+    };
+    if cores(&|pilot| pilot.stage == Stage::Working) > all {
+        return None;
+    }
+    let held = cores(&|pilot| {
+        pilot.is_on_order() || (pilot.stage == Stage::Working && lasts(parts, site, pilot))
+    });
+    ((all + u64::from(each)).saturating_sub(held) / u64::from(each)).try_into().ok()
+}
+
+/// Whether it will still run when a pilot that the site orders now could start.
+fn lasts(parts: &Parts, site: SiteId, pilot: &Pilot) -> bool {
+    pilot.deadline.is_none_or(|end| end > parts.now() + parts.sites[site].queue_wait)
 }
 
 /// The pilot's nodes, if all are yet to be used, and it could hold the widest task.
@@ -73,9 +101,7 @@ fn share_left(parts: &Parts, site: SiteId, demand: &Demand) -> f64 {
 /// Pilots that end before a successor could start do not count, so it is ordered in time.
 fn nodes_within_caps(parts: &Parts, site: SiteId, demand: &Demand, share: f64) -> u32 {
     let state = &parts.sites[site];
-    let lasts =
-        |pilot: &&Pilot| pilot.deadline.is_none_or(|end| end > parts.now() + state.queue_wait);
-    let lasting = parts.sites.pilots().filter(lasts);
+    let lasting = parts.sites.pilots().filter(|pilot| lasts(parts, site, pilot));
     let running_here: u32 = lasting.clone().filter(|p| p.site == site).map(|p| p.busy).sum();
     let running: u32 = lasting.map(|pilot| pilot.busy).sum();
     let room = [

@@ -76,6 +76,22 @@ fn a_successor_is_ordered_before_a_pilot_expires() {
 }
 
 #[test]
+fn a_small_queue_gets_the_pilots_that_it_can_hold_and_one_more() {
+    for (settings, pilots) in [("", 3), ("cores_per_node=2", 9), ("max_pilots=20", 20)] {
+        let outcome = run(&scenario("slurm nodes.count=2", settings, Batch::new(500, SECOND)));
+        assert_eq!(outcome.sites[0].pilots.len(), pilots, "{settings}");
+    }
+}
+
+#[test]
+fn a_queue_that_is_larger_than_its_listing_is_filled() {
+    let mut story = scenario("slurm nodes.count=20", "", Batch::new(8 * 20, 10 * MINUTE));
+    story.places[0].defects.unlisted_nodes = 18;
+    let outcome = run(&story);
+    assert!(outcome.sites[0].pilots_started == 20 && outcome.duration < 11 * MINUTE, "{outcome:?}");
+}
+
+#[test]
 fn no_pilot_is_ordered_that_would_find_the_work_done() {
     let outcome = run(&scenario(
         "slurm nodes.count=9 delays.queue_wait=10m",
