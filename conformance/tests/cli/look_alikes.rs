@@ -69,14 +69,17 @@ fn it_exits_as_its_command_does_once_the_jobs_and_theirs_have_ended() {
 
 #[test]
 fn ctrl_c_cancels_the_jobs_and_sigterm_leaves_them_to_end() {
-    at_once([("INT", 130, "CANCELLED"), ("TERM", 143, "COMPLETED")], |(signal, code, state)| {
-        let script = format!(
-            r#"set -m; coaster slurm -j1 --dir r -- sbatch -Q --wait --wrap 'touch up; until [ -e go ]; do sleep 0.1; done' &
+    at_once(
+        [("INT", 130, "CANCELLED"), ("TERM", 143, "COMPLETED\nCOMPLETED")],
+        |(signal, code, state)| {
+            let script = format!(
+                r#"set -m; coaster slurm -j1 --dir r -- sbatch -Q --wait --wrap 'touch up; until [ -e go ]; do sleep 0.1; done; sbatch --wrap true' &
             await '[ -e up ]'; kill -{signal} $!; wait $!; echo $?; touch go
             await '! coaster status r | grep "r: running"'; r/coaster-slurm-bin/sacct -nXP -o State | cut -d' ' -f1"#
-        );
-        assert_eq!(Sandbox::new().ok(&script), format!("{code}\n{state}\n"));
-    });
+            );
+            assert_eq!(Sandbox::new().ok(&script), format!("{code}\n{state}\n"));
+        },
+    );
 }
 
 #[test]
@@ -190,6 +193,20 @@ fn a_job_whose_pilot_ends_is_requeued_unless_it_may_not_be() {
     let ran = on_mock(&sandbox, "slurm", "--scheduler slurm", script).exits(0);
     assert_eq!(ran.stdout, "COMPLETED\nNODE_FAIL\n");
     assert_eq!(sorted(&with_task_ids(&sandbox.read("starts"))), ["1 0", "1 1", "2 0"]);
+}
+
+#[test]
+fn a_step_that_loses_a_node_never_passes_for_complete() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "job.sh",
+        r#"#!/bin/bash
+        srun sh -c 'echo $LRM_MOCK_NODE >rank$SLURM_PROCID; [ $SLURM_PROCID = 0 ] || sleep 200' && touch passed"#,
+    );
+    let script = r#"sbatch -Q --wait --no-requeue -N2 job.sh & await '[ -s rank0 ] && [ -s rank1 ]'
+        lrm-mock lose-node $(cat rank1); wait $! || echo failed; sacct -nXP -o State; ls passed"#;
+    let ran = on_mock(&sandbox, "slurm", "--scheduler slurm --set max_nodes=2", script).exits(2);
+    assert_eq!(ran.stdout, "failed\nNODE_FAIL\n", "{}", ran.stderr);
 }
 
 #[test]

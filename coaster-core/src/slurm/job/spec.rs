@@ -164,3 +164,15 @@ impl Body {
         Ok(Body { script: script.to_vec(), ..serde_json::from_slice(json)? })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::id_offset;
+
+    #[test]
+    fn a_runs_job_ids_never_change() {
+        assert_eq!(id_offset("coaster-000001-"), 100_000_100);
+        assert_eq!(id_offset("coaster-ab7a11fe-"), 899_999_800);
+        assert_eq!(id_offset("coaster-ffffff-"), 177_721_700);
+    }
+}
