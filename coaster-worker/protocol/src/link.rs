@@ -181,6 +181,13 @@ pub fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) {
     buffer[start..start + 4].copy_from_slice(&length.to_be_bytes());
 }
 
+/// A message's frame by itself.
+pub fn frame(message: &impl Serialize) -> Vec<u8> {
+    let mut frame = Vec::new();
+    encode(message, &mut frame);
+    frame
+}
+
 /// Reads back a frame that [`encode`] made.
 pub fn decode<T: DeserializeOwned>(source: &mut impl io::Read) -> io::Result<T> {
     let mut length = [0; 4];

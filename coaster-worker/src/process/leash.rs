@@ -35,7 +35,7 @@ impl Leashes {
     pub(super) fn tie(&self, briefing: &Briefing) -> io::Result<(Leash, OwnedFd)> {
         let (ours, theirs) = UnixStream::pair()?;
         let (socket, (frames, mut queue)) = (Rc::new(ours), mpsc::channel(NOTICES));
-        let _ = frames.try_send(frame(briefing));
+        let _ = frames.try_send(link::frame(briefing));
         let mut all = self.0.borrow_mut();
         all.retain(|_, frames| frames.strong_count() > 0);
         all.insert(briefing.attempt.task, frames.downgrade());
@@ -50,7 +50,7 @@ impl Leashes {
 
     pub(crate) fn notify(&self, task: TaskId, notice: &BString) {
         if let Some(frames) = self.0.borrow().get(&task).and_then(mpsc::WeakSender::upgrade) {
-            let _ = frames.try_send(frame(notice));
+            let _ = frames.try_send(link::frame(notice));
         }
     }
 }
@@ -62,12 +62,6 @@ impl Leash {
         let length = rustix::io::read(&*self.socket, &mut bytes).ok()?;
         link::decode(&mut &bytes[..length]).ok()
     }
-}
-
-fn frame(message: &impl serde::Serialize) -> Vec<u8> {
-    let mut frame = Vec::new();
-    link::encode(message, &mut frame);
-    frame
 }
 
 async fn write_all(socket: &UnixStream, mut bytes: &[u8]) -> io::Result<()> {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_protocol::access::Access;
+use coaster_protocol::variables::LOOK_ALIKES;
 
 use crate::place;
 
@@ -18,11 +19,12 @@ const RUNS: &str = "coaster-runs";
 const ENTRIES_SEARCHED: usize = 5000;
 const NEIGHBOURS: usize = 32;
 
-const RECORD: &str = "output.log overflow access pilots coaster.log coaster-slurm-bin";
+const RECORD: [&str; 6] =
+    ["output.log", "overflow", "access", "pilots", "coaster.log", LOOK_ALIKES];
 
 /// Whether a run keeps something of this name in its directory.
 pub fn is_part_of_record(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(b"run.db") || RECORD.split(' ').any(|part| name == part)
+    name.as_encoded_bytes().starts_with(b"run.db") || RECORD.iter().any(|part| name == *part)
 }
 
 #[derive(Clone, Debug)]

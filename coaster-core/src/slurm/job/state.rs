@@ -1,7 +1,7 @@
 //! Tasks, as the jobs that they are.
 //!
-//! A job's id is its task's, and its run's offset. An array's is that of its last element, as in Slurm, where the element
-//! that starts last keeps the array's id. Snakemake relies on that.
+//! A job's id is its task's plus its run's offset. An array's is that of its last element, as in
+//! Slurm, where the element that starts last keeps the array's id. Snakemake relies on that.
 
 use coaster_engine::State as TaskState;
 use coaster_service::api::{Listed, Member, Mishap};

@@ -14,7 +14,6 @@ pub(super) mod variables;
 
 use std::ffi::OsString;
 
-use coaster_service::driver::block_on;
 pub(super) use shepherd::{Notice, Scope};
 pub(super) use tasks::Input;
 pub(super) use transcript::Streams;
@@ -26,9 +25,7 @@ pub(super) fn main(words: &[OsString]) -> Result<()> {
     match words {
         [] => shepherd::main(),
         [role, command @ ..] if role == trampoline::ROLE => Err(trampoline::main(command)),
-        [role, rest @ ..] if role == deputy::ROLE => {
-            block_on(async { Ok(deputy::main(rest).await) })?
-        }
+        [role, rest @ ..] if role == deputy::ROLE => super::to_the_end(deputy::main(rest)),
         _ => Err(Failure::error("only a worker starts this")),
     }
 }

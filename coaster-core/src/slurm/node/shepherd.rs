@@ -60,9 +60,7 @@ pub(in crate::slurm) enum Scope {
 
 impl Notice {
     pub(in crate::slurm) fn to_bytes(&self) -> BString {
-        let mut frame = Vec::new();
-        link::encode(self, &mut frame);
-        frame.into()
+        link::frame(self).into()
     }
 }
 
@@ -270,7 +268,9 @@ impl Script {
                 Some(_) if !std::mem::replace(&mut has_warned, true) => Some(Signal::TERM),
                 _ => None,
             };
-            send(&descendants(process::getpid()), signal);
+            if signal.is_some() {
+                send(&descendants(process::getpid()), signal);
+            }
             sleep(Duration::from_millis(20)).await;
         }
     }

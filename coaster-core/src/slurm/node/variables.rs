@@ -19,6 +19,13 @@ pub(super) const FOR_LAUNCHERS: [(&str, &str); 6] = [
     ("PRTE_MCA_plm_slurm_args", "--external-launcher"),
 ];
 
+/// Each copy of an MPI program would be a world of its own, and succeed. These make Open MPI and
+/// MPICH fail instead. A name that begins with two dots is sent to no name server.
+pub(in crate::slurm) const AGAINST_LONE_RANKS: [(&str, &str); 2] = [
+    ("OMPI_MCA_pml", "give-srun-the-option-mpi=pmix"),
+    ("PMI_PORT", "..give-srun-the-option-mpi=pmi2:1"),
+];
+
 /// They say where a process is, whoever set them.
 const OF_THE_NODE: Names = Names("TMPDIR HOSTNAME");
 

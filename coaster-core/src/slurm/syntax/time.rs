@@ -99,3 +99,7 @@ pub(in crate::slurm) fn short_clock(seconds: u64) -> String {
         _ => clock(seconds),
     }
 }
+
+pub(in crate::slurm) fn show_if_known(seconds: Option<f64>) -> String {
+    seconds.map_or("Unknown".to_owned(), show_moment)
+}

@@ -9,7 +9,7 @@ use crate::slurm::job::{CLUSTER, Element, Job, Prospects, State};
 use crate::slurm::service::{FOR_QUESTIONS, Service, named};
 use crate::slurm::syntax::array::JobRef;
 use crate::slurm::syntax::options::{Options, Syntax};
-use crate::slurm::syntax::time::{self, clock, show_moment};
+use crate::slurm::syntax::time::{self, clock, show_if_known, show_moment};
 use crate::slurm::user;
 
 const SYNTAX: Syntax = Syntax {
@@ -98,15 +98,11 @@ fn total_cpu(seconds: f64) -> String {
     }
 }
 
-fn moment(seconds: Option<f64>) -> String {
-    seconds.map_or("Unknown".to_owned(), show_moment)
-}
-
 fn start(it: Element) -> String {
     if it.task.started.is_none() && it.state().has_ended() {
         "None".to_owned()
     } else {
-        moment(it.task.started)
+        show_if_known(it.task.started)
     }
 }
 
@@ -124,7 +120,7 @@ static FIELDS: &[Field] = &[
     Field("Elapsed", 10, true, |_, it| clock(it.elapsed())),
     Field("ElapsedRaw", 10, true, |_, it| it.elapsed().to_string()),
     Field("Eligible", 19, true, |_, it| show_moment(it.job.spec.begin.unwrap_or(it.job.spec.submitted))),
-    Field("End", 19, true, |_, it| moment(it.task.ended)),
+    Field("End", 19, true, |_, it| show_if_known(it.task.ended)),
     Field("ExitCode", 8, true, |line, _| line.exit_code()),
     Field("JobID", -12, true, |line, _| line.id(line.row.name())),
     Field("JobIDRaw", -12, true, |line, _| line.id(line.row.raw_id().to_string())),

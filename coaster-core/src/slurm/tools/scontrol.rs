@@ -14,7 +14,7 @@ use crate::slurm::service::{FOR_CHANGES, FOR_QUESTIONS, Service};
 use crate::slurm::syntax::array::{JobRef, MOST_ELEMENTS};
 use crate::slurm::syntax::hosts;
 use crate::slurm::syntax::options::{Syntax, VERSION};
-use crate::slurm::syntax::time::{clock, show_moment};
+use crate::slurm::syntax::time::{clock, show_if_known, show_moment};
 use crate::slurm::user;
 
 const SYNTAX: Syntax = Syntax {
@@ -129,7 +129,6 @@ async fn show_jobs(wanted: &[JobRef], is_one_line: bool) -> Result<()> {
 fn describe(row: &Row, group: &str) -> Vec<String> {
     let Element { job, task } = row.it;
     let (spec, shape) = (&job.spec, &job.spec.shape);
-    let moment = |seconds: Option<f64>| seconds.map_or("Unknown".to_owned(), show_moment);
     let array = row.index().map(|index| format!(" ArrayJobId={} ArrayTaskId={index}", job.id));
     let (account, qos) = (or_null(spec.account.as_ref()), or_null(spec.qos.as_ref()));
     let (state, dependency) = (row.it.state().name(), or_null(row.dependency()));
@@ -158,12 +157,12 @@ fn describe(row: &Row, group: &str) -> Vec<String> {
         Some(format!(
             "SubmitTime={} EligibleTime={}",
             show_moment(spec.submitted),
-            moment(spec.begin.or(Some(spec.submitted)))
+            show_if_known(spec.begin.or(Some(spec.submitted)))
         )),
         Some(format!(
             "StartTime={} EndTime={} Deadline=N/A",
-            moment(task.started),
-            moment(row.end())
+            show_if_known(task.started),
+            show_if_known(row.end())
         )),
         Some(format!("Partition={} CoasterTask={}", spec.partition, task.id)),
         Some(format!("NodeList={}", row.host())),

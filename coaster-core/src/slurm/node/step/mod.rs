@@ -21,17 +21,10 @@ use super::desk::{self, Call, Grant};
 use super::seating::Wish;
 use super::tasks::{self, CHUNK, Chunk, Event, Input, Orders};
 use super::transcript::{Streams, Transcript};
-use super::variables::Environment;
+use super::variables::{AGAINST_LONE_RANKS, Environment};
 use crate::slurm::failure::{Failure, Result, tell};
 use crate::slurm::limits::{self, Limits};
 use crate::slurm::syntax::{hosts, pattern};
-
-/// Each copy of an MPI program would be a world of its own, and succeed. These make Open MPI and
-/// MPICH fail instead. A name that begins with two dots is sent to no name server.
-const AGAINST_LONE_RANKS: [(&str, &str); 2] = [
-    ("OMPI_MCA_pml", "give-srun-the-option-mpi=pmix"),
-    ("PMI_PORT", "..give-srun-the-option-mpi=pmi2:1"),
-];
 
 const PASSED_ON: [Signal; 6] =
     [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];

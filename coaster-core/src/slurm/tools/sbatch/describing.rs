@@ -5,7 +5,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
-use bstr::ByteSlice;
 use coaster_engine::task::Requirements;
 use coaster_engine::text::{brief, quote_all};
 use coaster_protocol::access::host_name;
@@ -19,7 +18,7 @@ use super::{refused, sizing};
 use crate::slurm::failure::{Failure, Result};
 use crate::slurm::job::{Body, CLUSTER, Memory, Shape, Spec, TERMS, USER_HOLD};
 use crate::slurm::limits::Limits;
-use crate::slurm::node::variables::{Environment, describes_a_job};
+use crate::slurm::node::variables::{AGAINST_LONE_RANKS, Environment, describes_a_job};
 use crate::slurm::syntax::array::{Array, MOST_ELEMENTS};
 use crate::slurm::syntax::dependency::Dependency;
 use crate::slurm::syntax::export::{self, Basis};
@@ -45,9 +44,7 @@ const ECHOED: [(&str, &str); 9] = [
 ];
 
 /// Of a job that submits another, which has its own.
-const OF_A_PARENT: Names = Names(
-    "SLURM_* SLURMD_* PMI_* PMIX_* COASTER_WORLD COASTER_MPIRUN COASTER_NODEFILE COASTER_RANKS",
-);
+const OF_A_PARENT: Names = Names("SLURM_* SLURMD_* PMI_* PMIX_*");
 
 pub(super) struct Submission {
     spec: Spec,
@@ -236,9 +233,10 @@ fn variables(basis: Basis) -> (Environment, Environment) {
                 || is_ours(name)
         });
         all.take(|name| name == "OMP_NUM_THREADS" && is_default);
-        // Those that keep the copies in a step from passing for MPI ranks.
-        if all.get("OMPI_MCA_pml").is_some_and(|value| value.as_bytes().contains_str("srun")) {
-            all.take(|name| name == "OMPI_MCA_pml");
+        for (ours, value) in AGAINST_LONE_RANKS {
+            if all.get(ours) == Some(value.as_ref()) {
+                all.take(|name| name == ours);
+            }
         }
     }
     if let Some(path) = all.get("PATH").map(without_look_alikes) {
