@@ -120,6 +120,11 @@ impl Spec {
         Array::parse(self.array.as_ref()?)
     }
 
+    /// In seconds.
+    pub(in crate::slurm) fn limit(&self) -> Option<u64> {
+        self.minutes.map(|minutes| 60 * u64::from(minutes))
+    }
+
     /// For the names of the script's files.
     pub(in crate::slurm) fn facts<'a>(
         &'a self,

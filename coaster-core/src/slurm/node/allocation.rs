@@ -122,7 +122,7 @@ impl Allocation {
         }
         let names = hosts::compress(&Vec::from_iter(self.nodes.iter().map(|node| &node.name)));
         let start = now() as u64;
-        let length = self.spec.minutes.map_or(YEAR, |minutes| 60 * u64::from(minutes));
+        let length = self.spec.limit().unwrap_or(YEAR);
         all.set("ENVIRONMENT", "BATCH");
         all.set("SLURM_CLUSTER_NAME", CLUSTER);
         all.set("SLURM_JOB_ID SLURM_JOBID", self.id);

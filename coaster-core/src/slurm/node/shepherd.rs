@@ -108,7 +108,7 @@ async fn run(worker: &mut Reader<OwnedReadHalf>) -> Result<(Exit, Option<Trouble
     }
     let (began, spec) = (Instant::now(), &desk.job.spec);
     let mut script = Script { pid: Pid::from_child(&command.spawn()?), exit: None };
-    let limit = spec.minutes.map(|minutes| 60 * u64::from(minutes));
+    let limit = spec.limit();
     let mut warning = spec.warning.zip(limit).map(|(warning, limit)| {
         let due = limit.checked_sub(warning.seconds.into()).filter(|&due| due > 0);
         (warning, began + Duration::from_secs(due.unwrap_or(OVERDUE_WARNING)))

@@ -5,10 +5,15 @@ use std::ffi::{OsStr, OsString};
 
 use lexopt::Arg;
 
+use super::time;
 use crate::slurm::failure::{Failure, Result, print};
 
 /// The release whose manner the look-alikes have.
 pub(in crate::slurm) const VERSION: &str = "24.11.5";
+
+pub(in crate::slurm) fn version_line() -> String {
+    format!("slurm {VERSION}\n")
+}
 
 /// The lists have words such as `jobs|job/j=`: names, a letter, and `=` if a value must follow or
 /// `?` if one may be attached.
@@ -153,7 +158,7 @@ impl Syntax {
         match known.treatment {
             Treatment::Refused => return Err(Failure::unsupported(format_args!("--{name}"))),
             Treatment::Ignored => options.ignored.push(name),
-            Treatment::Honoured if name == "version" => return done(format!("slurm {VERSION}\n")),
+            Treatment::Honoured if name == "version" => return done(version_line()),
             Treatment::Honoured if name == "help" || name == "usage" => return done(self.help()),
             Treatment::Honoured => {}
         }
@@ -237,6 +242,11 @@ impl Options {
         parse: impl FnOnce(&str) -> Option<T>,
     ) -> Result<Option<T>> {
         self.get(name).map(|text| parse(text).ok_or_else(|| Failure::invalid(name))).transpose()
+    }
+
+    /// A time limit, of which 0 means none.
+    pub(in crate::slurm) fn minutes(&self, name: &str) -> Result<Option<u32>> {
+        Ok(self.parsed(name, time::minutes)?.filter(|&minutes| minutes > 0))
     }
 
     /// A number from 1, up to more than any cluster has.

@@ -131,7 +131,7 @@ impl Row<'_> {
 
     /// In seconds.
     pub(super) fn limit(&self) -> Option<u64> {
-        self.it.job.spec.minutes.map(|minutes| 60 * u64::from(minutes))
+        self.it.job.spec.limit()
     }
 
     /// When it ended, or at the latest will.

@@ -15,7 +15,7 @@ use std::ffi::OsString;
 pub(crate) use sbatch::TRUST_TIME;
 
 use super::failure::{Failure, Result, print};
-use super::syntax::options::VERSION;
+use super::syntax::options::version_line;
 
 pub(super) async fn run(tool: &str, words: Vec<OsString>) -> Result<()> {
     match tool {
@@ -38,9 +38,7 @@ fn accounts(tool: &str, words: &[OsString]) -> Result<()> {
         .map(|word| word.to_string_lossy().to_lowercase())
         .find(|it| !it.starts_with('-'));
     match command {
-        _ if words.iter().any(|word| word == "-V" || word == "--version") => {
-            print(format!("slurm {VERSION}\n"))
-        }
+        _ if words.iter().any(|word| word == "-V" || word == "--version") => print(version_line()),
         Some(command) if tool == "sacctmgr" && !["list", "show"].contains(&&*command) => {
             Err(Failure::unsupported(format_args!("`sacctmgr {command}`")))
         }

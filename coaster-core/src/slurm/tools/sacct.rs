@@ -1,5 +1,6 @@
 //! `sacct`. It lists jobs and their scripts, and none of the steps that `srun` ran.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 
 use super::columns::cell;
@@ -172,9 +173,13 @@ fn column(item: &str) -> Result<(Field, i32)> {
     Ok((field, width.parse::<i16>().map_or(field.1, i32::from)))
 }
 
+fn is_parsable(options: &Options) -> bool {
+    options.has("parsable") || options.has("parsable2")
+}
+
 fn join(options: &Options, cells: impl Iterator<Item = (String, i32)>) -> String {
     let delimiter = options.get("delimiter").unwrap_or("|");
-    if options.has("parsable") || options.has("parsable2") {
+    if is_parsable(options) {
         let end = if options.has("parsable2") { "" } else { delimiter };
         return Vec::from_iter(cells.map(|(text, _)| text)).join(delimiter) + end + "\n";
     }
@@ -221,7 +226,7 @@ pub(super) async fn main(words: Vec<OsString>) -> Result<()> {
 
     let mut text = String::new();
     if !options.has("noheader") {
-        let is_parsable = options.has("parsable") || options.has("parsable2");
+        let is_parsable = is_parsable(&options);
         let heading = |&(field, width): &(Field, i32)| match width.unsigned_abs() as usize {
             most if most > 0 && !is_parsable => (format!("{:.most$}", field.0), width),
             _ => (field.0.to_owned(), width),
@@ -234,19 +239,15 @@ pub(super) async fn main(words: Vec<OsString>) -> Result<()> {
     let names_canceller = columns.iter().all(|(field, _)| field.0 != "JobIDRaw");
     let unit = options.get("units").and_then(|unit| unit.to_ascii_uppercase().chars().next());
     let has_steps = wanted.iter().any(|job| job.step.is_some());
+    let [whole, scripts] = [None, Some("batch")].map(|step| {
+        let named = wanted.iter().filter(|job| has_steps && job.step.as_deref() == step);
+        BTreeSet::from_iter(named.flat_map(|job| Job::named(&jobs, job)).map(|it| it.task.id))
+    });
     for row in &listing::rows(elements, &Prospects::default(), !options.has("array")) {
-        let asks = |step: Option<&str>| {
-            let is_it = |job: &&JobRef| job.step.as_deref() == step;
-            wanted
-                .iter()
-                .filter(is_it)
-                .flat_map(|job| Job::named(&jobs, job))
-                .any(|it| it.task.id == row.it.task.id)
-        };
-        let shows_job = !has_steps || asks(None);
+        let shows_job = !has_steps || whole.contains(&row.it.task.id);
         let shows_step = row.it.task.started.is_some()
             && !options.has("allocations")
-            && (shows_job || asks(Some("batch")));
+            && (shows_job || scripts.contains(&row.it.task.id));
         for is_step in
             [shows_job.then_some(false), shows_step.then_some(true)].into_iter().flatten()
         {

@@ -13,7 +13,7 @@ use crate::slurm::node::{Notice, desk};
 use crate::slurm::service::{FOR_CHANGES, FOR_QUESTIONS, Service};
 use crate::slurm::syntax::array::{JobRef, MOST_ELEMENTS};
 use crate::slurm::syntax::hosts;
-use crate::slurm::syntax::options::{Syntax, VERSION};
+use crate::slurm::syntax::options::{Syntax, VERSION, version_line};
 use crate::slurm::syntax::time::{clock, show_if_known, show_moment};
 use crate::slurm::user;
 
@@ -56,7 +56,7 @@ pub(super) async fn main(words: Vec<OsString>) -> Result<()> {
             jobs if command == "requeue" => requeue(jobs).await,
             jobs => release(jobs).await,
         },
-        ("version", _) => print(format!("slurm {VERSION}\n")),
+        ("version", _) => print(version_line()),
         ("ping", _) => {
             Service::find()?
                 .ask(FOR_QUESTIONS, async |run, _| run.capacities().await.map(Some))

@@ -16,9 +16,9 @@ use crate::slurm::node::step::Step;
 use crate::slurm::node::variables::Environment;
 use crate::slurm::node::{Input, Streams, desk};
 use crate::slurm::syntax::export::{self, Basis};
+use crate::slurm::syntax::hosts;
 use crate::slurm::syntax::options::{Options, Syntax};
 use crate::slurm::syntax::values::{Gpus, node_range};
-use crate::slurm::syntax::{hosts, time};
 
 const SYNTAX: Syntax = Syntax {
     tool: "srun",
@@ -106,8 +106,7 @@ pub(super) async fn main(words: Vec<OsString>) -> Result<()> {
         },
         is_exact: ["exact", "exclusive", "cpus-per-task"].iter().any(|name| options.has(name)),
         ends_on_failure: options.get("kill-on-bad-exit").is_some_and(|value| value != "0"),
-        limit: (options.parsed("time", time::minutes)?.filter(|&minutes| minutes > 0))
-            .map(|minutes| Duration::from_mins(minutes.into())),
+        limit: options.minutes("time")?.map(|minutes| Duration::from_mins(minutes.into())),
         directory,
     };
     std::fs::metadata(&step.directory).at(step.directory.display())?;

@@ -87,9 +87,6 @@ impl Submission {
                 .text(name)
                 .map(|it| if it.eq_ignore_ascii_case("none") { "/dev/null".to_owned() } else { it })
         };
-        let limit = |name| {
-            Ok::<_, Failure>(options.parsed(name, time::minutes)?.filter(|&minutes| minutes > 0))
-        };
         let spec = Spec {
             token: format!("{:032x}", fastrand::u128(..)),
             name: options.text("job-name").unwrap_or(name),
@@ -106,7 +103,7 @@ impl Submission {
                 == Some(false),
             begin: options
                 .parsed("begin", |text| time::moment(text, &jiff::ZonedDateTime::now(), true))?,
-            minutes: limit("time")?,
+            minutes: options.minutes("time")?,
             warning: options.parsed("signal", Warning::parse)?,
             may_requeue: !options.has("no-requeue"),
             nice: options
@@ -154,7 +151,7 @@ impl Submission {
         };
         let trusted = spec.minutes.filter(|_| std::env::var_os(TRUST_TIME).is_some());
         Ok(Submission {
-            estimate: limit("time-min")?.or(trusted),
+            estimate: options.minutes("time-min")?.or(trusted),
             spec,
             body: Body {
                 arguments,
