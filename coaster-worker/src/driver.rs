@@ -60,7 +60,7 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
     let mut children = signal(SignalKind::child())?;
     // Starting a task changes the current directory.
     let access = std::path::absolute(&options.access)?;
-    let dialler = Dialler::new(Access(access.clone()));
+    let dialler = Dialler::new(Access(access.clone()), options.apart);
     let config = options.config();
     let (worker, grant) = (config.hello.worker, config.hello.grant);
     let launcher = Rc::new(Launcher::new(grant.memory)?);
@@ -73,7 +73,7 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
         granted_cores: grant.cores,
         session: Session::Down,
         launcher: &launcher,
-        files: Files::default(),
+        files: Files::new(options.apart),
         bases: Bases::new(worker, options, scratch, access),
         background_timeout: Duration::ZERO,
         stops: FxHashMap::default(),

@@ -48,6 +48,9 @@ pub struct Options {
     /// The pilot's other nodes are reached by ssh, and not through its scheduler
     #[arg(long, hide = true)]
     pub(crate) by_ssh: bool,
+    /// This node sees none of the run's files, and `access` is a copy
+    #[arg(long, hide = true)]
+    pub(crate) apart: bool,
     /// Leave the terminal's session
     #[arg(long, hide = true)]
     pub(crate) detach: bool,
@@ -80,6 +83,7 @@ impl Options {
             pilot: self.pilot.map(PilotId),
             node: self.node_name(),
             is_node_named: self.node.is_some(),
+            is_apart: self.apart,
             site: self.site.clone(),
             grant: self.grant(),
             time_left: self.deadline.map(|time| Duration::from_secs(time).saturating_sub(epoch)),

@@ -71,6 +71,7 @@ async fn obey(number: u32, Link { mut reader, mut writer }: Link, crowd: &Crowd)
         site: None,
         node: format!("fake{number}"),
         is_node_named: true,
+        is_apart: false,
         grant: Grant {
             cores: Some(CORES),
             affinity: CORES,

@@ -7,7 +7,6 @@ use coaster_core::commands::SiteArgs;
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_service::config::Settings;
 use lrm_mocks::Profile;
-use lrm_mocks::profile::DialectName;
 
 /// A site's keys that can hold neither a name nor a command.
 pub(crate) const PLAIN_KEYS: &str = "request cores_per_node tasks_per_node oversubscribe exclusive \
@@ -100,9 +99,7 @@ impl MockArgs {
         let sound: toml::Table = include_str!("mock_sites.toml").parse()?;
         let keys = sound.get(name).and_then(|keys| keys.as_table());
         let mut site = Settings::named(if keys.is_some() { name } else { "mock" });
-        if profile.dialect != DialectName::Cobalt {
-            site.set("scheduler", &*dialect)?;
-        }
+        site.set("scheduler", &*dialect)?;
         for (key, value) in keys.unwrap_or(&profile.site) {
             // A profile may come from a stranger, and other keys run commands.
             if keys.is_none() && !is_harmless(key) {

@@ -247,7 +247,7 @@ impl Cluster {
             return Err("another submission of yours is in progress, try again later".into());
         }
         let is_directive = |line: &&str| {
-            ["#SBATCH", "#PBS", "#$", "#COBALT"].iter().any(|mark| line.starts_with(mark))
+            ["#SBATCH", "#PBS", "#$", "#COBALT", "#BSUB"].iter().any(|mark| line.starts_with(mark))
         };
         let args = call.args.join(" ");
         let has = |text: &&String| {

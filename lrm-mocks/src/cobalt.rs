@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use crate::cluster::{Cluster, Submission};
-use crate::dialect::{Answer, Call, Dialect, Outage, Process, Reply, Role, Step, by_shebang};
+use crate::dialect::{
+    Answer, Call, Dialect, Outage, Process, Reply, Role, Step, by_shebang, clock,
+};
 use crate::getopt::{self, Options};
 use crate::model::{Job, JobId, Obstacle, Refusal, Request, Shape, State};
+use crate::profile::Span;
 
 const QSUB: &str = "n:nodecount= t:time= q:queue= A:project= mode= jobname= O:outputprefix= o:output= \
-    e:error= cwd= env= proccount= h:held";
+    e:error= cwd= env= proccount= h:held debuglog= kernel=";
 
 pub(crate) struct Cobalt;
 
@@ -18,6 +21,7 @@ impl Dialect for Cobalt {
             ("qsub", Role::Submit),
             ("qstat", Role::Status),
             ("qdel", Role::Server),
+            ("partlist", Role::Server),
             ("cobalt-mpirun", Role::Launch),
         ]
     }
@@ -27,6 +31,7 @@ impl Dialect for Cobalt {
             "qsub" => qsub(cluster, call),
             "qstat" => qstat(cluster, call),
             "qdel" => qdel(cluster, call),
+            "partlist" => Ok(partlist(cluster)),
             _ => mpirun(cluster, call),
         }
     }
@@ -48,6 +53,12 @@ impl Dialect for Cobalt {
         env.insert("COBALT_NODEFILE".into(), node_file.display().to_string());
         env.insert("COBALT_PARTSIZE".into(), nodes.len().to_string());
         env.insert("COBALT_JOBSIZE".into(), nodes.len().to_string());
+        if !partition_sizes(cluster).is_empty() {
+            env.insert("COBALT_PARTNAME".into(), partition(&nodes));
+        }
+        let walltime = cluster.model.job(id).and_then(|job| job.request.walltime);
+        let end = cluster.date(cluster.model.now() + walltime.unwrap_or_default());
+        env.insert("COBALT_ENDTIME".into(), end.timestamp().as_second().to_string());
         let prefix = submission.attr("outputprefix").map_or(id.number.to_string(), String::from);
         let file =
             |kind| submission.attr(kind).map_or(format!("{prefix}.{kind}"), String::from).into();
@@ -150,45 +161,104 @@ fn qsub(cluster: &mut Cluster, call: &Call) -> Answer {
     Ok(Reply::out(format!("{number}\n")))
 }
 
-fn qstat(cluster: &Cluster, call: &Call) -> Answer {
-    let mut options = Options::new();
-    let ids = parse(call, "f:full u:user=", &call.args, &mut options)?;
-    let mine = options.get("user").is_none_or(|user| *user == cluster.host.user);
-    let named = |job: &&Job| ids.is_empty() || ids.contains(&job.id.number.to_string());
-    let mut rows = vec![
-        ["JobID", "User", "WallTime", "Nodes", "State", "Location", "JobName"].map(String::from),
-    ];
-    for job in cluster.model.jobs().filter(|job| mine && !job.is_done()).filter(named) {
-        let seconds = job.request.walltime.unwrap_or_default().as_secs();
-        let state = match job.state {
-            State::Pending if job.blocked == Some(Obstacle::Held) => "user_hold",
-            State::Pending => "queued",
-            State::Booting => "starting",
-            State::Running => "running",
-            _ => "killing",
-        };
-        let nodes = node_names(cluster, job);
-        rows.push([
-            job.id.number.to_string(),
-            cluster.host.user.clone(),
-            format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60),
-            job.request.shape.chunks()[0].count.to_string(),
-            state.into(),
-            nodes.first().map_or("None".into(), |first| format!("{first}-{}", nodes.len())),
-            cluster.submission(job.id.number).name.clone(),
-        ]);
-    }
-    if !ids.is_empty() && rows.len() == 1 {
-        return Err(Reply { code: 1, ..Reply::default() });
-    }
+/// Rows under a heading and a rule.
+fn table(rows: &[Vec<String>]) -> Reply {
     let width = |column: usize| rows.iter().map(|row| row[column].len() + 2).max().unwrap_or(0);
-    let widths: Vec<_> = (0..if options.contains_key("full") { 7 } else { 6 }).map(width).collect();
-    let line = |row: &[String; 7]| {
+    let widths = Vec::from_iter((0..rows[0].len()).map(width));
+    let line = |row: &Vec<String>| {
         row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect()
     };
     let mut lines: Vec<String> = rows.iter().map(line).collect();
     lines.insert(1, "=".repeat(widths.iter().sum()));
-    Ok(Reply::out(lines.join("\n") + "\n"))
+    Reply::out(lines.join("\n") + "\n")
+}
+
+fn cells(text: &str) -> Vec<String> {
+    text.split(' ').map(String::from).collect()
+}
+
+fn job_cell(cluster: &Cluster, job: &Job, column: &str) -> String {
+    let submission = cluster.submission(job.id.number);
+    match (column, job.state) {
+        ("JobID", _) => job.id.number.to_string(),
+        ("User", _) => cluster.host.user.clone(),
+        ("WallTime", _) => clock(job.request.walltime.unwrap_or_default()),
+        ("Nodes", _) => job.request.shape.chunks()[0].count.to_string(),
+        ("State", State::Pending) if job.blocked == Some(Obstacle::Held) => "user_hold".into(),
+        ("State", State::Pending) => "queued".into(),
+        ("State", State::Booting) => "starting".into(),
+        ("State", State::Running) => "running".into(),
+        ("State", _) => "killing".into(),
+        ("Location", _) => partition(&node_names(cluster, job)),
+        ("JobName", _) => submission.name.clone(),
+        ("Queue", _) => job.request.queue.clone(),
+        ("Project", _) => submission.attr("project").unwrap_or("None").into(),
+        _ => "-".into(),
+    }
+}
+
+fn partition(nodes: &[String]) -> String {
+    nodes.first().map_or("None".into(), |first| format!("{first}-{}", nodes.len()))
+}
+
+fn qstat(cluster: &Cluster, call: &Call) -> Answer {
+    let mut options = Options::new();
+    let ids = parse(call, "f:full u:user= Q:queues header=", &call.args, &mut options)?;
+    if options.contains_key("queues") {
+        return Ok(queues(cluster));
+    }
+    let mut columns = cells("JobID User WallTime Nodes State Location");
+    columns.extend(options.contains_key("full").then(|| "JobName".into()));
+    let columns = options.get("header").map_or(columns, |names| cells(&names.replace(':', " ")));
+    let mine = options.get("user").is_none_or(|user| *user == cluster.host.user);
+    let named = |job: &&Job| ids.is_empty() || ids.contains(&job.id.number.to_string());
+    let mut rows = vec![columns.clone()];
+    for job in cluster.model.jobs().filter(|job| mine && !job.is_done()).filter(named) {
+        rows.push(columns.iter().map(|column| job_cell(cluster, job, column)).collect());
+    }
+    if !ids.is_empty() && rows.len() == 1 {
+        return Err(Reply { code: 1, ..Reply::default() });
+    }
+    Ok(table(&rows))
+}
+
+fn queues(cluster: &Cluster) -> Reply {
+    let heading = "Name Users MinTime MaxTime MaxRunning MaxQueued MaxUserNodes MaxNodeHours TotalNodes State";
+    let time = |span: Option<Span>| span.map_or("None".into(), |span| clock(span.0));
+    let count = |count: Option<u32>| count.map_or("None".into(), |count| count.to_string());
+    let rows = cluster.profile.queues.iter().map(|queue| {
+        let state = if queue.closed {
+            "draining"
+        } else if queue.stopped {
+            "stopped"
+        } else {
+            "running"
+        };
+        let (name, most, jobs, nodes) =
+            (&queue.name, time(queue.max_time), count(queue.max_jobs), count(queue.max_nodes));
+        cells(&format!("{name} None None {most} None {jobs} {nodes} None None {state}"))
+    });
+    table(&Vec::from_iter([cells(heading)].into_iter().chain(rows)))
+}
+
+/// Each is twice the last. There are none on a plain cluster.
+fn partition_sizes(cluster: &Cluster) -> Vec<u32> {
+    let sizes =
+        std::iter::successors(cluster.model.policy().node_multiple, |size| size.checked_mul(2));
+    sizes.take_while(|size| (1..=cluster.profile.nodes.count).contains(size)).collect()
+}
+
+fn partlist(cluster: &Cluster) -> Reply {
+    let queues = Vec::from_iter(cluster.profile.queues.iter().map(|queue| &*queue.name)).join(":");
+    let mut rows = vec![cells("Name Queue State Backfill")];
+    for size in partition_sizes(cluster).into_iter().rev() {
+        for nodes in cluster.model.nodes().chunks_exact(size as usize) {
+            let state =
+                if nodes.iter().any(|node| node.used_cores() > 0) { "busy" } else { "idle" };
+            rows.push(cells(&format!("{}-{size} {queues} {state} -", nodes[0].spec.name)));
+        }
+    }
+    table(&rows)
 }
 
 fn qdel(cluster: &mut Cluster, call: &Call) -> Answer {

@@ -70,6 +70,11 @@ pub(crate) trait Dialect: Sync {
         Signal::TERM
     }
 
+    /// Who gets that signal.
+    fn stop_scope(&self) -> Scope {
+        Scope::All
+    }
+
     /// A line for the job's error file when it is stopped.
     fn stop_notice(&self, _cluster: &Cluster, _job: &Job) -> Option<String> {
         None
@@ -166,6 +171,9 @@ pub struct Reply {
     /// Once the text is printed, wait for this job to end, and exit with its code.
     #[serde(skip)]
     pub(crate) wait_for: Option<u64>,
+    /// Once the text is printed, wait so long and answer the call again.
+    #[serde(skip)]
+    pub(crate) retry_after: Option<std::time::Duration>,
 }
 
 impl Reply {
@@ -246,6 +254,8 @@ pub(crate) struct Process {
     pub(crate) files: Vec<(PathBuf, String)>,
     /// Made first.
     pub(crate) dirs: Vec<PathBuf>,
+    /// Copied next, from and to, and given that mode.
+    pub(crate) fetch: Vec<(PathBuf, PathBuf, u32)>,
     /// Files to append to; they may be the same. `None` is the launcher's stream, or nothing.
     pub(crate) stdout: Option<PathBuf>,
     pub(crate) stderr: Option<PathBuf>,
@@ -275,6 +285,7 @@ pub(crate) struct Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Stage {
     Directory,
+    Input,
     Output,
     Program,
 }

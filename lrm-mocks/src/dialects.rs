@@ -5,9 +5,9 @@ use crate::dialect::Dialect;
 use crate::model::Model;
 use crate::profile::{DialectName, Profile};
 
-pub(crate) const ALL: [DialectName; 5] = {
+pub(crate) const ALL: [DialectName; 8] = {
     use DialectName::*;
-    [Slurm, Pbspro, Torque, Sge, Cobalt]
+    [Slurm, Pbspro, Torque, Sge, Cobalt, Lsf, Condor, Gram]
 };
 
 pub(crate) fn of(name: DialectName) -> &'static dyn Dialect {
@@ -16,6 +16,9 @@ pub(crate) fn of(name: DialectName) -> &'static dyn Dialect {
         DialectName::Pbspro | DialectName::Torque => &crate::pbs::Pbs,
         DialectName::Sge => &crate::sge::Sge,
         DialectName::Cobalt => &crate::cobalt::Cobalt,
+        DialectName::Lsf => &crate::lsf::Lsf,
+        DialectName::Condor => &crate::condor::Condor,
+        DialectName::Gram => &crate::gram::Gram,
     }
 }
 

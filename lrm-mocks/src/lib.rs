@@ -5,10 +5,13 @@
 
 mod cluster;
 mod cobalt;
+mod condor;
 mod dialect;
 mod dialects;
 mod getopt;
+mod gram;
 mod live;
+mod lsf;
 pub mod model;
 mod pbs;
 pub mod profile;

@@ -22,8 +22,9 @@ macro_rules! embed {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../profiles/", $name, ".toml")))),*] };
 }
 
-const BUILT_IN: [(&str, &str); 10] = embed![
-    "slurm", "pbspro", "torque", "sge", "pads", "orthros", "ranger", "mercury", "cray", "bgp"
+const BUILT_IN: [(&str, &str); 13] = embed![
+    "slurm", "pbspro", "torque", "sge", "pads", "orthros", "ranger", "mercury", "cray", "bgp",
+    "lsf", "condor", "gram"
 ];
 
 #[derive(Clone, Debug, Deserialize)]
@@ -61,6 +62,9 @@ pub enum DialectName {
     Torque,
     Sge,
     Cobalt,
+    Lsf,
+    Condor,
+    Gram,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -69,6 +69,7 @@ impl Story {
             pilot: Some(PilotId(worker as u32)),
             node: format!("node{worker}"),
             is_node_named: true,
+            is_apart: false,
             site: None,
             grant: Grant { cores: Some(cores), ..Grant::default() },
             time_left: None,

@@ -72,6 +72,7 @@ impl Story {
             pilot: Some(PilotId(pilot)),
             node: format!("node{}", worker.0),
             is_node_named: true,
+            is_apart: false,
             site: None,
             grant: Grant { cores: Some(1), ..Grant::default() },
             time_left: None,

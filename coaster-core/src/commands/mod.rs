@@ -9,6 +9,7 @@ mod dry_run;
 mod halt;
 mod inspect;
 mod intake;
+mod invite;
 mod joblog;
 mod login;
 mod mend;
@@ -83,6 +84,9 @@ enum Command {
     Slurm(Box<slurm::SlurmArgs>),
     /// Take no more tasks, finish the others, and return when the run has ended
     Stop(control::StopArgs),
+    /// Print a script that joins any machine to a run or service with a manual site
+    #[command(after_help = invite::EXAMPLES)]
+    Invite(invite::InviteArgs),
     /// Log in again to a remote site of a running run
     Login(login::LoginArgs),
     /// Show or detect where tasks can run
@@ -172,6 +176,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Results(arguments) => block_on(results::results(arguments)),
         Command::Output(arguments) => block_on(output::output(arguments)),
         Command::Report(arguments) => block_on(inspect::report(arguments)),
+        Command::Invite(arguments) => block_on(invite::invite(arguments)),
         Command::Login(arguments) => block_on(login::login(arguments)),
         Command::Relay(RelayCommand::Attach { workdir }) => {
             block_on(relay::attach(&workdir)).map(|()| Exit::Success)

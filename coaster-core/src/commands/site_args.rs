@@ -165,13 +165,19 @@ fn without_unusable(mut sites: Vec<Settings>) -> Vec<Settings> {
 
 /// Nobody should flood a login node by forgetting an option.
 fn guard_login_node() -> Result<()> {
-    match installed_scheduler().map(String::from) {
-        Some(name) if current_job().is_none() => Err(Problem::new(format!(
-            "this may be a login node, since it has the commands of {name}, and no site was given"
-        ))
-        .remedy(format!(
-            "add `--scheduler {name}` to run on the cluster, or `-j N` to run N tasks at once here"
-        ))),
-        _ => Ok(()),
+    let Some(kind) = installed_scheduler().filter(|_| current_job().is_none()) else {
+        return Ok(());
+    };
+    let name = kind.name();
+    let problem = Problem::new(format!(
+        "this may be a login node, since it has the commands of {name}, and no site was given"
+    ))
+    .remedy(format!(
+        "add `--scheduler {name}` to run on the cluster, or `-j N` to run N tasks at once here"
+    ));
+    if scheduler::named(&kind).is_some_and(|scheduler| scheduler.dialect().is_on_desktops) {
+        super::say(format_args!("warning: {problem}"));
+        return Ok(());
     }
+    Err(problem)
 }

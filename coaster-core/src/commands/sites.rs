@@ -32,6 +32,9 @@ pub(super) enum SitesCommand {
         /// The queue to describe [default: the scheduler's own]
         #[arg(long, value_name = "Q")]
         queue: Option<String>,
+        /// Describe this GRAM gateway, and not a scheduler of this host's
+        #[arg(long, value_name = "CONTACT")]
+        gateway: Option<String>,
     },
     /// Print a Swift sites.xml or swift.conf as a site file, with what was left behind
     Import { file: PathBuf },
@@ -49,7 +52,7 @@ pub(super) async fn sites(command: SitesCommand) -> Result<Exit> {
                 printable(&sites.iter().map(as_text).collect::<Vec<_>>().join("\n"))
             })
         }
-        SitesCommand::Detect { queue } => print(printable(&detect(queue).await?)),
+        SitesCommand::Detect { queue, gateway } => print(printable(&detect(queue, gateway).await?)),
         SitesCommand::Import { file } => {
             let sites: Vec<String> =
                 crate::site_file::read(&file)?.iter().map(imported).collect::<Result<_>>()?;
@@ -130,15 +133,18 @@ fn as_text(site: &Value) -> String {
     text
 }
 
-async fn detect(queue: Option<String>) -> Result<String> {
-    let Some(scheduler) = installed_scheduler() else {
+async fn detect(queue: Option<String>, gateway: Option<String>) -> Result<String> {
+    let behind_gateway = gateway.is_some().then(|| "gram".to_owned().into());
+    let Some(scheduler) = behind_gateway.or_else(installed_scheduler) else {
+        let hint = "# For a GRAM gateway: coaster sites detect --gateway HOST/jobmanager-NAME\n";
+        let hint = if is_on_path("globusrun") { hint } else { "" };
         return Ok(format!(
-            "# Neither {} is on PATH, so this site is the machine itself.\n\
+            "# Neither {} is on PATH, so this site is the machine itself.\n{hint}\
              [site.local]\nscheduler = \"local\"\n",
             scheduler::programs().join(" nor ")
         ));
     };
-    let mut wanted = Site { scheduler, queue, ..Site::default() };
+    let mut wanted = Site { scheduler, queue, gateway, ..Site::default() };
     let surroundings = Surroundings::now();
     let mut found = survey(&wanted, &surroundings).await;
     if found.is_err() && wanted.queue.is_none() {
@@ -156,12 +162,9 @@ async fn detect(queue: Option<String>) -> Result<String> {
     text.extend(
         queues.iter().map(|one| describe_queue(if one.name == queue.name { &queue } else { one })),
     );
-    let _ = writeln!(
-        text,
-        "\n[site.cluster]\nscheduler = {}\nqueue = {}",
-        json!(site.scheduler),
-        json!(queue.name)
-    );
+    let _ = writeln!(text, "\n[site.cluster]\nscheduler = {}", json!(site.scheduler));
+    text.extend(site.gateway.iter().map(|gateway| format!("gateway = {}\n", json!(gateway))));
+    text.extend((!queue.name.is_empty()).then(|| format!("queue = {}\n", json!(queue.name))));
     text.extend(site.pe.iter().map(|pe| {
         format!("pe = {}  # for pilots of several nodes, choose one that spans hosts\n", json!(pe))
     }));
@@ -170,14 +173,16 @@ async fn detect(queue: Option<String>) -> Result<String> {
     if capacity.min_nodes > 1 {
         let _ = writeln!(text, "max_nodes = {}  # the queue takes no fewer", capacity.min_nodes);
     }
+    text += &match capacity.cores {
+        Some(cores) => format!("cores_per_node = {cores}  # fewer may start sooner\n"),
+        None => "# cores_per_node = 16  # the scheduler does not tell; without it, too many nodes are ordered\n".to_owned(),
+    };
     let _ = write!(
         text,
-        "cores_per_node = {}  # fewer may start sooner\n\
-         pilot_time = \"{}\"  # the longest pilot: more than your longest task\n\
+        "pilot_time = \"{}\"  # the longest pilot: more than your longest task\n\
          max_pilots = {}  # queued and running\n\
          # account = \"my-project\"\n\
          # setup = [\"module load python\"]\n",
-        capacity.cores.unwrap_or(1),
         Span(capacity.pilot_time.unwrap_or_default()),
         capacity.max_pilots,
     );
@@ -198,5 +203,6 @@ fn describe_queue(queue: &Queue) -> String {
         (!queue.pes.is_empty()).then(|| format!("parallel environments: {}", queue.pes.join(" "))),
         (!queue.is_open).then(|| "closed".to_owned()),
     ];
-    format!("#   {}: {}\n", queue.name, parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    let name = if queue.name.is_empty() { "(the only one)" } else { &queue.name };
+    format!("#   {name}: {}\n", parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
 }

@@ -128,12 +128,15 @@ impl Converter<'_> {
         };
         let is_local = ["", "fork", "local", access].contains(&scheduler);
         let is_known = families().any(|family| family.kind().name() == scheduler);
-        let ours = if is_known {
-            scheduler
-        } else if is_local {
-            "local"
-        } else {
-            "custom"
+        let manner = self.take("workerManager");
+        let ours = match scheduler {
+            _ if manner.is_some_and(|entry| entry.value.eq_ignore_ascii_case("passive")) => {
+                "manual"
+            }
+            _ if access.starts_with("gt") => "gram",
+            _ if is_known => scheduler,
+            _ if is_local => "local",
+            _ => "custom",
         };
         self.fix("scheduler", ours);
         if ours == "custom" {
@@ -141,17 +144,23 @@ impl Converter<'_> {
                 Problem::new(format!("Coaster has no support of its own for {scheduler}"));
             self.flaw("submit", pool.line, problem.remedy("import the file, and describe the scheduler with `submit`, `status` and `cancel`"));
         }
-        if access.starts_with("gt") {
-            let problem = Problem::new("the site is reached by GRAM, which Coaster does not speak");
-            self.flaw(
-                "ssh scheduler",
-                pool.line,
-                problem
-                    .remedy("add --set ssh=HOST, or run on its login node with --scheduler NAME"),
-            );
+        let url = Entry { key: "url".to_owned(), value: pool.url.clone(), line: pool.line };
+        let host = pool.url.rsplit("://").next().unwrap_or_default();
+        if ours == "gram" {
+            let service = format!("jobmanager-{}", if is_local { "fork" } else { scheduler });
+            let contact = if access == "gt4" {
+                self.site
+                    .import
+                    .notes
+                    .push("GRAM4 is no more, so the host is asked by GRAM5".into());
+                format!("{}/{service}", host.split([':', '/']).next().unwrap_or_default())
+            } else if host.contains('/') {
+                host.to_owned()
+            } else {
+                format!("{host}/{service}")
+            };
+            self.set("gateway", &url, Some(contact.into()));
         } else if access.starts_with("ssh") {
-            let url = Entry { key: "url".to_owned(), value: pool.url.clone(), line: pool.line };
-            let host = pool.url.rsplit("://").next().unwrap_or_default();
             self.set(
                 "ssh",
                 &url,
@@ -162,11 +171,9 @@ impl Converter<'_> {
             );
             self.carry("workdirectory", "workdir", |text| Some(text.into()));
         }
-        if let Some(passive) =
-            self.take("workerManager").filter(|entry| entry.value.eq_ignore_ascii_case("passive"))
-        {
-            let problem = Problem::new("its workers are started by hand, for a persistent service");
-            self.flaw("scheduler", passive.line, problem.remedy("use --scheduler manual"));
+        if ours == "manual" {
+            let note = "in place of the persistent service, start workers with `coaster invite`";
+            self.site.import.notes.push(note.to_owned());
         } else if provider == "coaster-persistent" {
             self.site.import.notes.push(
                 "Coaster submits the pilots itself, in place of the persistent service".to_owned(),
@@ -214,9 +221,18 @@ impl Converter<'_> {
         }
     }
 
+    /// A directive for each setting whose name has the prefix.
+    fn options(&mut self, prefix: &str, write: fn(&str, &str) -> String) -> Vec<(String, Entry)> {
+        let own =
+            self.entries.extract_if(.., |entry| entry.key.to_ascii_lowercase().starts_with(prefix));
+        own.map(|entry| (write(&entry.key[prefix.len()..], &entry.value), entry)).collect()
+    }
+
     fn requests(&mut self, scheduler: &str) {
         let text = |text: &str| Some(text.into());
-        self.carry("queue jobQueue", "queue", text);
+        if scheduler != "condor" {
+            self.carry("queue jobQueue", "queue", text);
+        }
         self.carry("project jobProject", "account", text);
         let mut directives = Vec::new();
         match scheduler {
@@ -238,18 +254,18 @@ impl Converter<'_> {
                 if self.is_on("slurm.exclusive") {
                     self.fix("exclusive", true);
                 }
-                let options = self
-                    .entries
-                    .extract_if(.., |entry| entry.key.to_lowercase().starts_with("slurm."));
-                directives.extend(options.map(|entry| {
-                    (
-                        format!("--{}={}", &entry.key[6..], entry.value)
-                            .trim_end_matches('=')
-                            .to_owned(),
-                        entry,
-                    )
-                }));
+                directives = self.options("slurm.", |name, value| {
+                    format!("--{name}={value}").trim_end_matches('=').to_owned()
+                });
             }
+            "condor" => {
+                self.carry("condor.projectname", "account", text);
+                directives = self.options("condor.", |name, value| format!("{name} = {value}"));
+            }
+            "cobalt" => directives.extend(
+                self.take("kernelprofile")
+                    .map(|entry| (format!("--kernel {}", entry.value), entry)),
+            ),
             _ => {}
         }
         let (lines, entries): (Vec<String>, Vec<Entry>) = directives.into_iter().unzip();
@@ -270,9 +286,12 @@ pub(super) fn convert(pool: Pool, file: &str) -> Settings {
         }));
     }
     let scheduler = converter.place(&pool);
-    converter.sizes(scheduler == "local");
-    if scheduler != "local" {
+    let is_batch = !["local", "manual"].contains(&&*scheduler);
+    converter.sizes(!is_batch);
+    if is_batch {
         converter.requests(&scheduler);
+    }
+    if scheduler != "local" {
         converter.carry("internalHostname coasterInternalIP", "address", |text| Some(text.into()));
         converter.carry("TCPPortRange", "ports", |text| Some(text.replace(',', "-").into()));
     }

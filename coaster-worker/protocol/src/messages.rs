@@ -14,7 +14,7 @@ use crate::files::{self, Entry, Transfer};
 use crate::shepherd::Bundle;
 
 /// Raised with every change to the messages. Both ends state it before anything else.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// How long a worker with tasks in hand may sit on results, to send them together.
 pub const LINGER: Duration = Duration::from_millis(20);
@@ -292,6 +292,8 @@ pub struct Hello {
     pub node: String,
     /// The name is the scheduler's, and so no other node's.
     pub is_node_named: bool,
+    /// Its node sees none of the run's files, so each task needs copies and a directory of its own.
+    pub is_apart: bool,
     pub grant: Grant,
     /// A duration, so that the two clocks need not agree.
     pub time_left: Option<Duration>,

@@ -146,6 +146,7 @@ pub const SHARES: [(&str, &[(&str, Share)]); 5] = [
             ("LS_SUBCWD", Share::SubmitDirectory),
             ("LSB_DJOB_HOSTFILE", Share::NodeFile),
             ("LSB_DJOB_NUMPROC", Share::Slots),
+            ("LSB_MAX_NUM_PROCESSORS", Share::Slots),
         ],
     ),
 ];

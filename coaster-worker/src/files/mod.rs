@@ -23,8 +23,9 @@ use crate::shared::Shared;
 use crate::state::Ticket;
 use crate::threads::off_thread;
 
-#[derive(Default)]
 pub(crate) struct Files {
+    /// Nothing that a task leaves on this node will ever be seen.
+    is_apart: bool,
     staging: Option<Rc<Staging>>,
     tickets: FxHashMap<Ticket, Preparation>,
     work: JoinSet<(Ticket, Result<Preparation, Trouble>)>,
@@ -48,9 +49,15 @@ pub(crate) struct Outputs {
 enum Way {
     List(FileSource),
     Check(Versions),
+    /// It declares none, and so must have made none.
+    Forbid,
 }
 
 impl Files {
+    pub(crate) fn new(is_apart: bool) -> Files {
+        Files { is_apart, staging: None, tickets: FxHashMap::default(), work: JoinSet::new() }
+    }
+
     /// For each new link. `cache_size` is present where files are copied.
     pub(crate) fn welcome(
         &mut self,
@@ -156,8 +163,11 @@ impl Files {
         program: &Arc<Program>,
         directory: PathBuf,
     ) -> Option<Box<Outputs>> {
-        program.files.as_ref()?;
         let way = match self.tickets.get(&ticket)? {
+            Preparation::Staged(_) if self.is_apart && declared::outputs(program).is_empty() => {
+                Way::Forbid
+            }
+            _ if program.files.is_none() => return None,
             Preparation::Checked(before) => Way::Check(before.clone()),
             _ => Way::List(self.staging.as_ref()?.source.clone()),
         };
@@ -175,6 +185,7 @@ impl Outputs {
                 let listed = blocking(list).await.map_err(|why| format!("output {why}"));
                 listed.map(|entries| outcome.outputs = entries)
             }
+            Way::Forbid => blocking(move || staging::refuse_strays(&directory, &program)).await,
             Way::Check(before) => {
                 let doubt = off_thread(move || before.check_outputs(&directory, &program)).await;
                 doubt.map(|doubt| outcome.warning = outcome.warning.take().or(doubt))

@@ -197,5 +197,6 @@ fn is_kill(exit: Exit) -> bool {
 }
 
 fn could_be_the_scheduler(exit: Exit) -> bool {
-    [libc::SIGTERM, libc::SIGKILL, libc::SIGUSR1, libc::SIGUSR2].contains(&signal_of(exit))
+    [libc::SIGINT, libc::SIGTERM, libc::SIGKILL, libc::SIGUSR1, libc::SIGUSR2]
+        .contains(&signal_of(exit))
 }

@@ -24,8 +24,9 @@ pub(crate) struct Dialler {
 }
 
 impl Dialler {
-    pub(crate) fn new(access: Access) -> Dialler {
-        let first_beat = access.heartbeat();
+    /// The heart of a folder that `is_copy` never beats, which says nothing of the core.
+    pub(crate) fn new(access: Access, is_copy: bool) -> Dialler {
+        let first_beat = access.heartbeat().filter(|_| !is_copy);
         Dialler { access, first_beat, first_key: OnceCell::new(), has_connected: Cell::new(false) }
     }
 

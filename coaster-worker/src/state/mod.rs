@@ -82,7 +82,7 @@ impl Worker {
             cache_size: None,
             shortage: None,
             contact: Contact::dialling(now, config.orphan_timeout, config.hello.worker.0 as u64),
-            queue: Queue::new(),
+            queue: Queue::new(config.hello.is_apart),
             slots: Slots::default(),
             outbox: Outbox::default(),
             commands: VecDeque::from([Command::Dial]),

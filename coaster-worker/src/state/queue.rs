@@ -50,11 +50,14 @@ pub(super) struct Queue {
     low_water: usize,
     /// How long an input that is missing is looked for. Each search in vain halves it.
     patience: Duration,
+    /// See [`coaster_protocol::Hello::is_apart`].
+    is_apart: bool,
 }
 
 impl Queue {
-    pub(super) fn new() -> Queue {
+    pub(super) fn new(is_apart: bool) -> Queue {
         Queue {
+            is_apart,
             tasks: VecDeque::new(),
             has_listed: false,
             tickets: 0,
@@ -64,7 +67,16 @@ impl Queue {
     }
 
     pub(super) fn push(&mut self, assignment: Assignment, context: Arc<Context>, copies: bool) {
-        let stage = match assignment.program.files {
+        let program = &assignment.program;
+        let names_a_place = program.cwd.as_ref().is_some_and(|cwd| cwd.starts_with(b"/"));
+        let stage = match program.files {
+            _ if self.is_apart && program.bundle.is_some() => Stage::Failed(Trouble::Other(
+                "a job of `coaster slurm` needs its directory, which this node does not see".into(),
+            )),
+            None if self.is_apart && !names_a_place => {
+                self.has_listed = true;
+                Stage::Listed(Vec::new())
+            }
             None => Stage::Ready,
             Some(_) if copies => Stage::Unlisted,
             Some(_) => Stage::Unchecked(Duration::ZERO),

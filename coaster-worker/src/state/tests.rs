@@ -39,6 +39,7 @@ impl Story {
             site: None,
             node: String::new(),
             is_node_named: false,
+            is_apart: false,
             grant: Grant::default(),
             time_left,
             holding: Vec::new(),

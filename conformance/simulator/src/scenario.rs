@@ -158,6 +158,7 @@ impl Place {
     pub fn capacity(&self) -> Result<SiteCapacity> {
         let (nodes, queue) = (&self.profile.nodes, &self.profile.queues[0]);
         self.site.capacity(&Facts {
+            sizes: Vec::new(),
             is_one_node_only: false,
             cores: Some(nodes.cores),
             most_cores: Some(nodes.cores),

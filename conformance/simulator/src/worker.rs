@@ -103,6 +103,7 @@ impl World<'_> {
             site: None,
             node: format!("node{}", share.node),
             is_node_named: true,
+            is_apart: false,
             grant: Grant {
                 cores: Some(cores),
                 memory: Some(grant.memory),

@@ -103,7 +103,11 @@ fn charged<'a>(pool: &'a Pool, name: &str) -> Trial<Vec<(&'a str, &'a str)>> {
     let mut known = BTreeSet::new();
     let seen = pool.facts()?.iter().filter_map(|sight| {
         let job = pool.jobs.iter().find(|job| job.pilot == Some(sight.pilot));
-        let listed = job.and_then(|job| job.account.as_deref()).filter(|_| name == "account");
+        let listed = job.and_then(|job| match name {
+            "account" => job.account.as_deref(),
+            "queue" => Some(&*job.partition).filter(|queue| !queue.is_empty()),
+            _ => None,
+        });
         Some((sight.text(name).or(listed)?, &*sight.node))
     });
     Ok(seen.filter(|(value, _)| known.insert(*value)).collect())

@@ -45,8 +45,10 @@ fn try_dialect(
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     subject.needs_a_scheduler()?;
-    if subject.site.scheduler.name() == "custom" {
-        return Err(Halt::DoesNotApply("a custom scheduler's grant cannot be read"));
+    match subject.site.scheduler.name() {
+        "custom" => return Err(Halt::DoesNotApply("a custom scheduler's grant cannot be read")),
+        "gram" => return Err(Halt::DoesNotApply("a gateway does not tell what was granted")),
+        _ => {}
     }
     let asked = subject.capacity.cores.unwrap_or(1) * shape(subject).nodes;
     let expected = format!("{asked} cores a pilot");

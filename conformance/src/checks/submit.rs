@@ -22,7 +22,7 @@ fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     );
     let finding = Finding::new(measured, format!("{ordered} listed, one started, 0 left"))
         .because(listed.iter().map(|job| job.record.clone()));
-    let wants_array = subject.site.arrays && subject.site.submit.is_none() && *ordered > 1;
+    let wants_array = subject.site.takes_arrays() && *ordered > 1;
     Ok(match () {
         () if listed.is_empty() && subject.site.submit.is_some() => finding.fail("the scheduler lists no job by the name given; put {name} into `submit`, and let `status` list names"),
         () if listed.is_empty() => finding.fail("the scheduler lists no job by the name given; remove any name from `directives`, and see that no wrapper on PATH stands before its status command"),

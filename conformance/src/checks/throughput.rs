@@ -1,7 +1,7 @@
 use super::{Check, Finding, gathered, of_pool};
 use crate::suite::nodes::Batch;
 use crate::suite::pool::HELLOS;
-use crate::suite::{FEWEST_SAMPLES, Need, Subject, Suite, Trial};
+use crate::suite::{FEWEST_SAMPLES, Halt, Need, Subject, Suite, Trial};
 
 pub(super) const CHECK: Check = Check {
     needs: &[Need::Pool, Need::Hellos, Need::Direct],
@@ -15,7 +15,10 @@ pub(super) const CHECK: Check = Check {
 
 fn judge(suite: &Suite, subject: &Subject) -> Trial<Finding> {
     let Batch { done, seconds, .. } = gathered(suite.pool(subject)?.hellos)?;
-    let direct = subject.site.is_batch().then(|| suite.direct(subject)).transpose()?;
+    let direct = match suite.direct(subject) {
+        Err(Halt::DoesNotApply(_)) => None,
+        direct => Some(direct?),
+    };
     let direct = direct.filter(|direct| direct.jobs as usize >= FEWEST_SAMPLES);
     let (ours, theirs) =
         (f64::from(done) / seconds, direct.map(|direct| f64::from(direct.jobs) / direct.seconds));

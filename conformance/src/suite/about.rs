@@ -39,6 +39,9 @@ impl Subject {
                 "slurm" => (slurm(&ask), ask("sinfo --version")),
                 "sge" => (sge(&ask), ask("qstat -help | head -n 1")),
                 "pbspro" | "torque" => (pbs(&ask), ask("qstat --version 2>&1")),
+                "condor" => (About::default(), ask("condor_version")),
+                "lsf" => (About::default(), ask("bsub -V 2>&1")),
+                "gram" => (About::default(), ask("globusrun -version 2>&1")),
                 _ => return About::default(),
             };
             let number = Regex::new(r"\d+(\.\d+)+").expect("the pattern is valid");

@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use coaster_engine::text::quote_all;
+use coaster_engine::text::{quote, quote_all};
 use regex_lite::Regex;
 
 use super::driver::settings;
@@ -63,25 +63,45 @@ pub(crate) fn shape(subject: &Subject) -> Shape {
 /// Shell text that writes a hello-world job for `count` pilots, and the command that submits it.
 fn job(suite: &Suite, subject: &Subject, count: u32) -> Trial<Option<(String, String)>> {
     let site = settings(subject, Shape { pilots: count, ..shape(subject) }, &[])?;
-    let Some(Script { command, path, header, .. }) = script::of(suite, site)? else {
+    let Some(Script { command, path, header, description, .. }) = script::of(suite, site)? else {
         return Ok(None);
     };
     let submit: Vec<String> =
         command.iter().map(|word| word.replace(&path, &format!("./job{count}"))).collect();
     // A job whose name we don't know could be neither waited for nor cancelled.
-    let Some(prefix) = header.iter().chain(&submit).find_map(|word| JOB_PREFIX.find(word)) else {
+    let Some(prefix) =
+        header.iter().chain(&submit).chain(&description).find_map(|word| JOB_PREFIX.find(word))
+    else {
         return Ok(None);
     };
     subject.prefixes.borrow_mut().push(prefix.as_str().to_owned());
-    let write = format!(
-        "printf '%s\\n' {} \"mktemp $(printf %q \"$PWD\")/ran.XXXXXX\" >job{count}; chmod +x job{count}",
-        quote_all(&header)
-    );
-    Ok(Some((write, quote_all(&submit))))
+    let write = if description.is_empty() {
+        format!(
+            "printf '%s\\n' {} \"mktemp $(printf %q \"$PWD\")/ran.XXXXXX\" >job{count}; chmod +x job{count}",
+            quote_all(&header)
+        )
+    } else {
+        format!("printf '%s\\n' {} >job{count}.sub", quote_all(&as_plain_job(description)))
+    };
+    let words = submit.iter().map(|word| if word == "<" { word.clone() } else { quote(word) });
+    Ok(Some((write, Vec::from_iter(words).join(" "))))
+}
+
+/// It takes no worker along, and its output shows that it ran, since it may not see our files.
+fn as_plain_job(mut description: Vec<String>) -> Vec<String> {
+    let own = ["executable", "transfer_input_files", "output", "pilot"];
+    description.retain(|line| !own.iter().any(|key| line.starts_with(&format!("{key} = "))));
+    let plain = ["executable = /bin/echo", "output = ran.$(Cluster).$(Process)"];
+    plain.into_iter().map(String::from).chain(description).collect()
 }
 
 pub(super) fn run(suite: &Suite, subject: &Subject) -> Trial<Direct> {
     subject.needs_a_scheduler()?;
+    if subject.site.gateway.is_some() {
+        return Err(Halt::DoesNotApply(
+            "a gateway lists no jobs, so plain ones could not be found again",
+        ));
+    }
     suite.spend(subject, shape(subject).cost())?;
     let known = subject.prefixes.borrow().len();
     let (write, submit) = job(suite, subject, 1)?

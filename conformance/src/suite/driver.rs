@@ -114,6 +114,14 @@ impl Submission {
 }
 
 impl Record {
+    /// `folder` is the trial's.
+    pub(super) fn of(folder: &Path) -> Result<Record> {
+        block_on(async {
+            let mut run = Run::open(RunDir::at(&folder.join("run"))?).await?;
+            Ok(Record { pilots: run.pilots().await?, workers: run.workers().await? })
+        })
+    }
+
     pub(crate) fn submission(&self) -> Submission {
         let pilots = || self.pilots.iter().filter(|pilot| pilot.submitted.is_some());
         let last = pilots().filter_map(|pilot| pilot.submitted).max();
@@ -396,6 +404,7 @@ impl<'a> Driver<'a> {
             prefix.clone_into(&mut self.prefix);
             for subject in &self.subjects {
                 subject.prefixes.borrow_mut().push(prefix.to_owned());
+                subject.runs.borrow_mut().push((prefix.to_owned(), self.folder.clone()));
             }
         }
         let had_workers = self.workers() > 0;
@@ -419,10 +428,7 @@ impl<'a> Driver<'a> {
         if self.prefix.is_empty() {
             self.read_status()?;
         }
-        let record = block_on(async {
-            let mut run = Run::open(RunDir::at(&self.folder.join("run"))?).await?;
-            Ok(Record { pilots: run.pilots().await?, workers: run.workers().await? })
-        })?;
+        let record = Record::of(&self.folder)?;
         if !std::mem::replace(&mut self.is_accounted, true) {
             self.account(&record);
         }

@@ -55,7 +55,7 @@ for name in $(compgen -e); do
     [[ $name =~ (^|_)RANK(ID)?$|COMM_WORLD|^PMIX?_(FD|PORT|NAMESPACE|SERVER)|^SLURM_(STEP|SRUN_COMM)|^PALS_APID|^ALPS_APP_ ]] &&
         say launcher_variable "$name"
 done
-say ranks "${SLURM_NTASKS:-${NSLOTS:-${PBS_NP:-1}}}"
+say ranks "${SLURM_NTASKS:-${NSLOTS:-${PBS_NP:-${LSB_DJOB_NUMPROC:-1}}}}"
 grep -lszx "PROBE_STRAY=$PROBE_OWNER" /proc/[0-9]*/environ | while read -r file; do
     say stray "$(tr '\0' ' ' <"${file%/*}/cmdline")"
 done

@@ -30,7 +30,8 @@ pub(crate) struct Usage {
 impl Footprint {
     pub(super) fn note_calls(&mut self, log: &str) {
         self.calls.extend(log.lines().filter_map(|line| {
-            let program = line.split_once(CALL)?.1.split([' ', '"']).next()?;
+            let mut words = line.split_once(CALL)?.1.split([' ', '"']);
+            let program = words.find(|&word| word != "env" && !word.contains('='))?;
             let time: jiff::Timestamp = line.split(' ').next()?.parse().ok()?;
             (program != "id").then(|| (time.as_duration().as_secs_f64(), program.to_owned()))
         }));

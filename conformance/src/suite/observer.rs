@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use coaster_engine::text::{quote, quote_all};
 use coaster_engine::units::Bytes;
 
+use super::driver::Record;
 use super::{Subject, Trial};
 
 /// A job, or an array's element, that has not ended.
@@ -48,6 +49,10 @@ impl Subject {
                 slurm(&self.ask(1, r#"squeue -h -r -u "$(id -un)" -o '%i|%j|%T|%C|%D|%N|%r|%P'"#)?)
             }
             "sge" => sge(&self.ask(1, "qstat -xml -g d")?),
+            "condor" => condor(&self.ask(1, "condor_q -af:jt JobStatus CpusProvisioned MemoryProvisioned AcctGroup JobBatchName")?),
+            "lsf" => lsf(&self.ask(1, LSF_JOBS)?),
+            "cobalt" => cobalt(&self.ask(1, "qstat --header JobID:State:Nodes:Queue:Project:JobName")?, self.capacity.cores),
+            "gram" => self.gram_jobs(prefixes)?,
             "custom" => custom(
                 &self.ask(1, &format!("{} || true", self.template(&self.site.status, "")))?,
                 prefixes,
@@ -65,10 +70,27 @@ impl Subject {
         Ok(jobs)
     }
 
+    /// A gateway lists no jobs, so it is asked about each that a run has recorded.
+    fn gram_jobs(&self, prefixes: &[String]) -> Trial<Vec<Job>> {
+        let mut jobs = Vec::new();
+        for (prefix, folder) in self.runs.borrow().iter().filter(|run| prefixes.contains(&run.0)) {
+            for pilot in Record::of(folder)?.pilots {
+                let Some(id) = pilot.job else { continue };
+                let state = self.ask(1, &format!("globusrun -status {}", quote(&id)))?;
+                let (state, name) = (state.trim(), format!("{prefix}{}", pilot.id));
+                if !["DONE", "FAILED"].contains(&state) {
+                    let cores = pilot.cores.or(self.capacity.cores).filter(|_| state == "ACTIVE");
+                    jobs.push(job(&id, &name, None, cores, format!("job {id}: {state}")));
+                }
+            }
+        }
+        Ok(jobs)
+    }
+
     /// With `here`, the job that the suite runs in. It stands for the one pilot.
     pub(super) fn surrounding_job(&self) -> Option<Job> {
         let script = r#"if [ "$SLURM_JOB_ID" ]; then squeue -h -j "$SLURM_JOB_ID" -o %C
-            elif [ "$PBS_JOBID" ]; then qstat -f "$PBS_JOBID"; else echo "$NSLOTS"; fi"#;
+            elif [ "$PBS_JOBID" ]; then qstat -f "$PBS_JOBID"; else echo "${NSLOTS:-$LSB_DJOB_NUMPROC}"; fi"#;
         let said = self.ask(1, script).ok()?;
         let cores = said.trim().parse().ok().or_else(|| pbs(&said).first()?.cores)?;
         Some(Job { pilot: Some(1), cores: Some(cores), ..Job::default() })
@@ -92,6 +114,9 @@ impl Subject {
     pub(crate) fn cancel(&self, jobs: &[Job]) -> Trial<()> {
         let calls = jobs.iter().map(|job| match self.site.scheduler.name() {
             "slurm" => format!("scancel {}", quote(&job.id)),
+            "condor" => format!("condor_rm {}", quote(&job.id)),
+            "lsf" => format!("bkill {}", quote(&job.id)),
+            "gram" => format!("globusrun -k {}", quote(&job.id)),
             "custom" => self.template(&self.site.cancel, &job.id),
             _ => format!("qdel {}", quote(&job.id)),
         });
@@ -214,6 +239,66 @@ fn cores_in_exec_host(hosts: &str) -> u32 {
         _ => Some(1),
     };
     parts.filter_map(size).sum()
+}
+
+fn condor(listing: &str) -> Vec<Job> {
+    let rows = listing.lines().filter_map(|row| {
+        let [id, status, cores, memory, account, name] = row.split('\t').collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let record = format!("job {id}: JobStatus={status} Cpus={cores} Memory={memory}");
+        Some(Job {
+            pilot: id.split_once('.')?.1.parse().ok().map(|process: u32| process + 1),
+            memory: memory.parse().ok().map(|mebibytes: u64| mebibytes << 20),
+            account: Some(account.to_owned()).filter(|it| it != "undefined"),
+            ..job(id, name, None, cores.parse().ok().filter(|_| status == "2"), record)
+        })
+    });
+    rows.collect()
+}
+
+const LSF_JOBS: &str = r#"said=$(LSB_NTRIES=1 bjobs -noheader -o "jobid jobindex stat nalloc_slot exec_host queue proj_name pend_reason job_name delimiter='|'" 2>&1) ||
+    [[ $said = *'No unfinished job'* ]] && echo "$said""#;
+
+fn lsf(listing: &str) -> Vec<Job> {
+    let rows = listing.lines().filter_map(|row| {
+        let [number, index, state, slots, hosts, queue, project, reason, name] =
+            row.split('|').collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let element = Some(index).filter(|&index| index != "0");
+        let id = element.map_or(number.to_owned(), |index| format!("{number}[{index}]"));
+        let record = format!("job {id}: {state}, slots={slots} {hosts} {reason}");
+        let cores = slots.parse().ok().filter(|_| state == "RUN");
+        Some(Job {
+            reason: reason.to_owned(),
+            partition: queue.to_owned(),
+            account: Some(project.to_owned()),
+            ..job(&id, name.split('[').next()?, element, cores, record)
+        })
+    });
+    rows.collect()
+}
+
+/// A job has whole nodes, of so many `cores` by the site's word.
+fn cobalt(listing: &str, cores: Option<u32>) -> Vec<Job> {
+    let rows = listing.lines().filter_map(|row| {
+        let [id, state, nodes, queue, project, name] =
+            row.split_whitespace().collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let cores = nodes.parse().ok().map(|nodes: u32| nodes * cores.unwrap_or(1));
+        let record = format!("job {id}: {state}, Nodes={nodes}");
+        Some(Job {
+            partition: queue.to_owned(),
+            account: Some(project.to_owned()).filter(|it| it != "None"),
+            ..job(id, name, None, cores.filter(|_| state == "running"), record)
+        })
+    });
+    rows.collect()
 }
 
 fn custom(listing: &str, prefixes: &[String]) -> Vec<Job> {

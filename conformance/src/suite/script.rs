@@ -12,6 +12,8 @@ pub(crate) struct Script {
     pub(crate) path: String,
     /// Its lines down to the last directive.
     pub(crate) header: Vec<String>,
+    /// HTCondor's, which has no directives.
+    pub(crate) description: Vec<String>,
     /// The command and every file.
     pub(crate) whole: String,
 }
@@ -25,11 +27,15 @@ pub(crate) fn of(suite: &Suite, mut site: Settings) -> Trial<Option<Script>> {
     suite.footprint.borrow_mut().note_calls(&String::from_utf8_lossy(&output.stderr));
     let shown = String::from_utf8_lossy(&output.stdout);
     let [_, call] = shown.split("\n$ ").collect::<Vec<_>>()[..] else { return Ok(None) };
+    let description = call.split("\n--- ").find_map(|file| file.split_once(".sh.sub\n"));
+    let description =
+        description.iter().flat_map(|file| file.1.lines()).map(String::from).collect();
     let mut lines = call.lines();
     Ok(Some(Script {
         command: lines.next().and_then(shlex::split).unwrap_or_default(),
         path: lines.next().unwrap_or_default().trim_start_matches("--- ").to_owned(),
         header: lines.take_while(|line| !line.starts_with("# ")).map(String::from).collect(),
+        description,
         whole: format!("$ {}", call.trim_end()),
     }))
 }

@@ -1,6 +1,7 @@
 //! A site under test, and what has been learnt of it so far.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use coaster_engine::problem::{Problem, Result};
@@ -28,6 +29,8 @@ pub(crate) struct Subject {
     pub(super) about: OnceCell<About>,
     /// The beginnings of our jobs' names.
     pub(crate) prefixes: RefCell<Vec<String>>,
+    /// Each trial's prefix, with its folder.
+    pub(super) runs: RefCell<Vec<(String, PathBuf)>>,
     pub(crate) spent: Cell<Cost>,
     /// The scheduler's commands that the suite ran itself.
     pub(crate) own_calls: Cell<u32>,
@@ -57,6 +60,7 @@ impl Subject {
             admission: OnceCell::new(),
             about: OnceCell::new(),
             prefixes: RefCell::default(),
+            runs: RefCell::default(),
             spent: Cell::default(),
             own_calls: Cell::new(0),
             is_busy: Cell::new(false),
@@ -108,13 +112,18 @@ impl Subject {
 /// The suite knows its jobs by their names, and could not cancel one that had another.
 fn leave_names_to_us(settings: &mut Settings) -> Result<()> {
     let site = settings.site()?;
-    let option = if site.scheduler.name() == "slurm" { "--job-name[= ]+|-J *" } else { "-N +" };
+    let option = match site.scheduler.name() {
+        "slurm" | "lsf" => "--job-name[= ]+|-J *",
+        "condor" => "(?i)batch_name *= *",
+        "cobalt" => "--jobname[= ]+",
+        _ => "-N +",
+    };
     let name = regex_lite::Regex::new(&format!(r#"(^|\s)({option})("[^"]*"|'[^']*'|\S+)"#))?;
     if site.submit.is_some() || !site.directives.iter().any(|line| name.is_match(line)) {
         return Ok(());
     }
     let lines = site.directives.iter().map(|line| name.replace_all(line, "").trim().to_owned());
-    settings.set("directives", Vec::from_iter(lines.filter(|line| line.contains('-'))))
+    settings.set("directives", Vec::from_iter(lines.filter(|line| line.contains(['-', '=']))))
 }
 
 /// Such a directive would replace a trial's own request, and so escape the budget.
@@ -122,7 +131,13 @@ fn refuse_uncounted(site: &Site, node_cores: Option<u32>) -> Result<()> {
     let time = r"(^|\s)(--time[= ]|-t *\d)|\b(walltime|h_rt)=";
     let nodes = r"(\b(nodes|select)=|--nodes +|-N *)([2-9]|1\d)";
     let array = r"(^|\s)(--array|-[atJ] *\d+[-,])";
-    let uncounted = regex_lite::Regex::new(&format!("{time}|{nodes}|{array}"))?;
+    let own = match site.scheduler.name() {
+        "lsf" => r"|(^|\s)-(W|n|nnodes) *\d",
+        "cobalt" => r"|(^|\s)(-n *\d|--nodecount)",
+        "gram" => r"|host_?count|max_?(wall_?)?time",
+        _ => "",
+    };
+    let uncounted = regex_lite::Regex::new(&format!("{time}|{nodes}|{array}{own}"))?;
     let slots = regex_lite::Regex::new(r"(?:^|\s)-pe +\S+ +(?:\d*-)?(\d+)")?;
     let escapes = |line: &&String| {
         let slots = slots.captures(line).and_then(|found| found[1].parse::<u32>().ok());

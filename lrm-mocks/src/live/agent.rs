@@ -4,10 +4,10 @@
 //! daemons included, and it can end them all when the server goes, even by SIGKILL.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -221,6 +221,11 @@ fn spawn(process: &Process, fds: Vec<OwnedFd>, reads_stdin: bool) -> Result<Pid,
     }
     for (path, text) in &process.files {
         write_executable(path, text).map_err(failure(Stage::Program, path))?;
+    }
+    for (from, to, mode) in &process.fetch {
+        let copied =
+            fs::copy(from, to).and_then(|_| fs::set_permissions(to, Permissions::from_mode(*mode)));
+        copied.map_err(failure(Stage::Input, from))?;
     }
     let cwd = match (fs::metadata(process.cwd.join(".")), &process.fallback_cwd) {
         (Ok(_), _) => &process.cwd,

@@ -54,7 +54,7 @@ impl Server {
             "index": job.id.index,
             "name": submission.name,
             "queue": job.request.queue,
-            "account": submission.attr("account").or(submission.attr("A")),
+            "account": submission.attr("account").or(submission.attr("A")).or(submission.attr("accounting_group")),
             "project": submission.attr("P"),
             "qos": submission.attr("qos"),
             "state": state,

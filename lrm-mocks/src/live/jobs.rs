@@ -59,7 +59,7 @@ impl Server {
                         let file = File::options().append(true).open(path);
                         let _ = file.and_then(|mut file| writeln!(file, "{}", notice.trim_end()));
                     }
-                    self.signal(id, dialect.stop_signal(cluster, job), Scope::All);
+                    self.signal(id, dialect.stop_signal(cluster, job), dialect.stop_scope());
                 }
             }
         }

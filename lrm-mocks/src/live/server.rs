@@ -266,6 +266,10 @@ impl Server {
         if let Some(step) = reply.step.take() {
             self.tell(peer, Order::Started { reply, stdin: step.stdin });
             self.launch(peer, call, *step, &streams);
+        } else if let Some(wait) = reply.retry_after {
+            self.tell(peer, Order::Started { reply, stdin: false });
+            self.delayed.insert(peer, (call, streams));
+            self.set_alarm(wait, Alarm::Answer(peer));
         } else if let Some(number) = reply.wait_for {
             self.tell(peer, Order::Started { reply, stdin: false });
             self.waiting.insert(peer, number);

@@ -131,7 +131,7 @@ impl Dialect for Sge {
         let reason = match stage {
             Stage::Output => format!("error: can't open output file \"{path}\": {why}"),
             Stage::Directory => format!("error: can't chdir to {path}: {why}"),
-            Stage::Program => format!("unable to find shell \"{path}\""),
+            Stage::Input | Stage::Program => format!("unable to find shell \"{path}\""),
         };
         cluster.notes.insert((id, "error"), reason);
         cluster.model.requeue(id, Some(Obstacle::Other("Job is in error state".into())));

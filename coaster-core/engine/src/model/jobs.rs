@@ -83,6 +83,8 @@ pub enum JobState {
     /// It waits, and if this reason stands for a while it will never start.
     Doubtful(String, Problem),
     Running,
+    /// It was held, or evicted, and stays in the queue. Another pilot may fare better.
+    Halted(Problem),
     /// On its way out.
     Ending,
     Ended,

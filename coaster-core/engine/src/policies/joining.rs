@@ -3,8 +3,9 @@
 use coaster_protocol::{Hello, ToWorker, WorkerId};
 use rustc_hash::FxHashSet;
 
+use super::pilots::retire_restarted;
 use super::results::take_back;
-use crate::model::{Action, Problem, Record, SchedulerKind, SiteId, Staging, WorkerRecord, count};
+use crate::model::{Action, Problem, Record, SchedulerKind, SiteId, WorkerRecord, count};
 use crate::parts::{AfterCommit, Attempt, Parts, Pilot, Presence, SiteState, Worker};
 
 pub(crate) fn connected(parts: &mut Parts, hello: &Hello) {
@@ -28,7 +29,7 @@ pub(crate) fn connected(parts: &mut Parts, hello: &Hello) {
     let welcome = ToWorker::Welcome {
         capacity: worker.record.capacity,
         env: env.clone(),
-        cache_size: (site.staging() == Staging::Copy).then_some(site.cache_size.0),
+        cache_size: worker.gets_copies(site).then_some(site.cache_size.0),
         background_timeout: site.background_timeout.0,
     };
     parts.effects.send(id, welcome);
@@ -59,6 +60,10 @@ fn enrol(parts: &mut Parts, hello: &Hello) -> Option<()> {
         Some(id) => {
             let site = parts.sites.pilot(id)?.site;
             parts.sites[site].capacity.as_ref()?;
+            if parts.sites.has_restarted(id) {
+                retire_restarted(parts, id);
+                return None;
+            }
             if guesses_gpus(&parts.sites[site], hello) {
                 stop_for_unnamed_gpus(parts, site, hello);
                 return None;

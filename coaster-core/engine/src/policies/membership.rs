@@ -56,6 +56,7 @@ fn doom_pilot_of(parts: &mut Parts, id: WorkerId) {
         );
         parts.sites[*site].warn(text, &mut parts.effects);
     }
+    parts.sites.await_reason(record.pilot, parts.effects.now());
     for id in parts.sites.pilot(record.pilot).map_or([id].into(), |pilot| pilot.workers.clone()) {
         parts.workers.doom(id);
         recall_all(parts, id);
@@ -70,6 +71,7 @@ pub(crate) fn disconnected(parts: &mut Parts, id: WorkerId) {
         return remove(parts, id);
     }
     parts.sites.note_broken_link(worker.record.pilot, true);
+    parts.sites.ask_about_halt(worker.site, parts.effects.now());
     parts.workers.disconnect(id, parts.effects.now());
     parts.effects.review_soon();
 }

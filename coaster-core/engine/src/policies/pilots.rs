@@ -8,7 +8,7 @@ use coaster_protocol::PilotId;
 use super::membership::{dismiss, remove};
 use super::progress::blame_for_no_task;
 use crate::model::{Listing, Problem, SiteId, Span, Trace};
-use crate::parts::{Listings, Parts, Pilot, Stage};
+use crate::parts::{Listings, Parts, Pilot, Sign, Stage};
 
 /// How long a pilot may run without a worker, be it booting or in a slow `setup`.
 const START_LIMIT: Duration = Duration::from_mins(15);
@@ -20,6 +20,16 @@ pub(super) fn release(parts: &mut Parts, id: PilotId) {
     for worker in parts.sites.release_pilot(id, &mut parts.effects) {
         dismiss(parts, worker);
     }
+}
+
+/// A job that starts again is not the pilot that it was: its first worker's tasks are lost, and its
+/// time was never ordered. So it is let go, and a new pilot takes its place.
+pub(super) fn retire_restarted(parts: &mut Parts, id: PilotId) {
+    let Some(pilot) = parts.sites.pilot(id) else { return };
+    let text =
+        format!("pilot {id} was evicted and has started again, so a new one takes its place");
+    parts.sites[pilot.site].warn(text, &mut parts.effects);
+    release(parts, id);
 }
 
 pub(crate) fn expire(parts: &mut Parts, site: SiteId) {
@@ -56,8 +66,10 @@ pub(crate) fn polled(parts: &mut Parts, site: SiteId, answer: Result<Vec<Listing
     if let Ok(rows) = answer {
         let listings = Listings::new(&rows);
         for id in parts.sites.pilot_ids(site, |pilot| pilot.stage != Stage::Ordered) {
-            if parts.sites.listed(id, &listings, &mut parts.effects) {
-                end_unless_connected(parts, id);
+            match parts.sites.listed(id, &listings, &mut parts.effects) {
+                Some(Sign::Ended) => end_unless_connected(parts, id),
+                Some(Sign::Halted) => release(parts, id),
+                None => {}
             }
         }
         parts.sites.find_strays(site, &rows);

@@ -10,7 +10,7 @@ use coaster_protocol::{Assignment, Context, Member, ToWorker, WorkerId};
 
 use super::backfill::Forecast;
 use super::mpi;
-use crate::model::{Action, Copying, Staging};
+use crate::model::{Action, Copying};
 use crate::parts::{Attempt, Keeper, Parts, QueueId, Seat, Waiting, Worker};
 
 /// No task starts this close to a deadline.
@@ -218,7 +218,7 @@ pub(super) fn assign(
         program: task.program.clone(),
     };
     parts.effects.send(id, ToWorker::Run(assignment));
-    if task.program.files.is_some() && state.site.staging() == Staging::Copy {
+    if task.program.files.is_some() && parts.workers[id].gets_copies(&state.site) {
         parts.effects.push(Action::ListInputs(Copying {
             site: state.id,
             worker: id,

@@ -125,7 +125,7 @@ fn order_nodes(
         let (room, limit) = parts.sites.room_for_pilots(site, capacity.max_pilots, parts.now());
         let width = if parts.sites[site].site.is_batch() { demand.width } else { 1 };
         let size = (nodes.min(capacity.max_nodes) / width).max(1) * width;
-        let size = size.max(capacity.min_nodes).next_multiple_of(step);
+        let size = capacity.facts.size_from(size.max(capacity.min_nodes).next_multiple_of(step));
         let mut count = (nodes / size).clamp(1, room.max(1));
         if room == 0 {
             if parts.sites.pilots_left(site) == Some(0) {

@@ -12,6 +12,8 @@ mod survey;
 
 use std::cell::{Cell, RefCell};
 use std::io::Write;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::rc::Rc;
 
 use coaster_engine::JobRef;
@@ -24,8 +26,9 @@ use paths::paths_for;
 use process::{blocking, run};
 pub use survey::{Survey, survey};
 
-use crate::scheduler::{self, Paths, Surroundings, current_job};
+use crate::scheduler::{self, CARRIED_PROGRAM, Paths, Surroundings, current_job};
 use crate::store::RunDir;
+use coaster_protocol::access::Access;
 
 pub struct Agent {
     /// As the survey completed it.
@@ -65,13 +68,28 @@ impl Agent {
     pub async fn prepare(&self) -> Result<SiteCapacity> {
         let capacity = self.adopt(survey(&self.site(), &self.surroundings).await?)?;
         let site = self.site();
-        let path = self.paths.node_script(&site);
-        self.replace_file(&path, scheduler::node_script(&site, &self.paths)).await?;
+        let mut paths = self.paths.clone();
+        if !site.customs.shares_files {
+            paths.unpack_access = self.pack().await.at(&paths.pilots)?;
+        }
+        self.replace_file(&paths.node_script(&site), scheduler::node_script(&site, &paths)).await?;
         if let (SchedulerKind::Here, Some(scheduler)) = (&site.scheduler, current_job()) {
             let script = scheduler::here_script(&site, scheduler, &self.paths);
             self.replace_file(&self.here_script(), script).await?;
         }
         Ok(capacity)
+    }
+
+    /// Puts the program beside the pilots' scripts, and returns [`Paths::unpack_access`].
+    async fn pack(&self) -> std::io::Result<String> {
+        let Paths { worker, access, pilots, .. } = self.paths.clone();
+        blocking(move || {
+            let link =
+                tempfile::Builder::new().make_in(&pilots, |draft| symlink(&worker[0], draft))?;
+            link.persist(Path::new(&pilots).join(CARRIED_PROGRAM))?;
+            scheduler::unpack_access(&Access(access.into()))
+        })
+        .await
     }
 
     /// An earlier core's pilot may be reading it. Like the draft, it is private to the user.
@@ -105,7 +123,11 @@ impl Agent {
         let worker = format!("{} --site {}", self.paths.worker_command(&site), quote(&site.name));
         let before = Vec::from_iter((!site.setup.is_empty()).then(|| scheduler::note_names(&site)));
         let command = [&before, &site.setup[..], &[worker]].concat().join(" && ");
-        Some(format!("start this on each node (with --cores N to use only so many):\n  {command}"))
+        let elsewhere = "; a machine that does not see this directory needs `coaster invite`";
+        let elsewhere = if site.ssh.is_none() { elsewhere } else { "" };
+        Some(format!(
+            "start this on each node (with --cores N to use only so many{elsewhere}):\n  {command}"
+        ))
     }
 
     /// Whether every call succeeded. One fails on a job that has already ended, too.

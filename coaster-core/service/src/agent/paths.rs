@@ -24,6 +24,7 @@ pub(super) fn paths_for(dir: &RunDir, surroundings: &Surroundings) -> Result<Pat
         linked_program: text(&real).ok().filter(|_| real != named),
         directory: text(&place::directory()?)?,
         access: text(&dir.access().0)?,
+        unpack_access: String::new(),
         pilots: text(&dir.pilots())?,
         env: variables(surroundings),
         core_env: variables(&Surroundings::now()),

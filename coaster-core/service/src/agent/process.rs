@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use coaster_engine::text::quote_all;
 use coaster_protocol::variables::INHERITED;
+use futures_util::future::try_join;
 use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use crate::scheduler::{Asking, Pending, Replies, Reply, Surroundings, without_variables};
 
@@ -43,25 +46,37 @@ async fn execute(argv: &[String], directory: Option<&str>, stdin: Stdio) -> Repl
         let child = command.process_group(0).spawn()?;
         Ok((KillGroup(child.id().and_then(|pid| Pid::from_raw(pid as i32))), child))
     });
-    let (mut guard, child) = match start.await {
+    let (mut guard, mut child) = match start.await {
         Ok(started) => started,
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             return failed(Some(127), "command not found".to_owned());
         }
         Err(error) => return failed(Some(126), error.to_string()),
     };
-    match tokio::time::timeout(COMMAND_LIMIT, child.wait_with_output()).await {
-        Ok(Ok(output)) => {
+    // Read apart from the rest, since one that hangs may have said why.
+    let (pipe, mut stderr) = (child.stderr.take(), Vec::new());
+    let complaints = async {
+        match pipe {
+            Some(mut pipe) => pipe.read_to_end(&mut stderr).await,
+            None => Ok(0),
+        }
+    };
+    let outcome = timeout(COMMAND_LIMIT, try_join(child.wait_with_output(), complaints)).await;
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    match outcome {
+        Ok(Ok((output, _))) => {
             guard.0 = None;
-            let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
             Reply {
                 code: output.status.code(),
                 stdout: text(&output.stdout),
-                stderr: text(&output.stderr),
+                stderr: text(&stderr),
             }
         }
         Ok(Err(error)) => failed(None, error.to_string()),
-        Err(_) => failed(None, format!("no answer within {} s", COMMAND_LIMIT.as_secs())),
+        Err(_) => failed(
+            None,
+            format!("no answer within {} s\n{}", COMMAND_LIMIT.as_secs(), text(&stderr)),
+        ),
     }
 }
 

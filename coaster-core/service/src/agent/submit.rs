@@ -69,7 +69,10 @@ impl Agent {
         let jobs: String =
             orders.iter().filter_map(|order| Some(self.job(order)?.describe())).collect();
         // The user's variables may be secrets.
-        let paths = Paths { env: <_>::default(), core_env: <_>::default(), ..self.paths.clone() };
+        let mut paths =
+            Paths { env: <_>::default(), core_env: <_>::default(), ..self.paths.clone() };
+        paths.unpack_access =
+            "# Here the run's key and address are written into ./access.\n".into();
         let (path, script) =
             (paths.node_script(&self.site()), scheduler::node_script(&self.site(), &paths));
         if jobs.is_empty() { jobs } else { format!("{jobs}--- {path}\n{script}") }

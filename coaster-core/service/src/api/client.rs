@@ -14,6 +14,7 @@ use coaster_protocol::{AttemptId, PilotId, Stream, TaskId};
 
 use super::messages::{ErrorKind, Query, Reply, Request, Result, RunState, RunStatus, unanswered};
 use super::reading::Reader;
+use crate::config::Settings;
 use crate::intake::{Demands, Holds, NewBundle, NewTask, Origin};
 use crate::net::presence::{Sighting, Vacancy, living_owner, reach, sight};
 use crate::store::{
@@ -168,6 +169,11 @@ impl Run {
 
     pub async fn warnings(&mut self, selection: &Selection) -> Result<Box<Warnings>> {
         ask!(self, Query::Warnings(selection.clone()) => Warnings)
+    }
+
+    pub async fn sites(&mut self) -> Result<Vec<Settings>> {
+        let json = ask!(self, Query::Sites => Sites)?;
+        Ok(serde_json::from_str(&json).map_err(Problem::new)?)
     }
 
     pub async fn overview(&mut self) -> Result<Overview> {

@@ -29,6 +29,7 @@ pub(crate) enum Query {
     Printouts,
     Warnings(Selection),
     Overview,
+    Sites,
     Pilots(PilotId),
     Workers(Option<WorkerId>),
     Stints { after: TaskId, tasks: u32 },
@@ -73,6 +74,8 @@ pub(crate) enum Reply {
     Printouts(i64),
     Warnings(Box<Warnings>),
     Overview(Overview),
+    /// As JSON, since their keys have no fixed types.
+    Sites(String),
     Pilots(Vec<PilotRecord>),
     Workers(Vec<WorkerRecord>),
     Stints(Vec<Stint>),

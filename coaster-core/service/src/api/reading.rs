@@ -93,6 +93,7 @@ impl Query {
             Query::Overview => {
                 Reply::Overview(store.overview(running.map(|all| stints(store, all)).transpose()?)?)
             }
+            Query::Sites => Reply::Sites(serde_json::json!(store.run()?.sites).to_string()),
             Query::Pilots(after) => Reply::Pilots(store.pilots_after(after, PAGE_ROWS)?),
             Query::Workers(after) => Reply::Workers(store.workers_after(after, PAGE_ROWS)?),
             Query::Stints { after, tasks } => Reply::Stints(store.stints_after(after, tasks)?),

@@ -19,6 +19,7 @@ pub(crate) fn problems(site: &Site) -> Vec<Problem> {
     let of_some = [
         ("pe", &site.pe),
         ("request", &site.request),
+        ("gateway", &site.gateway),
         ("submit", &site.submit),
         ("status", &site.status),
         ("cancel", &site.cancel),

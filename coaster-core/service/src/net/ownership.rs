@@ -43,7 +43,8 @@ impl Ownership {
             access.write_key(&Key::generate_pem()?).at(access.0.display())?;
         }
         let addresses = addresses(sites)?;
-        let listener = listen(!addresses.is_empty(), sites)?;
+        let last_port = access.owner().ok().map(|(_, owner)| owner.port);
+        let listener = listen(!addresses.is_empty(), sites, last_port)?;
         let owner = Owner {
             host: host_name(),
             pid: std::process::id(),

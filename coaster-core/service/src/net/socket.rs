@@ -8,8 +8,9 @@ use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::site::{SchedulerKind, Site};
 use tokio::net::{TcpListener, TcpSocket};
 
-/// Takes the first free port that every site allows.
-pub fn listen(is_public: bool, sites: &[Site]) -> Result<TcpListener> {
+/// Takes the first free port that every site allows. The `last` owner's is tried first, since a
+/// worker with a copy of the access folder knows no other.
+pub fn listen(is_public: bool, sites: &[Site], last: Option<u16>) -> Result<TcpListener> {
     let [first, second]: [IpAddr; 2] = match is_public {
         true => [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
         false => [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()],
@@ -21,7 +22,8 @@ pub fn listen(is_public: bool, sites: &[Site]) -> Result<TcpListener> {
     let ports =
         ranges.reduce(|a, b| *a.start().max(b.start())..=*a.end().min(b.end())).unwrap_or(0..=0);
     let mut failure = Problem::new("the sites' `ports` have none in common");
-    for port in ports {
+    let last = last.filter(|port| is_public && (ports == (0..=0) || ports.contains(port)));
+    for port in last.into_iter().chain(ports) {
         let bound = match bind((first, port).into()) {
             Err(error) if error.kind() != io::ErrorKind::AddrInUse => bind((second, port).into()),
             bound => bound,

@@ -5,12 +5,10 @@ use coaster_engine::problem::{Problem, unknown};
 use coaster_engine::site::{Customs, Site};
 use coaster_engine::units::Span;
 use coaster_engine::{JobRef, JobState, Listing, Poll};
-use coaster_protocol::variables::Names;
 use regex_lite::Regex;
 
 use super::common::{
-    Argv, Asking, Dialect, JobVariables, Pending, Queue, Replies, Reply, Request, Scheduler,
-    Submission,
+    Argv, Asking, Dialect, Pending, Queue, Replies, Reply, Request, Scheduler, Submission,
 };
 
 pub(super) struct Custom;
@@ -19,11 +17,6 @@ const DIALECT: Dialect = Dialect {
     name: "custom",
     keys: &[("submit", &[]), ("status", &[]), ("cancel", &[])],
     lists_nodes: false,
-    variables: JobVariables {
-        signs: &["COBALT_JOBID", "LSB_JOBID"],
-        own: Names("COBALT_*"),
-        ..JobVariables::NONE
-    },
     ..Dialect::PLAIN
 };
 

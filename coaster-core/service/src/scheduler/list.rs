@@ -4,11 +4,20 @@ use coaster_engine::site::SchedulerKind;
 
 use super::common::Scheduler;
 use super::common::launchers::{Launcher, SSH};
-use super::{custom, pbs, sge, slurm};
+use super::{cobalt, condor, custom, gram, lsf, pbs, sge, slurm};
 
 /// Where several fit a machine or a job, the first counts.
-const SCHEDULERS: &[&dyn Scheduler] =
-    &[&slurm::Slurm, &pbs::Pbs::Pro, &pbs::Pbs::Torque, &pbs::Pbs::Either, &sge::Sge];
+const SCHEDULERS: &[&dyn Scheduler] = &[
+    &slurm::Slurm,
+    &pbs::Pbs::Pro,
+    &pbs::Pbs::Torque,
+    &pbs::Pbs::Either,
+    &sge::Sge,
+    &cobalt::Cobalt,
+    &lsf::Lsf,
+    &condor::Condor,
+    &gram::Gram,
+];
 
 /// Stands in for any that is not listed, and so comes last.
 const ANY_OTHER: &dyn Scheduler = &custom::Custom;
@@ -49,8 +58,8 @@ pub fn programs() -> Vec<&'static str> {
 
 pub(crate) fn installed(is_on_path: fn(&str) -> bool) -> Option<&'static dyn Scheduler> {
     let found = families().filter(|scheduler| scheduler.dialect().sign.is_some_and(is_on_path));
-    // Most schedulers have a `qsub`, so any other sign says more.
-    found.min_by_key(|scheduler| scheduler.dialect().sign == Some("qsub"))
+    // Most schedulers have a `qsub`, so any other sign of a cluster says more.
+    found.min_by_key(|it| (it.dialect().is_on_desktops, it.dialect().sign == Some("qsub")))
 }
 
 /// Those of the schedulers, and then those that come with a machine. A name may recur.

@@ -20,6 +20,8 @@ pub fn submitted(scheduler: &dyn Scheduler, site: &Site, reply: &Reply) -> Resul
     let said = format!("{}\n{}", reply.stderr, reply.stdout).to_lowercase();
     let known = scheduler.dialect().refusals.iter().find(|(phrase, ..)| said.contains(phrase));
     let (kind, remedy) = match known {
+        // A command may wait at a limit until it is killed.
+        Some(&(_, RefusalKind::Limit, remedy)) => (RefusalKind::Limit, remedy),
         _ if reply.code.is_none() => (RefusalKind::Outage, ""),
         Some(&(_, kind, remedy)) => (kind, remedy),
         None => (

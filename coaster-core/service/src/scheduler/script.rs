@@ -13,12 +13,19 @@ use coaster_protocol::PilotId;
 use coaster_protocol::variables::{BEFORE_SETUP, INHERITED, LAUNCHERS, Names, SESSION};
 
 use super::common::launchers::{SSH, Shape};
-use super::common::{Directives, Request, Scheduler};
+use super::common::{CARRIED_PROGRAM, Directives, Request, Scheduler, node_script_name};
 use super::launch::{launch, read_end};
 use super::list::{current_job, named};
 
 /// The last line of a pilot's log. A scheduler may deliver a job's own output too late to help.
 const EXIT_MARKER: &str = "coaster: pilot exited with code ";
+
+/// Follows the command that starts the worker. A signal ends a wait early.
+pub(super) const PASS_SIGNALS_ON: &str = r#" &
+pid=$!
+trap 'kill "$pid"' HUP INT TERM USR1 USR2
+while wait "$pid"; code=$?; kill -0 "$pid" 2>/dev/null; do :; done
+exit "$code""#;
 
 /// Bash and the job have their own of these.
 const NOT_RESTORED: Names = Names(
@@ -36,6 +43,8 @@ pub struct Paths {
     /// Where `setup` runs.
     pub directory: String,
     pub access: String,
+    /// Shell text that writes a copy of that into `./access`, for a node that does not see it.
+    pub unpack_access: String,
     pub pilots: String,
     /// The submitter's variables, among which `setup` runs.
     pub env: BTreeMap<String, String>,
@@ -50,7 +59,7 @@ impl Paths {
     }
 
     pub(crate) fn node_script(&self, site: &Site) -> String {
-        format!("{}/{}.node.sh", self.pilots, site.name)
+        format!("{}/{}", self.pilots, node_script_name(site))
     }
 }
 
@@ -58,15 +67,17 @@ pub fn job_script(scheduler: &dyn Scheduler, request: &Request, paths: &Paths) -
     let Request { site, order, walltime, .. } = request;
     let dialect = scheduler.dialect();
     let mut script = "#!/bin/bash\n".to_owned();
-    for directive in scheduler.all_directives(request) {
-        let _ = writeln!(script, "{}", format!("{} {directive}", dialect.marker).trim());
-    }
+    script.extend(scheduler.header(request).iter().map(|line| format!("{line}\n")));
     let pilot = match dialect.index_variable.filter(|_| order.count > 1) {
         Some(index) => format!("$(({} + {index}))", order.first.0 - 1),
         None => order.first.to_string(),
     };
     let deadline = format!("deadline=$((now + {}))", (*walltime - end_margin(*walltime)).as_secs());
-    let launch = launch(site, scheduler, Some(Shape { nodes: order.nodes, cores: request.cores }));
+    let mut launch =
+        launch(site, scheduler, Some(Shape { nodes: order.nodes, cores: request.cores }));
+    if dialect.signals_script_alone {
+        launch += PASS_SIGNALS_ON;
+    }
     script + &body(site, paths, &pilot, &deadline, &launch)
 }
 
@@ -81,20 +92,24 @@ pub(crate) fn here_script(site: &Site, scheduler: &dyn Scheduler, paths: &Paths)
 }
 
 fn body(site: &Site, paths: &Paths, pilot: &str, deadline: &str, launch: &str) -> String {
+    let (log, node_script) = if site.customs.shares_files {
+        let logs = on_one_line(&paths.pilots);
+        (format!(">>{logs}/\"$pilot\".log "), on_one_line(&paths.node_script(site)))
+    } else {
+        (String::new(), format!("$PWD/{}", node_script_name(site)))
+    };
     format!(
         "# If the user exported one of these names, tasks must not get our value.\n\
          unset pilot now deadline node_script cores hosts host slots counts count times run total i started failed pid code \
          job value end names memories chunks chunk binding\n\
          pilot={pilot}\n\
-         exec >>{logs}/\"$pilot\".log 2>&1\n\
+         exec {log}2>&1\n\
          trap 'echo \"{EXIT_MARKER}$? after $SECONDS s\"' EXIT\n\
-         trap : TERM USR1 USR2\n\
+         trap : INT TERM USR1 USR2\n\
          printf -v now '%(%s)T' -1\n\
          {deadline}\n\
          node_script={node_script}\n\
-         {launch}\n",
-        logs = on_one_line(&paths.pilots),
-        node_script = on_one_line(&paths.node_script(site)),
+         {launch}\n"
     )
 }
 
@@ -135,10 +150,20 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
         let _ = writeln!(script, "((coaster_memory)) || coaster_memory={}", own.mebibytes);
     }
     script += "((coaster_memory <= 1)) || coaster_pass --memory \"$coaster_memory\"\n";
-    let _ = writeln!(script, "set --\ncd {}", quote(&paths.directory));
+    let is_apart = !site.customs.shares_files;
+    let _ = if is_apart {
+        let unpack = &paths.unpack_access;
+        writeln!(
+            script,
+            "set --\ncoaster_home=$PWD\nchmod u+x {CARRIED_PROGRAM}\n{unpack}export PATH"
+        )
+    } else {
+        writeln!(script, "set --\ncd {}", quote(&paths.directory))
+    };
     if site.scheduler != SchedulerKind::Local {
         script += "# These were meant for the scheduler's commands, or for the job as a whole.\n\
                    unset LC_ALL OMP_NUM_THREADS\n";
+        script.extend(scheduler.and_then(|it| it.dialect().variables.unset_thread_counts()));
         if site.setup.iter().any(|line| line.contains("module ")) {
             script += "type module >/dev/null 2>&1 || . /etc/profile\n";
         }
@@ -147,6 +172,9 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
     if site.scheduler != SchedulerKind::Local {
         script += &restore(&paths.env, site.ssh.is_some());
     }
+    if is_apart {
+        script += "[ -w \"$HOME\" ] || export HOME=$coaster_home\n";
+    }
     if !site.setup.is_empty() {
         let left_behind = LAUNCHERS.iter().chain([&SESSION]);
         for names in left_behind.filter(|_| site.scheduler != SchedulerKind::Local) {
@@ -154,10 +182,12 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
         }
         let _ = writeln!(script, "{}", note_names(site));
     }
-    for (number, line) in (1..).zip(&site.setup).filter(|(_, line)| !line.trim().is_empty()) {
-        let _ = writeln!(
-            script,
-            "{line}\n[ $? = 0 ] || {{ echo 'coaster: line {number} of `setup` failed' >&2; exit 1; }}"
+    script += &setup_lines(site);
+    if is_apart {
+        let (program, patience) = (CARRIED_PROGRAM, site.orphan_timeout.0.as_secs());
+        return format!(
+            "{script}exec \"$coaster_home\"/{program} worker --apart --access \"$coaster_home\"/access \
+             --orphan-timeout {patience} \"${{coaster_options[@]}}\"\n"
         );
     }
     let detach = if site.scheduler == SchedulerKind::Local { " --detach" } else { "" };
@@ -170,6 +200,18 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
         let _ = write!(script, "[ -x {} ] || {}", quote(&paths.worker[0]), exec(&resolved));
     }
     script + &exec(paths)
+}
+
+/// The site's `setup`, which ends the script at the first line that fails.
+pub(super) fn setup_lines(site: &Site) -> String {
+    let mut script = String::new();
+    for (number, line) in (1..).zip(&site.setup).filter(|(_, line)| !line.trim().is_empty()) {
+        let _ = writeln!(
+            script,
+            "{line}\n[ $? = 0 ] || {{ echo 'coaster: line {number} of `setup` failed' >&2; exit 1; }}"
+        );
+    }
+    script
 }
 
 fn is_carried(name: &str) -> bool {

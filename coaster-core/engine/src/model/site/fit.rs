@@ -57,6 +57,18 @@ impl Limits {
     }
 }
 
+impl Facts {
+    /// The smallest job that has so many nodes.
+    pub(crate) fn size_from(&self, nodes: u32) -> u32 {
+        self.sizes.iter().copied().find(|&size| size >= nodes).unwrap_or(nodes)
+    }
+
+    /// The largest job that has no more.
+    fn size_within(&self, nodes: u32) -> u32 {
+        self.sizes.iter().copied().rfind(|&size| size <= nodes).unwrap_or(nodes)
+    }
+}
+
 /// The pilots that both a site's keys and its queue allow.
 pub(super) struct Fit {
     /// On each node.
@@ -89,6 +101,7 @@ impl Site {
         let for_cores = limits.cores.least.zip(on_a_node).map(|(least, each)| least.div_ceil(each));
         let least_nodes = limits.nodes.least.max(for_cores).unwrap_or(1);
         let min_nodes = least_nodes.max(1).checked_next_multiple_of(step).unwrap_or(u32::MAX);
+        let min_nodes = facts.size_from(min_nodes);
         let within_job = limits.cores.most.map(|most| (most / min_nodes).max(1));
         let cores = on_a_node.and(lower(on_a_node, within_job));
         if let Some(cores) = cores.filter(|_| cores != wanted) {
@@ -137,10 +150,15 @@ impl Site {
             remarks.push(format!("pilots last {}, the least that the queue takes", Span(min_time)));
             max_time = min_time;
         }
-        let max_nodes = max_nodes - max_nodes % step;
+        let whole = facts.size_within(max_nodes - max_nodes % step);
+        if whole < max_nodes && !facts.sizes.is_empty() {
+            remarks.push(format!("max_nodes is {whole}, the nearest size of a partition"));
+        }
+        let max_nodes = whole;
         let most_nodes = match lower(lower(limits.nodes.most, by_cores), facts.nodes) {
             _ if self.given.contains("max_nodes") || facts.is_one_node_only => max_nodes,
-            most => (most.unwrap_or(u32::MAX) / step * step).max(max_nodes),
+            _ if self.customs.has_one_node_jobs => max_nodes,
+            most => facts.size_within(most.unwrap_or(u32::MAX) / step * step).max(max_nodes),
         };
         let min_time = min_time.min(max_time);
         Ok(Fit { cores, min_nodes, max_nodes, most_nodes, min_time, max_time, remarks })

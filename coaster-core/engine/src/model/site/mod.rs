@@ -27,6 +27,7 @@ pub struct Site {
     pub account: Option<String>,
     pub pe: Option<String>,
     pub request: Option<String>,
+    pub gateway: Option<String>,
 
     pub cores_per_node: Option<NonZeroU32>,
     pub tasks_per_node: Option<NonZeroU32>,
@@ -87,6 +88,7 @@ pub struct Site {
 
 /// All that the engine knows of a site's batch scheduler.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Customs {
     pub has_arrays: bool,
     /// A pilot can name its memory, and the site's directives leave that to us.
@@ -95,7 +97,15 @@ pub struct Customs {
     pub counts_memory_per_slot: bool,
     /// A job can ask for a few of a node's cores.
     pub shares_nodes: bool,
+    /// The nodes see the run's directory. Otherwise a pilot brings its worker and its key along.
+    pub shares_files: bool,
+    /// A job has one node, so each node that the site's keys allow is a pilot of its own.
+    pub has_one_node_jobs: bool,
+    /// A job that is stopped stays in the queue, and may start again.
+    pub restarts_jobs: bool,
     pub short_grant_cure: Cow<'static, str>,
+    /// For a pilot that has ended and left no log.
+    pub silent_end_cure: Cow<'static, str>,
 }
 
 impl Default for Customs {
@@ -105,6 +115,12 @@ impl Default for Customs {
             takes_memory_requests: true,
             counts_memory_per_slot: false,
             shares_nodes: true,
+            shares_files: true,
+            has_one_node_jobs: false,
+            restarts_jobs: false,
+            silent_end_cure:
+                "check that the queue takes such jobs, and that its nodes see the run directory"
+                    .into(),
             short_grant_cure: "check `directives` and `skip_directives`, or set exclusive = true"
                 .into(),
         }
@@ -120,6 +136,7 @@ impl Default for Site {
             account: None,
             pe: None,
             request: None,
+            gateway: None,
             cores_per_node: None,
             tasks_per_node: None,
             oversubscribe: false,
@@ -185,7 +202,8 @@ impl Site {
     }
 
     pub fn staging(&self) -> Staging {
-        self.staging.unwrap_or(if self.ssh.is_some() { Staging::Copy } else { Staging::Shared })
+        let is_far = self.ssh.is_some() || !self.customs.shares_files;
+        self.staging.unwrap_or(if is_far { Staging::Copy } else { Staging::Shared })
     }
 
     /// The setting to try when workers are granted fewer cores than were asked for.

@@ -24,6 +24,9 @@ pub struct Facts {
     /// The request was chosen for the site's `max_nodes`, and cannot be given more.
     #[serde(default)]
     pub is_one_node_only: bool,
+    /// The only numbers of nodes that a job can have, in rising order. Empty if any will do.
+    #[serde(default)]
+    pub sizes: Vec<u32>,
     pub limits: Limits,
 }
 
@@ -68,6 +71,16 @@ pub struct SiteCapacity {
 
 impl Site {
     pub fn capacity(&self, facts: &Facts) -> Result<SiteCapacity> {
+        if self.customs.has_one_node_jobs && self.max_nodes > NonZeroU32::MIN {
+            let max_pilots = self.max_pilots.saturating_mul(self.max_nodes);
+            let (max_nodes, node_granularity) = (NonZeroU32::MIN, NonZeroU32::MIN);
+            let mut capacity =
+                Site { max_pilots, max_nodes, node_granularity, ..self.clone() }.capacity(facts)?;
+            capacity
+                .remarks
+                .push(format!("a job has one node here, so max_pilots is {max_pilots}"));
+            return Ok(capacity);
+        }
         let fit = self.fit(facts)?;
         let cores = fit.cores;
         let for_cores = |bytes: u64| bytes.saturating_mul(cores.unwrap_or(1).into());

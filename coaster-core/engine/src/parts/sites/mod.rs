@@ -16,8 +16,8 @@ pub(crate) use orders::PilotSize;
 pub use pilots::end_margin;
 pub(crate) use pilots::{Pilot, Stage};
 use submitter::Submitter;
-pub(crate) use watch::Listings;
 use watch::Watch;
+pub(crate) use watch::{Listings, Sign};
 
 use super::effects::Effects;
 use super::waiting::{Needs, Waiting};

@@ -51,6 +51,8 @@ pub(crate) struct Pilot {
     /// When the scheduler last showed it waiting, and since when for a reason that may not pass.
     pub(super) last_waiting: Time,
     pub(super) doubted_since: Option<Time>,
+    /// A signal ended it. It is not cancelled before this, so that a poll can learn why.
+    pub(super) reason_due: Option<Time>,
     /// When it began to cost node-hours, as far as is known before a worker has come.
     pub(super) began: Option<Time>,
     pub(crate) workers: BTreeSet<WorkerId>,
@@ -80,6 +82,7 @@ impl Pilot {
             memory: None,
             last_waiting: now,
             doubted_since: None,
+            reason_due: None,
             began: None,
             workers: BTreeSet::new(),
             node_names: BTreeSet::new(),
@@ -211,6 +214,15 @@ impl Sites {
             pilot.node_names.insert(worker.node.clone());
             pilot.nodes_joined += 1;
         }
+    }
+
+    /// Whether a new worker of the pilot can only be of its job's second start.
+    pub(crate) fn has_restarted(&self, id: PilotId) -> bool {
+        self.pilot(id).is_some_and(|pilot| {
+            self[pilot.site].site.customs.restarts_jobs
+                && pilot.stage == Stage::Working
+                && pilot.workers.len() as u32 >= pilot.record.nodes
+        })
     }
 
     /// Returns the pilot, if it wants this worker.

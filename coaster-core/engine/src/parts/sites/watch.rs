@@ -21,6 +21,11 @@ const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
 /// A reason may be stale for a moment after what caused it has passed.
 const DOUBT: Duration = Duration::from_secs(7);
 
+/// A job that was stopped shows as held or evicted after the first, and its cancellation waits for
+/// that no longer than the second.
+const HALT_LAG: Duration = Duration::from_secs(1);
+const REASON_PATIENCE: Duration = Duration::from_secs(3);
+
 const INSPECTION_INTERVAL: Duration = Duration::from_millis(900);
 
 #[derive(Default)]
@@ -54,6 +59,13 @@ impl Watch {
     pub(super) fn poll_only_at(&mut self, time: Option<Time>) {
         self.extra_polls = time.into_iter().collect();
     }
+}
+
+/// What a poll suggests of a pilot that has workers.
+pub(crate) enum Sign {
+    Ended,
+    /// Its job is still to be cancelled.
+    Halted,
 }
 
 /// A poll's rows, to look pilots up in.
@@ -136,11 +148,12 @@ impl Sites {
                 .map_or("left the queue".to_owned(), |code| format!("exited with code {code}"));
             let what = format!("pilot {id} {how} before a worker connected");
             let problem = match log.trim_end() {
-                    "" => Problem::new(format!("{what}, and wrote nothing")).remedy(
-                        "check that the queue takes such jobs, and that its nodes see the run directory",
-                    ),
-                    log => Problem::new(format!("{what}. It wrote:\n    {}", log.replace('\n', "\n    "))),
-                };
+                "" => Problem::new(format!("{what}, and wrote nothing"))
+                    .remedy(&self.all[pilot.site.0].site.customs.silent_end_cure),
+                log => {
+                    Problem::new(format!("{what}. It wrote:\n    {}", log.replace('\n', "\n    ")))
+                }
+            };
             self.pilot_failed(id, problem, effects);
         }
         true
@@ -164,14 +177,32 @@ impl Sites {
         state.scheduler_says = words;
     }
 
-    /// Returns whether the pilot, which has workers, seems to be over.
+    /// For a worker that has gone, where its job may have been held or evicted.
+    pub(crate) fn ask_about_halt(&mut self, site: SiteId, now: Time) {
+        let state = &mut self.all[site.0];
+        if state.site.customs.restarts_jobs {
+            state.watch.poll_early(now);
+            state.watch.poll_first_at(now + HALT_LAG);
+        }
+    }
+
+    /// A cancellation would wipe out the reason why the pilot's job was stopped.
+    pub(crate) fn await_reason(&mut self, id: Option<PilotId>, now: Time) {
+        let Some(site) = self.pilot(id).map(|pilot| pilot.site) else { return };
+        let is_told = self[site].site.customs.restarts_jobs;
+        if let Some(pilot) = self.pilot_mut(id).filter(|_| is_told) {
+            pilot.reason_due = Some(now + REASON_PATIENCE);
+        }
+        self.ask_about_halt(site, now);
+    }
+
     pub(crate) fn listed(
         &mut self,
         id: PilotId,
         listings: &Listings,
         effects: &mut Effects,
-    ) -> bool {
-        let Some(pilot) = self.pilots.get(&id) else { return false };
+    ) -> Option<Sign> {
+        let pilot = self.pilots.get(&id)?;
         let (first, asked) = (pilot.record.first, self[pilot.site].watch.last_poll);
         if pilot.record.job.is_none()
             && pilot.stage != Stage::Submitting
@@ -180,7 +211,7 @@ impl Sites {
             self.accepted(first, job, effects);
         }
         let state = listings.state_of(&self.pilots[&id]);
-        let Some(pilot) = self.pilots.get_mut(&id) else { return false };
+        let pilot = self.pilots.get_mut(&id)?;
         let (site, doubted_since) = (pilot.site, pilot.doubted_since.take().unwrap_or(asked));
         let state = match state {
             JobState::Doubtful(_, problem) if asked >= doubted_since + DOUBT => {
@@ -209,13 +240,25 @@ impl Sites {
                 self.stop(site, problem, effects);
                 self.release_pilot(id, effects);
             }
+            (Stage::Queued | Stage::Starting, JobState::Halted(problem)) => {
+                self.pilot_failed(id, problem.at(format_args!("pilot {id}")), effects);
+                self.release_pilot(id, effects);
+            }
+            (Stage::Working | Stage::Unwanted, JobState::Halted(problem))
+                if pilot.reason_due.is_some()
+                    || (pilot.stage == Stage::Working && pilot.has_broken_link) =>
+            {
+                pilot.reason_due = None;
+                self.all[site.0].warn(problem.at(format_args!("pilot {id}")), effects);
+                return Some(Sign::Halted);
+            }
             (Stage::Queued, JobState::Running) => self.set_stage(id, Stage::Starting, effects),
             (Stage::Starting, JobState::Waiting(_)) => self.set_stage(id, Stage::Queued, effects),
             (Stage::Queued, JobState::Waiting(reason)) if !reason.is_empty() => {
                 self.all[site.0].scheduler_says = Some(format!("the scheduler says: {reason}"));
             }
             (Stage::Working, JobState::Ended) if pilot.record.submitted <= Some(asked) => {
-                return true;
+                return Some(Sign::Ended);
             }
             (
                 Stage::Unwanted | Stage::Cancelling | Stage::Doubtful | Stage::Gone,
@@ -225,14 +268,15 @@ impl Sites {
             }
             (Stage::Doubtful, JobState::Ending) => self.end_pilot(id, effects),
             (Stage::Doubtful, _) => self.set_stage(id, Stage::Unwanted, effects),
-            (Stage::Gone, JobState::Waiting(_) | JobState::Stuck(_) | JobState::Running)
-                if asked >= pilot.since + CANCEL_PATIENCE =>
-            {
+            (
+                Stage::Gone,
+                JobState::Waiting(_) | JobState::Stuck(_) | JobState::Halted(_) | JobState::Running,
+            ) if asked >= pilot.since + CANCEL_PATIENCE => {
                 self.all[site.0].watch.strays.extend(pilot.job_ref());
             }
             _ => {}
         }
-        false
+        None
     }
 
     /// A submission that we gave up on may turn up after all.
@@ -263,8 +307,16 @@ impl Sites {
         if self.all[site.0].watch.is_cancelling {
             return;
         }
+        let now = effects.now();
+        let awaited = self.pilots_of(site).filter_map(|pilot| pilot.reason_due);
+        if let Some(due) = awaited.filter(|&due| due > now).min() {
+            effects.review_by(due);
+        }
         let is_ready = |p: &Pilot| {
-            p.stage == Stage::Unwanted && p.workers.is_empty() && p.record.job.is_some()
+            p.stage == Stage::Unwanted
+                && p.workers.is_empty()
+                && p.record.job.is_some()
+                && p.reason_due <= Some(now)
         };
         let kept =
             self.pilots_of(site).filter(|pilot| !is_ready(pilot) && pilot.stage != Stage::Gone);

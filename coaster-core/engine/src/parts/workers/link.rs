@@ -74,6 +74,7 @@ impl Workers {
     pub(crate) fn connect(&mut self, hello: &Hello, now: Time) {
         let worker = self.worker(hello.worker);
         worker.recalls = 0;
+        worker.is_apart = hello.is_apart;
         worker.context = None;
         worker.link = Link {
             broken_since: None,

@@ -16,7 +16,7 @@ pub(crate) use room::{Claim, Room};
 use rustc_hash::FxHashMap;
 
 use super::{Check, require};
-use crate::model::{SiteId, Time, WorkerRecord};
+use crate::model::{Site, SiteId, Staging, Time, WorkerRecord};
 
 /// A worker that leaves this near its deadline has reached it.
 const DEADLINE_SLACK: Duration = Duration::from_secs(2);
@@ -39,6 +39,8 @@ pub(crate) struct Worker {
     pub(crate) presence: Presence,
     /// Its pilot is being ended by a signal, which may not reach it.
     pub(crate) is_doomed: bool,
+    /// As its hello says.
+    pub(crate) is_apart: bool,
     pub(crate) room: Room,
     /// The MPI tasks of other workers that have ranks here. It does not know of them.
     pub(crate) guests: Vec<(WorkerId, TaskId)>,
@@ -74,6 +76,7 @@ impl Worker {
             admitted: None,
             presence: Presence::Staying,
             is_doomed: false,
+            is_apart: false,
             prefetched: 0,
             recalls: 0,
             pace: None,
@@ -87,6 +90,11 @@ impl Worker {
 
     pub(crate) fn id(&self) -> WorkerId {
         self.record.id
+    }
+
+    /// Whether its tasks' files are copied to it and back.
+    pub(crate) fn gets_copies(&self, site: &Site) -> bool {
+        self.is_apart || site.staging() == Staging::Copy
     }
 
     pub(crate) fn free(&self) -> Size {

@@ -12,14 +12,18 @@ pub struct Dialect {
     pub(crate) program: &'static str,
     /// The command whose presence on PATH suggests this scheduler.
     pub(crate) sign: Option<&'static str>,
+    /// Many a desktop has its commands, so they are no proof of a login node.
+    pub is_on_desktops: bool,
     /// The site keys that mean nothing to most others, each with the words that it takes, if any.
     pub(crate) keys: &'static [(&'static str, &'static [&'static str])],
     /// Begins a directive line.
     pub(crate) marker: &'static str,
-    /// Holds an array element's index. Absent where there are no arrays.
+    /// Shell arithmetic for an array element's index, from 1. Absent where there are no arrays.
     pub(crate) index_variable: Option<&'static str>,
     /// It may allow a job's name only 15 characters.
     pub(crate) has_short_job_names: bool,
+    /// The first signal of a job's end reaches only its script, which must pass it on.
+    pub(crate) signals_script_alone: bool,
     /// It can say how many cores its nodes have.
     pub(crate) lists_nodes: bool,
     pub(crate) variables: JobVariables,
@@ -38,10 +42,12 @@ impl Dialect {
         name: "",
         program: "",
         sign: None,
+        is_on_desktops: false,
         keys: &[],
         marker: "",
         index_variable: None,
         has_short_job_names: false,
+        signals_script_alone: false,
         lists_nodes: true,
         variables: JobVariables::NONE,
         launchers: &[],
@@ -59,6 +65,8 @@ pub(crate) struct JobVariables {
     pub(crate) cluster: Names,
     /// A job has these too, but outside one a name as plain as QUEUE is the user's own.
     pub(crate) plain: Names,
+    /// These size a program for all of the job's cores, and so must not reach a task.
+    pub(crate) thread_counts: Names,
     /// Begins the field in which a reply shows the variables that a job was submitted with.
     pub(crate) field: Option<&'static str>,
 }
@@ -69,8 +77,14 @@ impl JobVariables {
         own: Names(""),
         cluster: Names(""),
         plain: Names(""),
+        thread_counts: Names(""),
         field: None,
     };
+
+    /// A line that removes the `thread_counts`, if there are any.
+    pub(crate) fn unset_thread_counts(&self) -> Option<String> {
+        (!self.thread_counts.0.is_empty()).then(|| self.thread_counts.unset() + "\n")
+    }
 }
 
 /// Shell text for what a process on a node can read of its grant.

@@ -52,6 +52,11 @@ impl Directives<'_> {
         self.added.iter().any(|line| line.contains(text))
     }
 
+    /// Whether they replace or drop the option that `name` calls `wanted`.
+    pub(crate) fn touch(&self, wanted: &str, name: impl Fn(&str) -> String) -> bool {
+        self.added.iter().chain(self.skipped).any(|line| name(line) == wanted)
+    }
+
     pub(crate) fn skip(&self, long: &str) -> bool {
         self.skipped.iter().any(|name| name.trim_start_matches('-') == long)
     }
@@ -84,10 +89,15 @@ impl Directives<'_> {
     }
 
     /// `ours`, less those that the site drops or replaces, and then its own. None has the `marker`.
-    pub(crate) fn merge(&self, mut ours: Vec<String>, marker: &str) -> Vec<String> {
+    pub(crate) fn merge(
+        &self,
+        mut ours: Vec<String>,
+        marker: &str,
+        name: impl Fn(&str) -> String,
+    ) -> Vec<String> {
         let bare = |line: &String| line.trim().trim_start_matches(marker).trim().to_owned();
         for theirs in self.added.iter().chain(self.skipped).map(bare) {
-            ours.retain(|line| option_name(line) != option_name(&theirs));
+            ours.retain(|line| name(line) != name(&theirs));
         }
         ours.extend(self.added.iter().map(bare));
         ours
@@ -95,7 +105,7 @@ impl Directives<'_> {
 }
 
 /// `time` for `--time=5`, and `walltime` for `-l walltime=5`.
-fn option_name(directive: &str) -> &str {
+pub(super) fn option_name(directive: &str) -> &str {
     let option =
         ["-l ", "-W "].iter().find_map(|flag| directive.strip_prefix(flag)).unwrap_or(directive);
     option.trim().trim_start_matches('-').split(['=', ' ']).next().unwrap_or_default()

@@ -9,6 +9,7 @@ use coaster_engine::site::{Customs, SchedulerKind, Site};
 use coaster_engine::units::Bytes;
 use coaster_engine::{JobRef, JobState, Listing, Order, Poll};
 
+use super::directives::option_name;
 use super::launchers::{Launcher, SSH, Shape, on_one_node_or};
 use super::{Argv, Asking, Dialect, Directives, Queue, Replies, Reply, argv};
 
@@ -63,9 +64,21 @@ pub trait Scheduler: Sync {
     /// The job's options, one for each directive line.
     fn directives(&self, request: &Request) -> Vec<String>;
 
+    /// What two directives have in common if one replaces the other.
+    fn option_name(&self, directive: &str) -> String {
+        option_name(directive).to_owned()
+    }
+
     /// Ours, less those that the site drops or replaces, and then its own.
     fn all_directives(&self, request: &Request) -> Vec<String> {
-        Directives::of(request.site).merge(self.directives(request), self.dialect().marker)
+        let (ours, marker) = (self.directives(request), self.dialect().marker);
+        Directives::of(request.site).merge(ours, marker, |line| self.option_name(line))
+    }
+
+    /// The lines at the top of the job script. There are none if the options have a file of their own.
+    fn header(&self, request: &Request) -> Vec<String> {
+        let line = |directive| format!("{} {directive}", self.dialect().marker).trim().to_owned();
+        self.all_directives(request).into_iter().map(line).collect()
     }
 
     /// `script` is the path of the job script.
@@ -141,6 +154,18 @@ impl Request<'_> {
     pub(crate) fn memory(&self) -> Option<Bytes> {
         self.site.memory_per_node.or(self.order.memory.map(Bytes))
     }
+}
+
+/// The program's name among a pilot's [`luggage`].
+pub(crate) const CARRIED_PROGRAM: &str = "coaster";
+
+/// The files beside its script that a pilot takes to a node that does not see them.
+pub(crate) fn luggage(site: &Site) -> [String; 2] {
+    [CARRIED_PROGRAM.to_owned(), node_script_name(site)]
+}
+
+pub(crate) fn node_script_name(site: &Site) -> String {
+    format!("{}.node.sh", site.name)
 }
 
 /// The call that submits a job.

@@ -11,7 +11,8 @@ mod replies;
 
 pub(super) use dialect::{Dialect, JobVariables, NodeVariables};
 pub(crate) use directives::Directives;
-pub(super) use interface::{Inherited, is_set};
+pub(crate) use interface::CARRIED_PROGRAM;
+pub(super) use interface::{Inherited, is_set, luggage, node_script_name};
 pub use interface::{Request, Scheduler, Submission};
 pub(super) use probe::Probe;
 pub use queue::Queue;

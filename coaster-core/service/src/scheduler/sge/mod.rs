@@ -45,6 +45,7 @@ const DIALECT: Dialect = Dialect {
              RESTARTED ENVIRONMENT",
         ),
         field: Some("env_list:"),
+        ..JobVariables::NONE
     },
     launchers: &[job::QRSH],
     refusals: &[

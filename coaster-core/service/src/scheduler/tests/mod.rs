@@ -29,6 +29,7 @@ fn paths() -> Paths {
     };
     Paths {
         linked_program: None,
+        unpack_access: "unpack the key\n".to_owned(),
         worker: vec!["/opt/coaster".to_owned(), "worker".to_owned()],
         directory: "/home/a b".to_owned(),
         access: "/home/a b/run/access".to_owned(),
