@@ -213,6 +213,11 @@ fn scheduler_replies() {
         ("pbspro", "openpbs-23.06.06"),
         ("torque", "torque-6.1.3"),
         ("sge", "sge-8.1.9"),
+        ("condor", "htcondor-23.9.6"),
+        ("gram", "gram-15.8"),
+        // These have no recordings, and must bear another's tables.
+        ("lsf", "sge-8.1.9"),
+        ("cobalt", "torque-6.1.3"),
     ] {
         let mut settings = Settings::named("s");
         settings.set("scheduler", name).unwrap();

@@ -73,9 +73,14 @@ fn site(suite: &Suite, subject: &Subject, rows: &[Row]) -> SiteReport {
 
 /// The options that give a pilot its size and its payer, which are the same in every run.
 fn request(script: &Script) -> String {
-    let ours = r"^(--(job-name|output|no-requeue|no-kill)|-[NoejrSwmR] |-W umask)";
+    let ours = concat!(
+        r#"^(--(job-?name|output|no-requeue|no-kill|debuglog)|-[NoejrSwm] |-R [oe]+$|-W umask|-J "|-rn$"#,
+        r"|(executable|arguments|output|pilot|queue|batch_name) |(should_)?transfer_|periodic_|job_max_",
+        r"|[& ]|\((scratch_dir|file_stage_in))"
+    );
     let ours = Regex::new(ours).expect("the pattern is valid");
     let options = script.header.iter().skip(1).filter_map(|line| Some(line.split_once(' ')?.1));
+    let options = options.chain(script.description.iter().map(String::as_str));
     let options = Vec::from_iter(options.filter(|option| !ours.is_match(option)));
     if !options.is_empty() {
         return options.join(" ");

@@ -51,7 +51,7 @@ fn every_site_is_tried_at_once_and_the_good_one_does_the_work() {
 #[test]
 fn on_bgp_a_static_pool_is_submitted_once_and_keeps_its_size() {
     let sandbox = Sandbox::new();
-    let site = "[site.bgp]\nscheduler = 'custom'\nsubmit = 'qsub -n {nodes} -t {minutes} --mode script'\nstatus = 'qstat'\ncancel = 'qdel'
+    let site = "[site.bgp]\nscheduler = 'cobalt'
         cores_per_node = 4\nallocation = 'static'\nmax_pilots = 1\nmax_nodes = 64\nnode_granularity = 64\nidle_timeout = '1s'";
     // Far too little work, then far too much, then little again.
     let feed = r#"whole() { coaster status | grep 'of 256 slots'; }

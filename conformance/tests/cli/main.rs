@@ -2,18 +2,22 @@
 #![allow(clippy::unwrap_used)]
 
 mod allocation;
+mod condor;
 mod control;
 mod descendants;
 mod environment;
 mod faults;
 mod field_cases;
 mod gnu_parallel;
+mod gram;
 mod input;
 mod interface;
+mod invitations;
 mod limits;
 mod listings;
 mod look_alikes;
 mod look_alikes_clients;
+mod lsf_and_cobalt;
 mod manual;
 mod mending;
 mod mpi;

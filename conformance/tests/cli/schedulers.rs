@@ -23,12 +23,37 @@ fn a_scheduler_needs_no_site_file_and_one_submission() {
         ("pbspro", "pbs", "qsub"),
         ("torque", "PBS", "qsub"),
         ("sge", "sge", "qsub"),
+        ("lsf", "lsf", "bsub"),
+        ("condor --set extra.shares_files=true", "condor", "condor_submit"),
     ] {
         assert_eq!(
             fills(profile, &format!("--scheduler {scheduler}"), &[8, 8]).calls(submit).len(),
             1
         );
     }
+}
+
+#[test]
+fn each_scheduler_is_detected_and_shows_a_dry_run_and_works_over_ssh() {
+    let cases = [
+        ("lsf", "lsf", "bsub", ""),
+        ("condor", "condor", "condor_submit", ""),
+        ("bgp --nodes 2 --set limits.node_multiple=2", "cobalt", "qsub", ""),
+        ("gram", "gram", "globusrun", "--gateway head"),
+    ];
+    at_once(cases, |(cluster, scheduler, submit, options)| {
+        let sandbox = Sandbox::new();
+        let script = format!("coaster sites detect {options} >sites.toml && coaster run --dry-run -- true");
+        let shown = sandbox.on(cluster, &script).exits(0).stdout;
+        assert!(sandbox.read("sites.toml").contains(&format!("\nscheduler = \"{scheduler}\"\n")));
+        assert!(shown.contains(&format!(" {submit} ")) && sandbox.calls(submit).is_empty(), "{shown}");
+        // Over ssh the scheduler needs no name, unless it is behind a gateway.
+        let far = if options.is_empty() { "" } else { "scheduler = 'gram'\ngateway = 'head'" };
+        sandbox.write("sites.toml", format!("[site.far]\nssh = 'head'\nremote_command = '~/coaster'\n{far}"));
+        let script = "ln -s $(which coaster) coaster; echo text >in
+            coaster run --input in --output out -- 'rev in >out' && cat out";
+        assert_eq!((&*sandbox.on(cluster, script).exits(0).stdout, sandbox.calls(submit).len()), ("txet\n", 1));
+    });
 }
 
 #[test]
@@ -44,6 +69,8 @@ fn each_launcher_starts_one_worker_on_each_node() {
         ("cray --cores 8", "--scheduler torque --set request=mpp"),
         ("sge", "--scheduler sge"),
         ("sge", "--scheduler sge --set pe=loose"),
+        ("lsf", "--scheduler lsf"),
+        ("lsf", "--scheduler lsf --set launcher=ssh"),
     ] {
         fills(profile, &format!("{options} {ONE_PILOT}"), &[8, 8]);
     }
@@ -89,6 +116,7 @@ fn here_uses_the_nodes_of_the_current_job_and_submits_nothing() {
         ("pbspro", "qsub", "-l select=2:ncpus=4 -l place=scatter", [4, 4]),
         ("torque", "qsub", "-l nodes=2:ppn=3", [3, 3]),
         ("sge", "qsub", "-S /bin/bash -pe fill 11", [3, 8]),
+        ("lsf", "bsub", "-n 11 -R 'span[ptile=8]' <", [3, 8]),
     ] {
         let sandbox = Sandbox::new();
         let run = fill("--scheduler here", expected.iter().sum::<i32>() as u32, 50);
@@ -171,7 +199,7 @@ fn a_request_that_can_never_start_ends_with_the_setting_to_change() {
 #[test]
 fn pilots_are_cut_to_the_limits_of_the_queue() {
     for (profile, queue) in
-        [("slurm", "debug"), ("pbspro", "short"), ("torque", "short"), ("sge", "short.q")]
+        [("slurm", "debug"), ("pbspro", "short"), ("torque", "short"), ("sge", "short.q"), ("lsf", "short")]
     {
         let run = format!("--queue {queue} --set pilot_time=9h -- true");
         Sandbox::new().run_on(profile, &run).exits(0).says("the queue's limit");

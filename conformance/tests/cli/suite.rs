@@ -27,7 +27,7 @@ fn passes(profile: &str, only: &[&str]) -> Sandbox {
     sandbox.ok(&format!("{SUITE} --mock {profile} --html report.html --junit report.xml{options}"));
     let mut not_applying = vec!["multi-site", "gpus", "scale"];
     not_applying.extend((profile != "slurm").then_some("mpi"));
-    not_applying.extend((profile == "bgp").then_some("emission"));
+    not_applying.extend(["emission", "submit-rate"].iter().filter(|_| profile == "gram"));
     let checks = if only.is_empty() { CHECKS } else { only.len() };
     assert_ready(&sandbox.read("report.json"), checks, &not_applying);
     assert_eq!(sandbox.read("report.xml").matches("<testcase ").count(), checks);
@@ -49,7 +49,7 @@ macro_rules! profiles {
     };
 }
 
-profiles!(slurm, pbspro, torque, sge, pads, orthros, ranger, mercury, cray, bgp);
+profiles!(slurm, pbspro, torque, sge, pads, orthros, ranger, mercury, cray, bgp, lsf, condor, gram);
 
 fn keep_reports(sandbox: &Sandbox, profile: &str) {
     let kept = concat!(env!("CARGO_TARGET_TMPDIR"), "/conformance");
@@ -76,6 +76,11 @@ fn a_sound_pbs_site_passes_the_quick_checks() {
 #[test]
 fn a_sound_grid_engine_site_passes_the_quick_checks() {
     passes("sge", &QUICK);
+}
+
+#[test]
+fn a_sound_htcondor_pool_passes_the_quick_checks() {
+    passes("condor", &QUICK);
 }
 
 #[test]

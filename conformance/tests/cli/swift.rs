@@ -8,7 +8,7 @@ const POOLS: &str = r#"<config>
   <pool handle="cluster"> <execution provider="coaster" jobmanager="local:pbs"/>
     <profile key="jobsPerNode">3</profile> <profile key="jobThrottle">0.04</profile>
     <profile key="queue">_QUEUE_</profile> <profile key="initialScore">10000</profile> </pool>
-  <pool handle="grid"> <execution provider="coaster" jobmanager="gt2:gt2:condor"/> </pool>
+  <pool handle="grid"> <execution provider="coaster" jobmanager="local:oar"/> </pool>
 </config>"#;
 
 #[test]
@@ -19,7 +19,7 @@ fn a_pool_that_cannot_run_is_an_error_only_when_selected() {
         sandbox.on("torque --cores 4", &fill(&format!("--sites sites.xml {options}"), 5, 30))
     };
     run("").exits(2).says("sites.xml:4: queue is `_QUEUE_`");
-    run("--queue batch --site grid").exits(2).says("GRAM").says("condor");
+    run("--queue batch --site grid").exits(2).says("no support of its own for oar");
     run("--queue batch").exits(0).says("site grid is left out");
     assert!(matches!(peaks(&sandbox.read("log"))[..], [2..=3, 2..=3]));
 }
@@ -70,14 +70,13 @@ fn real_files_have_their_expected_values() {
             keys.iter().zip(&row[2..]).filter(|(_, expected)| !expected.is_empty())
         {
             let is_right = match (*key, expected) {
-                ("scheduler", "cobalt" | "condor" | "lsf") => {
-                    site["problems"].to_string().contains(expected)
+                ("scheduler", _) if row[3] == "gram" => {
+                    site["gateway"].to_string().contains(&format!("/jobmanager-{expected}"))
                 }
-                ("access", "gram") => site["problems"].to_string().contains("GRAM"),
+                ("scheduler", "local") if row[3] == "persistent" => site["scheduler"] == "manual",
+                ("access", "gram") => site["scheduler"] == "gram",
                 ("access", "persistent") => said.contains("persistent"),
-                ("access", _) => {
-                    site["ssh"].is_string() == (expected == "ssh") && !said.contains("GRAM")
-                }
+                ("access", _) => site["ssh"].is_string() == (expected == "ssh") && !site["gateway"].is_string(),
                 _ => site[key].to_string().trim_matches('"') == expected,
             };
             wrong.extend(

@@ -81,7 +81,11 @@ impl Site {
                 .push(format!("a job has one node here, so max_pilots is {max_pilots}"));
             return Ok(capacity);
         }
-        let fit = self.fit(facts)?;
+        let mut fit = self.fit(facts)?;
+        if !self.customs.shares_files && self.staging.is_none() {
+            let text = "its nodes share no files with this host, so only tasks' declared inputs and outputs are copied";
+            fit.remarks.push(text.to_owned());
+        }
         let cores = fit.cores;
         let for_cores = |bytes: u64| bytes.saturating_mul(cores.unwrap_or(1).into());
         let may_ask_memory =

@@ -142,6 +142,8 @@ impl Scheduler for Condor {
                 "periodic_remove = (JobStatus == 2 || JobStatus == 5) && time() - EnteredCurrentStatus > {}",
                 seconds + OVERTIME
             ),
+            // A job that is removed as it starts may miss the signal, and keep its slot this long.
+            "job_max_vacate_time = 60".to_owned(),
             "transfer_output_files = \"\"".to_owned(),
         ];
         let gpus = site.gpus_per_node.filter(|&gpus| gpus > 0);
