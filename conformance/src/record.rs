@@ -29,7 +29,7 @@ pub(crate) fn check_is_possible(suite: &Suite) -> Result<()> {
     match &suite.subjects[..] {
         [one] if DIALECTS.contains(&one.site.scheduler.name()) => Ok(()),
         [one] => Err(Problem::new(format!(
-            "--record: no mock speaks as `{}`",
+            "--record cannot make a profile of a `{}` site",
             one.site.scheduler.name()
         ))
         .remedy(format!("record a site of {}", DIALECTS.join(", ")))),

@@ -104,6 +104,61 @@ fn real_orthros_file_starts_256_workers_at_once() {
     );
 }
 
+/// The options of a mock that is like a pool's site, and those that put the pool there.
+fn stand_in(site: &Value) -> (String, String) {
+    let text = |key: &str| site[key].as_str().unwrap_or_default();
+    let mut options = "--set workdir=remote ".repeat(site["ssh"].is_string().into());
+    options += &"--set ssh=head ".repeat(site["ssh"].is_string().into());
+    let mock = match text("scheduler") {
+        "gram" => {
+            let service = text("gateway").split_once('/').unwrap().1;
+            options += &format!("--set gateway=head/{service}");
+            format!("gram --cores 16 --set \"extra.services=['{service}']\"")
+        }
+        "cobalt" => format!("bgp --nodes {} --cores 32", site["max_nodes"]),
+        "condor" => "condor --set extra.attributes.UidDomain=host2.example.org".to_owned(),
+        "manual" => "slurm".to_owned(),
+        other => other.to_owned(),
+    };
+    for (key, value) in [
+        ("queue", "default"),
+        ("account", "a"),
+        ("address", "localhost"),
+        ("tasks_per_node", "1"),
+        ("max_tasks", "1"),
+    ] {
+        let problems = site["problems"].to_string();
+        options += &format!(" --set {key}={value}").repeat(problems.contains(key).into());
+    }
+    match text("queue") {
+        "" | "_QUEUE_" => (mock, options),
+        queue => (format!("{mock} --set queue.{queue}.max_time=2h"), options),
+    }
+}
+
+#[test]
+#[ignore = "needs SWIFT_SITES: ci/swift-sites runs it"]
+fn real_pools_of_condor_lsf_cobalt_gram_and_passive_workers_run() {
+    let folder = std::env::var("SWIFT_SITES").unwrap();
+    let table = std::fs::read_to_string(format!("{folder}/expected.tsv")).unwrap();
+    let pools = table.lines().map(|row| Vec::from_iter(row.split('\t'))).filter(|row| {
+        ["condor", "lsf", "cobalt"].contains(&row[2]) || row[3] == "gram" || row[0].contains("passive")
+    });
+    let ran = pools.map(|row| {
+        let (sandbox, file) = (Sandbox::new(), format!("--site {} '{folder}/{}'", row[1], row[0]));
+        let shown: Value = serde_json::from_str(&sandbox.ok(&format!("USER=me coaster sites show --json {file}"))).unwrap();
+        let (mock, options) = stand_in(&shown[0]);
+        let invite = "(await 'coaster invite >invitation'; bash invitation) &";
+        let invite = if shown[0]["scheduler"] == "manual" { invite } else { "" };
+        let run = format!("{invite} USER=me coaster run --site {} --sites '{folder}/{}' {options} -- echo ran", row[1], row[0]);
+        let ran = sandbox.on(&mock, &run);
+        (ran.code != 0 || ran.stdout != "ran\n").then(|| format!("{mock}\n{run}\n{}", ran.stderr))
+    });
+    let ran = Vec::from_iter(ran);
+    let failures = Vec::from_iter(ran.iter().flatten().cloned());
+    assert!(ran.len() > 20 && failures.is_empty(), "of {}:\n{}", ran.len(), failures.join("\n"));
+}
+
 /// `sites show`, within limits that only linear time and memory keep to.
 fn show_within_limits(name: &str, text: String) -> crate::support::Ran {
     let script = format!("ulimit -t 30 -d 400000; coaster sites show --json {name}");

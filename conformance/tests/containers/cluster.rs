@@ -32,6 +32,10 @@ pub(crate) enum Kind {
     /// Slurm 24.11.
     Slurm24,
     Sge,
+    /// Its hosts share no files.
+    Condor,
+    /// A gatekeeper on `head`, before Slurm.
+    Gram,
     /// The mock, unless `COASTER_PBSPRO_IMAGE` names another image.
     PbsPro,
     /// The mock, unless `COASTER_TORQUE_IMAGE` names another image.
@@ -45,6 +49,8 @@ impl Kind {
             Self::Slurm => "slurm",
             Self::Slurm24 => "slurm24",
             Self::Sge => "sge",
+            Self::Condor => "condor",
+            Self::Gram => "gram",
             Self::PbsPro => "pbspro",
             Self::Torque => "torque",
         }
@@ -76,7 +82,7 @@ pub(crate) struct Output {
     pub(crate) stderr: String,
 }
 
-/// `head`, `node1` and `node2`, with a shared `/home`. Dropping it removes them.
+/// `head`, `node1` and `node2`, with a shared `/home` unless they are a pool's. Dropping it removes them.
 pub(crate) struct Cluster {
     /// Names the network and the volume, and prefixes the containers' names.
     name: String,
@@ -157,8 +163,10 @@ impl Cluster {
             .with_container_name(self.container_name(host))
             .with_hostname(host)
             .with_label(LABEL, &self.name)
-            .with_network(&self.name)
-            .with_mount(Mount::volume_mount(&self.name, "/home"));
+            .with_network(&self.name);
+        if kind != Kind::Condor {
+            request = request.with_mount(Mount::volume_mount(&self.name, "/home"));
+        }
         if kind.is_pbs() {
             request = request.with_env_var("PBS_PROFILE", kind.name());
         }

@@ -3,6 +3,7 @@
 
 mod cluster;
 mod faults;
+mod grid;
 mod look_alikes;
 mod memory;
 mod mpi;

@@ -5,11 +5,11 @@ use std::path::Path;
 use crate::cluster::{Cluster, Kind, Laptop};
 use crate::support::BINARY;
 
-const INPUTS: &str =
+pub(crate) const INPUTS: &str =
     "mkdir in; for n in $(seq 1000); do head -c $((n * 7)) /dev/urandom >in/$n; done";
 const REVERSE: &str =
     "--input in/{} --output out/{} --range 1-1000 -- 'echo {} >>~/ran; tac in/{} >out/{}'";
-const COMPARE: &str = "for n in $(seq 1000); do tac in/$n | cmp - out/$n || exit; done";
+pub(crate) const COMPARE: &str = "for n in $(seq 1000); do tac in/$n | cmp - out/$n || exit; done";
 
 #[test]
 #[ignore = "needs Docker"]
@@ -38,16 +38,35 @@ fn files_make_the_round_trip_although_the_connection_is_cut() {
 
 #[test]
 #[ignore = "needs Docker"]
-fn one_run_uses_slurm_and_grid_engine_together() {
-    let clusters = [Kind::Slurm, Kind::Sge].map(|kind| Cluster::start(kind, Path::new(BINARY)));
+fn one_run_uses_slurm_grid_engine_and_htcondor_together() {
+    let clusters = [Kind::Slurm, Kind::Sge, Kind::Condor].map(|kind| Cluster::start(kind, Path::new(BINARY)));
     let laptop = Laptop::start(&clusters.each_ref(), Path::new(BINARY));
-    // The first tasks hold their slots until both clusters are full.
-    let ran = laptop.sh(
-        r#"for kind in slurm sge; do printf '[site.%s]\nscheduler = "%s"\nssh = "%s"\n' $kind $kind $kind; done >sites.toml
-        coaster run -q --range 1-200 -- 'until [ -e ~/go ]; do sleep 0.2; done # {}' & core=$!
-        until coaster status 2>&1 | grep -q '32 running'; do sleep 0.2; done
-        { ssh slurm touch go; ssh sge touch go; } >/dev/null; wait $core && coaster results --format csv | cut -d, -f9 | sort -u"#,
+    // The first tasks hold their slots until all three clusters are full.
+    let full = laptop.sh(
+        r#"for kind in slurm sge condor; do printf '[site.%s]\nscheduler = "%s"\nssh = "%s"\n' $kind $kind $kind; done >sites.toml
+        (coaster run -q --range 1-200 -- 'until [ -e /tmp/go ]; do sleep 0.2; done # {}'; echo $? >code) >said 2>&1 &
+        until [ -e code ] || coaster status 2>&1 | grep -q '48 running'; do sleep 0.2; done"#,
     );
-    assert_eq!((ran.code, &*ran.stdout), (0, "sge\nsite\nslurm\n"), "{}", ran.stderr);
+    assert_eq!(full.code, 0, "{:?}", laptop.sh("cat said; coaster status"));
+    for (cluster, node) in clusters.iter().flat_map(|it| [(it, "node1"), (it, "node2")]) {
+        cluster.as_root_on(node, "touch /tmp/go");
+    }
+    let ran = laptop.sh("until [ -s code ]; do sleep 0.2; done; cat said >&2; cat code
+        coaster results --format csv | sed -n 2,49p | cut -d, -f9 | sort | uniq -c | xargs");
+    assert_eq!(ran.stdout, "0\n16 condor 16 sge 16 slurm\n", "{}", ran.stderr);
     assert!(clusters.iter().all(|cluster| cluster.queue().is_empty()));
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn a_machine_that_shares_no_files_is_invited_through_ssh() {
+    let slurm = Cluster::start(Kind::Slurm, Path::new(BINARY));
+    let laptop = Laptop::start(&[&slurm], Path::new(BINARY));
+    let ran = laptop.sh(&format!(
+        "{INPUTS}; coaster run --scheduler manual {REVERSE} & core=$!
+        until coaster invite >/dev/null 2>&1; do sleep 0.05; done
+        coaster invite | ssh slurm bash && wait $core && {COMPARE}"
+    ));
+    assert_eq!(ran.code, 0, "{ran:?}");
+    assert_eq!(slurm.sh("wc -l <ran; ls; pgrep -c coaster").stdout, "1000\nran\n0\n");
 }

@@ -20,7 +20,7 @@ try() {
 }
 hide() {
     sed -E -e "s|$PWD|DIR|g; s/^(${USER:-alice}|$(id -un)|alice) /USER /; s/node[12]/NODE/g; s/ +$//" \
-        -e 's/([Jj]ob|job-array|task|task of job) [0-9]{1,4}\b/\1 ID/; s/^[0-9]+(\.[0-9:-]+)?$/ID\1/'
+        -e 's/([Jj]ob|cluster|job-array|task|task of job) [0-9]{1,4}\b/\1 ID/; s/^[0-9]+(\.[0-9:-]+)?$/ID\1/'
 }
 printf '#!/bin/sh\nsleep 300\n' >long.sh
 "#;
@@ -159,6 +159,67 @@ END
     ),
 ];
 
+const CONDOR_QUEUE: &str = r#"queue() { condor_q -af JobStatus; }
+describe() { printf '%s\n' 'should_transfer_files = YES' 'transfer_output_files = ""' 'job_max_vacate_time = 2' "$@" >job.sub; }
+submit() { describe "$@"; id=$(condor_submit job.sub | sed -n 's/.*cluster \(.*\)\./\1/p'); }
+on() { "$1" "$id$2"; }
+running() { await "[ \$(queue | grep -c 2) = $1 ]"; }
+clear() { condor_rm -all; finish; }
+chmod +x long.sh"#;
+const CONDOR: &[(&str, &str)] = &[
+    (
+        "submit",
+        r#"cat >job.sh <<'END'
+#!/bin/sh
+echo "$* [$FOO] $(cat input) $OMP_NUM_THREADS $GOMAXPROCS"; echo err >&2; touch lost
+[ "$PWD $TMPDIR" = "$_CONDOR_SCRATCH_DIR $PWD" ] && echo in scratch
+grep -E '^(Cpus|Memory) =' "$_CONDOR_MACHINE_AD" | sort
+END
+        chmod +x job.sh; echo text >input
+        describe 'executable = job.sh' 'arguments = a $(Process)' 'transfer_input_files = input' 'request_cpus = 2' \
+            'request_memory = 1000' 'pilot = 7 + $(Process)' 'output = $INT(pilot).out' 'error = $(Process).err' 'queue 2'
+        FOO=bar try condor_submit job.sub; finish; grep . *.out [01].err | grep -v ^try; ls"#,
+    ),
+    (
+        "packing",
+        r#"submit 'executable = long.sh' 'request_cpus = 3' 'batch_name = odd name|x' 'queue 5'; running 4
+        await '[ "$(condor_status -constraint "SlotType =!= \"Dynamic\"" -af Cpus | xargs)" = "2 2" ]'
+        condor_q -af:t JobStatus TotalSubmitProcs JobBatchName HoldReason | sort
+        condor_status -constraint 'SlotType =!= "Dynamic"' -af:t TotalSlotCpus TotalSlotMemory State FileSystemDomain | sort; clear"#,
+    ),
+    (
+        "refusals",
+        r#"for line in 'requirements = a b' 'nonsense here' 'accounting_group = a b' 'request_cpus = 2 3'; do
+            describe 'executable = long.sh' "$line" queue; try condor_submit job.sub | grep -E '^exit|ERROR'
+        done; try condor_submit missing.sub; queue"#,
+    ),
+    (
+        "never starting",
+        r#"for line in 'request_cpus = 9' 'request_memory = 1000G' 'request_gpus = 1' 'requirements = HasSingularity == true'; do
+            submit 'executable = long.sh' "$line" queue
+            condor_q -better-analyze "$id.0" | sed -nE 's/^\[[0-9]+\] +0 +//p; /rejected by|advised|matched/p'
+        done; queue; clear"#,
+    ),
+    (
+        "holds",
+        r#"submit 'executable = long.sh' 'transfer_input_files = nosuch' queue; await 'queue | grep 5'
+        condor_q -af HoldReason | sed -E 's/slot[0-9_]+@//' | hide; clear
+        submit 'executable = long.sh' 'queue 2'; running 2; try on condor_hold .1; await 'queue | grep 5'
+        condor_q -af JobStatus HoldReason | sed 's/user .*/user/'; try on condor_release .1; running 2; clear"#,
+    ),
+    (
+        "eviction",
+        r#"submit 'executable = long.sh' queue; running 1; await '[ "$(condor_status -af Activity | grep -c Busy)" = 1 ]'
+        try on condor_vacate_job .0; await '[ "$(condor_q -af NumJobStarts)" -ge 1 ]'; running 1; queue; clear"#,
+    ),
+    (
+        "cancel",
+        r#"submit 'executable = long.sh' 'hold = true' 'queue 3'
+        try on condor_rm .1; await '[ "$(queue | wc -l)" = 2 ]'; try on condor_rm .1; try on condor_rm; finish
+        try condor_rm 9999; try condor_hold 9999.0; try condor_vacate_job 9999.0; try condor_q 9999 -af Cmd"#,
+    ),
+];
+
 fn assert_agree(kind: Kind, queue: &str, scenarios: &[(&str, &str)]) {
     let cluster = Cluster::start(kind, Path::new(BINARY));
     let mut differences = String::new();
@@ -190,4 +251,10 @@ fn slurm_and_its_mock_agree() {
 #[ignore = "needs Docker"]
 fn sge_and_its_mock_agree() {
     assert_agree(Kind::Sge, SGE_QUEUE, SGE);
+}
+
+#[test]
+#[ignore = "needs Docker"]
+fn htcondor_and_its_mock_agree() {
+    assert_agree(Kind::Condor, CONDOR_QUEUE, CONDOR);
 }

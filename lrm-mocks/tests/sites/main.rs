@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod faults;
+mod lsf;
 mod pbs;
 mod sge;
 mod slurm;

@@ -8,9 +8,10 @@ use coaster_engine::text::{brief, quote_all};
 use coaster_engine::{JobRef, JobState, Listing, Order, Poll, Refusal, RefusalKind};
 use coaster_protocol::PilotId;
 
-use super::common::argv;
+use super::common::{Submission, argv};
 use super::*;
 
+mod manuals;
 mod recorded;
 
 /// From `KEY=VALUE; ...`, where text needs no quotes.
@@ -39,7 +40,7 @@ fn paths() -> Paths {
     }
 }
 
-/// The submit command and the job script.
+/// The submit command, the files that it reads, and the job script.
 fn job(site: &Site, count: u32, nodes: u32) -> String {
     let walltime = Duration::from_secs(5400);
     let order = Order {
@@ -53,9 +54,12 @@ fn job(site: &Site, count: u32, nodes: u32) -> String {
     };
     let request = Request { site, order: &order, cores: 8, walltime };
     let scheduler = named(&site.scheduler).unwrap();
+    let Submission { argv, files, stdin } = scheduler.submit(&request, "/run/7.sh");
     format!(
-        "$ {}\n{}",
-        quote_all(&scheduler.submit(&request, "/run/7.sh").argv),
+        "$ {}{}\n{}{}",
+        quote_all(&argv),
+        stdin.map(|path| format!(" <{path}")).unwrap_or_default(),
+        String::from_iter(files.into_iter().map(|(_, text)| text)),
         job_script(scheduler, &request, &paths())
     )
 }
@@ -80,6 +84,10 @@ fn the_job_for_every_scheduler_dialect_and_shape() {
         ("pbspro", &dialects),
         ("torque", &dialects),
         ("custom", &[custom]),
+        ("lsf", &[String::new()]),
+        ("cobalt", &[String::new()]),
+        ("condor", &["staging=copy".to_owned(), "staging=shared".to_owned()]),
+        ("gram", &["gateway=host/jobmanager-pbs".to_owned()]),
     ] {
         let (mut text, mut launches) = (String::new(), Vec::new());
         for dialect in dialects {
@@ -91,8 +99,9 @@ fn the_job_for_every_scheduler_dialect_and_shape() {
                     continue;
                 }
                 // Most jobs end alike, so each ending is spelt out once.
-                let job = job(&site, if scheduler == "custom" { 1 } else { count }, nodes);
-                let (head, launch) = job.split_at(job.find("exec >>").unwrap());
+                let count = if site.takes_arrays() { count } else { 1 };
+                let job = job(&site, count, if site.customs.has_one_node_jobs { 1 } else { nodes });
+                let (head, launch) = job.split_at(job.find("\nexec ").unwrap() + 1);
                 let known = launches.iter().position(|other| other == launch);
                 let _ = writeln!(text, "{head}[launch {}]", known.unwrap_or(launches.len()));
                 if known.is_none() {
@@ -162,6 +171,7 @@ fn a_qsub_counts_only_where_nothing_else_says_whose_it_is() {
     let found = |is_on_path| installed(is_on_path).map(|scheduler| scheduler.dialect().name);
     assert_eq!(found(|_| true), Some("slurm"));
     assert_eq!(found(|command| ["qsub", "qconf"].contains(&command)), Some("sge"));
+    assert_eq!(found(|command| ["qsub", "partlist"].contains(&command)), Some("cobalt"));
     assert_eq!(found(|command| command == "qsub"), Some("pbs"));
     assert_eq!(found(|_| false), None);
 }
@@ -211,6 +221,8 @@ fn poll(
     let row = |Listing { id, name, state }: Listing| {
         let state = match state {
             JobState::Waiting(_) => "waiting".to_owned(),
+            JobState::Halted(problem) => format!("halted: {}", problem.one_line()),
+            JobState::Doubtful(_, problem) => format!("doubtful: {}", problem.one_line()),
             JobState::Stuck(problem) => format!("stuck: {}", problem.one_line()),
             other => format!("{other:?}").to_lowercase(),
         };
@@ -231,6 +243,9 @@ fn the_id_is_found_among_banners_on_either_stream() {
         ("slurm", "Submitted batch job 7 on cluster far", "7;far"),
         ("pbspro", "94001[].pbs01", "94001[].pbs01"),
         ("torque", "94001.pbs-01.hsn.example", "94001.pbs-01.hsn.example"),
+        ("lsf", "Job <7> is submitted to default queue <normal>.", "7"),
+        ("condor", "3 job(s) submitted to cluster 24.", "24"),
+        ("gram", "https://head:36333/174/144/", "https://head:36333/174/144/"),
         ("sge", "Your job-array 90700001.2-10:1 (\"x\") has been submitted", "90700001"),
     ] {
         let noisy =
@@ -261,6 +276,8 @@ fn decorated_ids_reach_status_and_cancel_as_arguments() {
     assert_eq!(cancel("slurm", "7;far"), [["scancel", "-M", "far", "7", "7_3"]]);
     assert_eq!(cancel("pbspro", "9[].pbs01"), [["qdel", "9[].pbs01", "9[3].pbs01"]]);
     assert_eq!(cancel("sge", "9"), [["qdel", "9", "9.3"]]);
+    assert_eq!(cancel("lsf", "9"), [["env", "LSB_NTRIES=1", "bkill", "9", "9[3]"]]);
+    assert_eq!(cancel("condor", "9"), [["condor_rm", "9", "9.2"]]);
     let far = |command: &str| {
         reply(
             0,
@@ -331,6 +348,10 @@ fn a_poll_that_complains_has_failed_whatever_its_exit_code() {
         ("pbspro", "", "Connection refused\nqstat: cannot connect to server head (errno=15010)"),
         ("slurm", "", "squeue: please do not poll more than once a minute"),
         ("torque", "", "qstat: server busy, try again later"),
+        ("lsf", "", "LSF is down. Please wait ..."),
+        ("lsf", "", ""),
+        ("cobalt", "", "Failed to connect to queue manager"),
+        ("condor", "", "-- Failed to fetch ads from: <10.0.0.1:9618> : head"),
         ("sge", "", ""),
         ("sge", "<job_info><job_list>", ""),
     ] {

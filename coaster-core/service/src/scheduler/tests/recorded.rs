@@ -6,6 +6,8 @@ const SLURM: (&str, &str) = ("slurm", "slurm-22.05");
 const PBS_PRO: (&str, &str) = ("pbspro", "openpbs-23.06.06");
 const TORQUE: (&str, &str) = ("torque", "torque-6.1.3");
 const SGE: (&str, &str) = ("sge", "sge-8.1.9");
+const CONDOR: (&str, &str) = ("condor", "htcondor-23.9.6");
+const GRAM: (&str, &str) = ("gram", "gram-15.8");
 
 /// Each command of an excerpt, without its trailing comment, and what it replied.
 fn recording(folder: &str, file: &str) -> Vec<(String, Reply)> {
@@ -63,11 +65,12 @@ fn every_accepted_submission_yields_the_id_that_was_printed() {
 #[test]
 fn every_refusal_has_its_kind_and_remedy() {
     let mut text = String::new();
-    for (scheduler, folder) in [SLURM, PBS_PRO, TORQUE, SGE] {
+    for (scheduler, folder) in [SLURM, PBS_PRO, TORQUE, SGE, CONDOR, GRAM] {
         let site = site(&format!("scheduler={scheduler}"));
+        let files = if folder == GRAM.1 { &["site"][..] } else { &["reject", "down"] };
         let mut lines = Vec::new();
-        for (command, reply) in [recording(folder, "reject"), recording(folder, "down")].concat() {
-            if (command.contains("sbatch ") || command.contains("qsub "))
+        for (command, reply) in files.iter().flat_map(|file| recording(folder, file)) {
+            if ["sbatch ", "qsub ", "condor_submit ", "globusrun -b"].iter().any(|it| command.contains(it))
                 && !command.contains("--test-only")
                 && !reply.succeeded()
             {
@@ -187,6 +190,50 @@ fn sge_listings() {
     );
     let held = poll("sge", &[], |_| replied(SGE.1, "array", "qstat -xml")).unwrap();
     assert_eq!((held.len(), &*held[23]), (24, "1/24 job.sh waiting"));
+}
+
+#[test]
+fn condor_listings() {
+    let listings = recording(CONDOR.1, "status").into_iter().filter(|call| call.0.ends_with("HoldReason"));
+    let rows = listings.flat_map(|(_, listed)| poll("condor", &[], |_| listed.clone()).unwrap());
+    insta::assert_snapshot!(Vec::from_iter(rows).join("\n"));
+    let down = replied(CONDOR.1, "down", "condor_q -af:jt JobStatus");
+    assert!(poll("condor", &["1"], |_| down.clone()).is_err());
+}
+
+#[test]
+fn a_full_pool_is_told_from_one_that_has_no_such_machine() {
+    let state = |id: &str| {
+        let answer = |command: &str| match command.contains("analyze") {
+            true => replied(CONDOR.1, "status", command),
+            false => reply(0, &format!("{id}\t1\t3\t0\tx\tundefined\n"), ""),
+        };
+        poll("condor", &[&id[..2]], answer).unwrap().concat()
+    };
+    assert_eq!(state("24.2"), "24/3 x waiting");
+    for (id, words) in [
+        ("25.0", "none has TARGET.Cpus >= RequestCpus; lower `cores_per_node`"),
+        ("26.0", "none has HasSingularity == true; correct `directives`"),
+        ("27.0", "RequestMemory; change `memory_per_node`"),
+        ("28.0", "RequestGPUs; lower `gpus_per_node`"),
+    ] {
+        assert!(state(id).contains("doubtful") && state(id).contains(words), "{}", state(id));
+    }
+}
+
+#[test]
+fn a_gateway_that_cannot_be_asked_ends_no_job() {
+    let recorded = |command| replied(GRAM.1, "site", command);
+    let listed = |knock| {
+        let answer = |command: &str| {
+            recorded(if command.contains(" -a ") { knock } else { "globusrun -status https://head:1/1/1/" })
+        };
+        poll("gram", &["job"], answer)
+    };
+    assert_eq!(listed("globusrun -a -r head").unwrap(), ["job  ended"]);
+    assert!(listed("globusrun -a -r nosuch/jobmanager-slurm").is_err());
+    let expired = listed("X509_USER_PROXY=old globusrun -a -r head/jobmanager-slurm").unwrap_err();
+    assert!(expired.contains("expired") && expired.contains("grid-proxy-init"), "{expired}");
 }
 
 #[test]
