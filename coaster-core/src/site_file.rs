@@ -13,7 +13,8 @@ use crate::swift;
 
 const MAX_SIZE: u64 = 1 << 20;
 
-pub fn read(path: &Path) -> Result<Vec<Settings>> {
+/// `given` has the command line's keys, which may say how a Swift pool is to be reached.
+pub fn read(path: &Path, given: &Settings) -> Result<Vec<Settings>> {
     let name = path.display().to_string();
     let mut bytes = Vec::new();
     let read =
@@ -29,8 +30,10 @@ pub fn read(path: &Path) -> Result<Vec<Settings>> {
     }
     let text = String::from_utf8_lossy(&bytes);
     let sites = match path.extension() {
-        _ if text.trim_start().starts_with('<') => swift::xml(&text, &name)?,
-        Some(extension) if extension.eq_ignore_ascii_case("conf") => swift::conf(&text, &name)?,
+        _ if text.trim_start().starts_with('<') => swift::xml(&text, &name, given)?,
+        Some(extension) if extension.eq_ignore_ascii_case("conf") => {
+            swift::conf(&text, &name, given)?
+        }
         _ => parse(&text, &name)?,
     };
     for (at, site) in sites.iter().enumerate().take(MAX_SITES) {

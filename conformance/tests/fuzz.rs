@@ -175,7 +175,8 @@ fn site_files() {
                 .and_then(|()| site.site()?.capacity(&Facts { cores: Some(8), ..Facts::default() }))
                 .is_ok()
         };
-        coaster_core::site_file::read(&path).is_ok_and(|sites| sites.iter().all(has_capacity))
+        coaster_core::site_file::read(&path, &Settings::default())
+            .is_ok_and(|sites| sites.iter().all(has_capacity))
     });
 }
 
@@ -206,6 +207,34 @@ fn converse<T>(
     None
 }
 
+fn recorded_replies(folder: &str) -> Vec<Vec<u8>> {
+    let files = std::fs::read_dir(repository("lrm-mocks/recordings").join(folder)).unwrap();
+    let mut seeds = Vec::new();
+    for text in files.map(|file| {
+        String::from_utf8_lossy(&std::fs::read(file.unwrap().path()).unwrap()).into_owned()
+    }) {
+        seeds.extend(
+            text.split("\n--- stdout\n")
+                .skip(1)
+                .filter_map(|rest| Some(rest.split_once("--- stderr")?.0.into())),
+        );
+    }
+    seeds
+}
+
+/// For a scheduler that has no recordings.
+fn mock_replies(scheduler: &str) -> Vec<Vec<u8>> {
+    let (profile, commands) = match scheduler {
+        "lsf" => ("lsf", "bsub;bqueues -l;bhosts -w -X;lshosts -w;bparams -a"),
+        _ => ("bgp", "qsub -n 64 -t 5 job.sh;qstat -Q;partlist;qstat --header JobID:State:JobName"),
+    };
+    let profile = lrm_mocks::Profile::load(profile, &[]).unwrap();
+    let mut mock = lrm_mocks::Cluster::new(profile, lrm_mocks::Host::default());
+    let ask =
+        |line: &str| mock.run(&Vec::from_iter(line.split(' ')), "#!/bin/sh\ntrue").stdout.into();
+    commands.split(';').map(ask).chain([b"7|1|PEND|-|a[1]\n".into()]).collect()
+}
+
 #[test]
 fn scheduler_replies() {
     for (name, folder) in [
@@ -215,25 +244,15 @@ fn scheduler_replies() {
         ("sge", "sge-8.1.9"),
         ("condor", "htcondor-23.9.6"),
         ("gram", "gram-15.8"),
-        // These have no recordings, and must bear another's tables.
-        ("lsf", "sge-8.1.9"),
-        ("cobalt", "torque-6.1.3"),
+        ("lsf", ""),
+        ("cobalt", ""),
     ] {
         let mut settings = Settings::named("s");
         settings.set("scheduler", name).unwrap();
         let site = settings.site().unwrap();
         let parser = scheduler::named(&site.scheduler).unwrap();
-        let files = std::fs::read_dir(repository("lrm-mocks/recordings").join(folder)).unwrap();
-        let mut seeds = Vec::new();
-        for text in files.map(|file| {
-            String::from_utf8_lossy(&std::fs::read(file.unwrap().path()).unwrap()).into_owned()
-        }) {
-            seeds.extend(
-                text.split("\n--- stdout\n")
-                    .skip(1)
-                    .filter_map(|rest| Some(rest.split_once("--- stderr")?.0.into())),
-            );
-        }
+        let mut seeds =
+            if folder.is_empty() { mock_replies(name) } else { recorded_replies(folder) };
         seeds.retain(|seed: &Vec<u8>| !seed.is_empty());
         seeds.sort_unstable();
         fuzz(&seeds, |input, random| {

@@ -43,7 +43,8 @@ fn contact(number: u64) -> String {
 }
 
 fn job_at(contact: &str) -> JobId {
-    let number = contact.split('/').nth(3).and_then(|number| number.parse().ok());
+    let path = contact.strip_prefix(&format!("https://{HEAD}:36333/"));
+    let number = path.and_then(|path| path.split('/').next()?.parse().ok());
     JobId { number: number.unwrap_or(0), index: None }
 }
 

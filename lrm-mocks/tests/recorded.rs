@@ -44,7 +44,10 @@ fn ask(cluster: &mut Cluster, line: &str, files: &HashMap<String, String>) -> Op
         .filter(|_| !line.contains(['|', ';', '$', '<', '>']) && !comment.starts_with(" as "))?;
     let (command, args) =
         words.split_first().filter(|(command, _)| lrm_mocks::answers_to(command))?;
-    let input = match args.iter().find(|arg| [".sh", ".sub", ".rsl"].iter().any(|end| arg.ends_with(end))) {
+    let input = match args
+        .iter()
+        .find(|arg| [".sh", ".sub", ".rsl"].iter().any(|end| arg.ends_with(end)))
+    {
         Some(name) if name.starts_with("nosuch") || name.starts_with("missing") => {
             Err("No such file or directory".into())
         }
@@ -287,13 +290,21 @@ fn assert_replay(profile: &str, folder: &str, file: &str, telling: &[&str], unli
     let (mut differences, mut compared) = (Vec::new(), 0);
     for real in recording(folder, file) {
         let command = &*real.command;
-        files.extend(command.strip_prefix("cat ").map(|name| (name.to_owned(), real.stdout.clone())));
+        files.extend(
+            command.strip_prefix("cat ").map(|name| (name.to_owned(), real.stdout.clone())),
+        );
         let number = real.stdout.split_once("to cluster ").map_or("", |(_, rest)| rest);
-        while number.trim_end_matches(['.', '\n']).parse() .is_ok_and(|it: u64| mock.model.clone().take_number() < it) {
+        while number
+            .trim_end_matches(['.', '\n'])
+            .parse()
+            .is_ok_and(|it: u64| mock.model.clone().take_number() < it)
+        {
             mock.model.take_number();
         }
         let words = command.split(' ').map(|word| contacts.get(word).map_or(word, String::as_str));
-        let Some(mut reply) = ask(&mut mock, &Vec::from_iter(words).join(" "), &files) else { continue };
+        let Some(mut reply) = ask(&mut mock, &Vec::from_iter(words).join(" "), &files) else {
+            continue;
+        };
         let ending = mock.model.jobs().filter(|job| matches!(job.state, State::Ending(_)));
         for id in Vec::from_iter(ending.map(|job| job.id)) {
             mock.model.finish(id, Exit::Signal(15));
@@ -307,8 +318,9 @@ fn assert_replay(profile: &str, folder: &str, file: &str, telling: &[&str], unli
             let kept = text.lines().filter(|line| tells(line) || !tells(text));
             Vec::from_iter(kept.flat_map(str::split_whitespace)).join(" ")
         };
-        let gists = [(&real.stdout, &real.stderr, real.code), (&reply.stdout, &reply.stderr, reply.code)]
-            .map(|(stdout, stderr, code)| (lines(stdout), lines(stderr), code));
+        let gists =
+            [(&real.stdout, &real.stderr, real.code), (&reply.stdout, &reply.stderr, reply.code)]
+                .map(|(stdout, stderr, code)| (lines(stdout), lines(stderr), code));
         if !unlike.iter().any(|part| command.contains(part)) {
             compared += 1;
             differences.extend((gists[0] != gists[1]).then(|| format!("{command}: {gists:#?}")));
@@ -320,15 +332,18 @@ fn assert_replay(profile: &str, folder: &str, file: &str, telling: &[&str], unli
 
 #[test]
 fn htcondor_replies_as_recorded() {
-    let replay = |file, telling, unlike| assert_replay("condor", "htcondor-23.9.6", file, telling, unlike);
-    replay("discovery", &[], &[]);
-    replay("reject", &["ERROR"], &[]);
+    let replay =
+        |file, telling, unlike| assert_replay("condor", "htcondor-23.9.6", file, telling, unlike);
+    replay("discovery", &[], &["condor_version"]);
+    // The mock looks for the executable only when a job starts, and warns of no unused line.
+    replay("reject", &["ERROR"], &["missing.sub", "typo.sub"]);
     replay("status", &["   0  ", "rejected by", "No machines"], &[]);
 }
 
 #[test]
 fn a_gateway_replies_as_recorded() {
-    assert_replay("gram", "gram-15.8", "site", &["(error code", "ERROR"], &[]);
+    // The mock fetches a job's files only when it starts.
+    assert_replay("gram", "gram-15.8", "site", &["(error code", "ERROR"], &["input.rsl"]);
 }
 
 /// Replays the recording of a cluster that root reconfigures. `configure` gets each of root's

@@ -84,9 +84,9 @@ impl SiteArgs {
 
     /// The chosen sites with the overrides applied, whether they can run or not.
     pub fn chosen(&self) -> Result<Vec<Settings>> {
+        let mut site = Settings::named("local");
+        self.apply(&mut site)?;
         let Some(path) = self.file() else {
-            let mut site = Settings::named("local");
-            self.apply(&mut site)?;
             site.name = if site.leaves_scheduler_open() {
                 "remote".to_owned()
             } else {
@@ -94,7 +94,7 @@ impl SiteArgs {
             };
             return self.choose(vec![site]);
         };
-        self.choose(crate::site_file::read(&path)?)
+        self.choose(crate::site_file::read(&path, &site)?)
     }
 
     pub(super) fn choose(&self, mut sites: Vec<Settings>) -> Result<Vec<Settings>> {

@@ -54,8 +54,10 @@ pub(super) async fn sites(command: SitesCommand) -> Result<Exit> {
         }
         SitesCommand::Detect { queue, gateway } => print(printable(&detect(queue, gateway).await?)),
         SitesCommand::Import { file } => {
-            let sites: Vec<String> =
-                crate::site_file::read(&file)?.iter().map(imported).collect::<Result<_>>()?;
+            let sites: Vec<String> = crate::site_file::read(&file, &Settings::default())?
+                .iter()
+                .map(imported)
+                .collect::<Result<_>>()?;
             print(printable(&sites.join("\n")))
         }
     }

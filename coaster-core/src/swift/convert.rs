@@ -111,7 +111,7 @@ impl Converter<'_> {
     }
 
     /// Returns the scheduler's name.
-    fn place(&mut self, pool: &Pool) -> String {
+    fn place(&mut self, pool: &Pool, given: &Settings) -> String {
         let (provider, manager) = (pool.provider.to_lowercase(), pool.job_manager.to_lowercase());
         let in_url =
             pool.url.to_lowercase().split_once("/jobmanager-").map(|(_, name)| name.to_owned());
@@ -129,11 +129,15 @@ impl Converter<'_> {
         let is_local = ["", "fork", "local", access].contains(&scheduler);
         let is_known = families().any(|family| family.kind().name() == scheduler);
         let manner = self.take("workerManager");
+        let is_passive = manner.is_some_and(|entry| entry.value.eq_ignore_ascii_case("passive"));
+        // The command line may name another way to the pool's scheduler, or describe it.
+        let has = |key| given.keys.contains_key(key);
+        let named = given.keys.get("scheduler").and_then(Value::as_str);
+        let is_direct = named.map_or(has("ssh") && !has("gateway"), |name| name != "gram");
         let ours = match scheduler {
-            _ if manner.is_some_and(|entry| entry.value.eq_ignore_ascii_case("passive")) => {
-                "manual"
-            }
-            _ if access.starts_with("gt") => "gram",
+            _ if is_passive && named.is_none() => "manual",
+            _ if access.starts_with("gt") && !is_direct => "gram",
+            _ if has("submit") && !is_local => "custom",
             _ if is_known => scheduler,
             _ if is_local => "local",
             _ => "custom",
@@ -159,7 +163,7 @@ impl Converter<'_> {
             } else {
                 format!("{host}/{service}")
             };
-            self.set("gateway", &url, Some(contact.into()));
+            self.set("gateway", &url, (!host.is_empty()).then(|| contact.into()));
         } else if access.starts_with("ssh") {
             self.set(
                 "ssh",
@@ -273,7 +277,7 @@ impl Converter<'_> {
     }
 }
 
-pub(super) fn convert(pool: Pool, file: &str) -> Settings {
+pub(super) fn convert(pool: Pool, file: &str, given: &Settings) -> Settings {
     let mut converter =
         Converter { site: Settings::named(&pool.name), entries: pool.entries.clone(), file };
     if let Some(Entry { value, line, .. }) = converter.take("providerAttributes") {
@@ -285,7 +289,7 @@ pub(super) fn convert(pool: Pool, file: &str) -> Settings {
             line,
         }));
     }
-    let scheduler = converter.place(&pool);
+    let scheduler = converter.place(&pool, given);
     let is_batch = !["local", "manual"].contains(&&*scheduler);
     converter.sizes(!is_batch);
     if is_batch {

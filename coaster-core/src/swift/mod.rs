@@ -49,13 +49,19 @@ struct Entry {
     line: usize,
 }
 
-pub(crate) fn xml(text: &str, file: &str) -> Result<Vec<Settings>> {
-    Ok(xml::pools(text, file)?.into_iter().map(|pool| convert::convert(pool, file)).collect())
+pub(crate) fn xml(text: &str, file: &str, given: &Settings) -> Result<Vec<Settings>> {
+    Ok(xml::pools(text, file)?
+        .into_iter()
+        .map(|pool| convert::convert(pool, file, given))
+        .collect())
 }
 
-pub(crate) fn conf(text: &str, file: &str) -> Result<Vec<Settings>> {
+pub(crate) fn conf(text: &str, file: &str, given: &Settings) -> Result<Vec<Settings>> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    Ok(conf::pools(&text, file)?.into_iter().map(|pool| convert::convert(pool, file)).collect())
+    Ok(conf::pools(&text, file)?
+        .into_iter()
+        .map(|pool| convert::convert(pool, file, given))
+        .collect())
 }
 
 /// The value of one of Swift's own variables.

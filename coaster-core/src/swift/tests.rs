@@ -1,5 +1,13 @@
 use super::*;
 
+fn xml(text: &str, file: &str) -> Result<Vec<Settings>> {
+    super::xml(text, file, &Settings::default())
+}
+
+fn conf(text: &str, file: &str) -> Result<Vec<Settings>> {
+    super::conf(text, file, &Settings::default())
+}
+
 fn shown(sites: Result<Vec<Settings>>) -> String {
     let show = |site: &Settings| format!("[{}]\n{}{:#?}\n", site.name, site.keys, site.import);
     sites.map_or_else(|problem| problem.to_string(), |sites| sites.iter().map(show).collect())
@@ -18,10 +26,11 @@ fn xml_as_people_write_it() {
           <profile key="maxtime">3600</profile> <profile key="maxWalltime">00:05</profile>
           <profile namespace="env" key="DATA">{root}/in</profile> <workdirectory>{root}/w</workdirectory>
         </pool>
-        <pool handle="template"> <execution provider="coaster" jobmanager="gt2:gt2:slurm"/>
+        <pool handle="template"> <execution provider="coaster" jobmanager="local:slurm"/>
           <profile key="queue">_QUEUE_</profile> <profile key="slots">{work}</profile>
           <profile key="maxWalltime">3600</profile> <profile key="slurm.mail-type">ALL</profile>
         </pool>
+        <pool handle="lost"><execution provider="coaster" jobmanager="gt2:gt2:pbs"/></pool>
         <pool handle="grid"><jobmanager url="host:2119/jobmanager-lsf"/></pool>
         <pool handle="here"><execution provider="local" jobmanager="local:pbs"/><profile key="queue">q</profile></pool>"#,
         "f"

@@ -27,7 +27,9 @@ pub(crate) fn of(suite: &Suite, mut site: Settings) -> Trial<Option<Script>> {
     suite.footprint.borrow_mut().note_calls(&String::from_utf8_lossy(&output.stderr));
     let shown = String::from_utf8_lossy(&output.stdout);
     let [_, call] = shown.split("\n$ ").collect::<Vec<_>>()[..] else { return Ok(None) };
-    let description = call.split("\n--- ").find_map(|file| file.split_once(".sh.sub\n").or(file.split_once(".sh.rsl\n")));
+    let description = call
+        .split("\n--- ")
+        .find_map(|file| file.split_once(".sh.sub\n").or(file.split_once(".sh.rsl\n")));
     let description =
         description.iter().flat_map(|file| file.1.lines()).map(String::from).collect();
     let mut lines = call.lines();

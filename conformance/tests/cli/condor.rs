@@ -25,14 +25,23 @@ fn a_pool_needs_no_site_file_and_files_make_the_round_trip() {
 fn a_task_whose_file_would_be_lost_fails_unless_the_nodes_share_files() {
     let (sandbox, task) = (Sandbox::new(), "-- 'echo 1 >result'");
     sandbox.run_on("condor", task).exits(1).says("it wrote result, which is lost");
-    assert!(!sandbox.run_on("condor --set extra.shares_files=true", task).exits(0).stderr.contains("share"));
+    assert!(
+        !sandbox
+            .run_on("condor --set extra.shares_files=true", task)
+            .exits(0)
+            .stderr
+            .contains("share")
+    );
     assert_eq!(sandbox.read("result"), "1\n");
 }
 
 #[test]
 fn a_dry_run_shows_the_description_and_no_key() {
     let sandbox = Sandbox::new();
-    let shown = sandbox.run_on("condor", "--dry-run --account 'a$(b)' --range 1-99 -- echo").exits(0).stdout;
+    let shown = sandbox
+        .run_on("condor", "--dry-run --account 'a$(b)' --range 1-99 -- echo")
+        .exits(0)
+        .stdout;
     for line in ["request_cpus = 8", "request_memory = 15360", "accounting_group = a$(DOLLAR)(b)"] {
         assert!(shown.contains(&format!("\n{line}\n")), "{shown}");
     }
@@ -51,8 +60,14 @@ fn an_evicted_pilot_is_replaced_and_each_task_is_recorded_once() {
                 await \"[ -z \\\"\\$(condor_q $job -af JobStatus)\\\" ]\"
             done; {FULL}; touch go; wait $core; cat said >&2"
         );
-        let ran = sandbox.on(&format!("condor --set delays.cycle={cycle}"), &script).exits(0).says("evicted");
-        assert_eq!(sorted(&ran.stdout), sorted(&(1..=40).map(|n| format!("{n}\n")).collect::<String>()));
+        let ran = sandbox
+            .on(&format!("condor --set delays.cycle={cycle}"), &script)
+            .exits(0)
+            .says("evicted");
+        assert_eq!(
+            sorted(&ran.stdout),
+            sorted(&(1..=40).map(|n| format!("{n}\n")).collect::<String>())
+        );
         assert_eq!(sandbox.column("state"), ["done"; 40]);
     }
 }
@@ -61,7 +76,11 @@ fn an_evicted_pilot_is_replaced_and_each_task_is_recorded_once() {
 fn a_held_job_is_reported_with_its_reason_and_removed() {
     let sandbox = Sandbox::new();
     let missing = "--set 'directives=transfer_input_files = /nosuch' -- true";
-    sandbox.run_on("condor", missing).exits(3).says("reading from file /nosuch").says("`directives`");
+    sandbox
+        .run_on("condor", missing)
+        .exits(3)
+        .says("reading from file /nosuch")
+        .says("`directives`");
     let script = format!(
         "{RUN} --set max_pilots=2 {WAITING} >/dev/null 2>said & core=$!
         {FULL}; condor_hold 1.1; await 'grep via.condor_hold said'; {FULL}; touch go; wait $core"
@@ -73,13 +92,24 @@ fn a_held_job_is_reported_with_its_reason_and_removed() {
 fn a_request_that_no_machine_matches_ends_with_the_condition_and_the_key() {
     let picky = "--set 'directives=requirements = HasSingularity' -- true";
     crate::support::at_once(
-        [(picky, "none has HasSingularity", "`directives`"), ("--set gpus_per_node=1 -- true", "GPUs >=", "`gpus_per_node`")],
+        [
+            (picky, "none has HasSingularity", "`directives`"),
+            ("--set gpus_per_node=1 -- true", "GPUs >=", "`gpus_per_node`"),
+        ],
         |(options, condition, key)| {
-            Sandbox::new().run_on("condor", options).exits(3).says("No machines matched").says(condition).says(key);
+            Sandbox::new()
+                .run_on("condor", options)
+                .exits(3)
+                .says("No machines matched")
+                .says(condition)
+                .says(key);
         },
     );
     Sandbox::new().run_on("condor --set extra.attributes.HasSingularity=true", picky).exits(0);
-    Sandbox::new().run_on("condor", "--set cores_per_node=9 -- true").exits(2).says("cores_per_node = 8");
+    Sandbox::new()
+        .run_on("condor", "--set cores_per_node=9 -- true")
+        .exits(2)
+        .says("cores_per_node = 8");
     Sandbox::new().run_on("condor", "--queue long -- true").exits(2).says("requirements");
 }
 
@@ -87,7 +117,7 @@ fn a_request_that_no_machine_matches_ends_with_the_condition_and_the_key() {
 fn where_jobs_flock_it_waits_for_machines_and_says_so() {
     let script = format!(
         "{RUN} --set cores_per_node=9 -- true 2>said & core=$!
-        await 'grep \"RequestCpus.*cores_per_node.*yet to come\" said'; coaster cancel; wait $core; true"
+        await 'grep \"No machines.*cores_per_node.*yet to come\" said'; coaster cancel; wait $core; true"
     );
     Sandbox::new().on("condor --set extra.flock_to=elsewhere", &script).exits(0);
 }
@@ -96,7 +126,7 @@ fn where_jobs_flock_it_waits_for_machines_and_says_so() {
 fn tasks_get_their_own_gpus_and_not_the_slots_thread_counts() {
     let task = String::from(
         "--set gpus_per_node=2 --set max_pilots=1 --gpus 1 --range 1-2 -- \
-        \"cd $PWD; barrier 2; \"'echo $CUDA_VISIBLE_DEVICES ${GOMAXPROCS:-1} ${MKL_NUM_THREADS:-1} # {}'"
+        \"cd $PWD; barrier 2; \"'echo $CUDA_VISIBLE_DEVICES ${GOMAXPROCS:-1} ${MKL_NUM_THREADS:-1} # {}'",
     );
     let ran = Sandbox::new().run_on("condor --set nodes.gpus=2", &task).exits(0);
     assert_eq!(sorted(&ran.stdout), ["GPU-a1b2c3d0 1 1", "GPU-a1b2c3d1 1 1"]);
@@ -110,5 +140,8 @@ fn pilots_that_cannot_see_the_run_find_it_again_when_it_is_resumed() {
         {FULL}; kill -9 $core; wait; touch go; coaster resume"
     );
     sandbox.on("condor", &script).exits(0);
-    assert_eq!((sandbox.column("attempts"), sandbox.calls("condor_submit").len()), (vec![1.into(); 40], 1));
+    assert_eq!(
+        (sandbox.column("attempts"), sandbox.calls("condor_submit").len()),
+        (vec![1.into(); 40], 1)
+    );
 }

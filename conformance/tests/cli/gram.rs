@@ -15,12 +15,22 @@ fn files_make_the_round_trip_from_a_folder_with_an_odd_name() {
 
 #[test]
 fn what_a_gateway_refuses_comes_with_its_words_and_the_key() {
-    let run = |cluster, options: &str| Sandbox::new().run_on(cluster, &format!("{options} -- true"));
+    let run =
+        |cluster, options: &str| Sandbox::new().run_on(cluster, &format!("{options} -- true"));
     run("gram", "").exits(2).says("needs a `gateway`");
     run("gram", "--set gateway=head/nosuch").exits(2).says("requested service").says("`gateway`");
-    run("gram", &format!("{GATEWAY} --queue nosuch")).exits(3).says("invalid partition").says("`queue`");
-    run("gram --set extra.proxy_lifetime=0", GATEWAY).exits(2).says("expired").says("grid-proxy-init");
-    run("gram --set extra.proxy_lifetime=9m", GATEWAY).exits(3).says("expired").says("grid-proxy-init");
+    run("gram", &format!("{GATEWAY} --queue nosuch"))
+        .exits(3)
+        .says("invalid partition")
+        .says("`queue`");
+    run("gram --set extra.proxy_lifetime=0", GATEWAY)
+        .exits(2)
+        .says("expired")
+        .says("grid-proxy-init");
+    run("gram --set extra.proxy_lifetime=9m", GATEWAY)
+        .exits(3)
+        .says("expired")
+        .says("grid-proxy-init");
 }
 
 #[test]

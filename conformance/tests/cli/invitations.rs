@@ -11,7 +11,10 @@ fn a_machine_that_sees_the_run_works_in_its_directory() {
         "coaster run --scheduler manual --set 'setup=export FROM=setup' -- 'echo $FROM >result' & core=$!
         {STARTED}; (cd /; bash -s -- --node lab7) <invitation && wait $core"
     ));
-    assert_eq!((sandbox.read("result"), sandbox.column("host")), ("setup\n".into(), vec!["lab7".into()]));
+    assert_eq!(
+        (sandbox.read("result"), sandbox.column("host")),
+        ("setup\n".into(), vec!["lab7".into()])
+    );
 }
 
 #[test]
@@ -30,8 +33,8 @@ fn a_machine_that_does_not_gets_copies_and_keeps_no_key() {
 #[test]
 fn a_service_takes_invited_workers_too() {
     let script = format!(
-        "coaster serve --detach --scheduler manual >/dev/null; {STARTED}; bash invitation &
-        coaster submit -- echo served >/dev/null; coaster stop >/dev/null; wait $!"
+        "coaster serve --dir coaster-runs/001 --detach --scheduler manual >/dev/null; {STARTED}; bash invitation &
+        coaster submit --dir coaster-runs/001 -- echo served >/dev/null; coaster stop coaster-runs/001 >/dev/null; wait $!"
     );
     let sandbox = Sandbox::new();
     sandbox.ok(&script);

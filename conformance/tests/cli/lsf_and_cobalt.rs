@@ -22,7 +22,8 @@ fn a_bsub_that_would_block_at_a_limit_holds_nothing_up() {
 #[test]
 fn neither_of_lsfs_first_signals_is_blamed_on_a_task() {
     let task = "-- 'mkdir first && sleep 300; true'";
-    let killed = format!("coaster run --scheduler lsf {task} & await '[ -e first ]'; bkill 1; wait $!");
+    let killed =
+        format!("coaster run --scheduler lsf {task} & await '[ -e first ]'; bkill 1; wait $!");
     let cut = format!("coaster run --scheduler lsf {task}");
     for (cluster, script) in [("lsf", killed), ("lsf --set limits.cut_walltime=4s", cut)] {
         let sandbox = Sandbox::new();
@@ -47,10 +48,12 @@ const SMALL_BLUE_GENE: &str = "bgp --nodes 8 --set limits.node_multiple=2 --set 
 
 #[test]
 fn cobalts_pilots_have_the_size_of_a_partition() {
-    for (most, nodes) in [(1, 2), (7, 4), (64, 8)] {
+    for (most, nodes) in [(2, 2), (7, 4), (64, 8)] {
         let (sandbox, slots) = (Sandbox::new(), nodes * 4);
-        let site = format!("--scheduler cobalt --set cores_per_node=4 --set max_pilots=1 --set max_nodes={most}");
-        let ran = sandbox.on(SMALL_BLUE_GENE, &fill(&site, slots, 100));
+        let site = format!(
+            "--scheduler cobalt --set cores_per_node=4 --set max_pilots=1 --set max_nodes={most}"
+        );
+        let ran = sandbox.on(SMALL_BLUE_GENE, &fill(&site, slots, 100)).exits(0);
         assert_eq!(peaks(&sandbox.read("log")), vec![4; nodes as usize], "{ran:?}");
     }
 }

@@ -43,16 +43,26 @@ fn each_scheduler_is_detected_and_shows_a_dry_run_and_works_over_ssh() {
     ];
     at_once(cases, |(cluster, scheduler, submit, options)| {
         let sandbox = Sandbox::new();
-        let script = format!("coaster sites detect {options} >sites.toml && coaster run --dry-run -- true");
+        let script =
+            format!("coaster sites detect {options} >sites.toml && coaster run --dry-run -- true");
         let shown = sandbox.on(cluster, &script).exits(0).stdout;
         assert!(sandbox.read("sites.toml").contains(&format!("\nscheduler = \"{scheduler}\"\n")));
-        assert!(shown.contains(&format!(" {submit} ")) && sandbox.calls(submit).is_empty(), "{shown}");
+        assert!(
+            shown.contains(&format!(" {submit} ")) && sandbox.calls(submit).is_empty(),
+            "{shown}"
+        );
         // Over ssh the scheduler needs no name, unless it is behind a gateway.
         let far = if options.is_empty() { "" } else { "scheduler = 'gram'\ngateway = 'head'" };
-        sandbox.write("sites.toml", format!("[site.far]\nssh = 'head'\nremote_command = '~/coaster'\n{far}"));
+        sandbox.write(
+            "sites.toml",
+            format!("[site.far]\nssh = 'head'\nremote_command = '~/coaster'\n{far}"),
+        );
         let script = "ln -s $(which coaster) coaster; echo text >in
             coaster run --input in --output out -- 'rev in >out' && cat out";
-        assert_eq!((&*sandbox.on(cluster, script).exits(0).stdout, sandbox.calls(submit).len()), ("txet\n", 1));
+        assert_eq!(
+            (&*sandbox.on(cluster, script).exits(0).stdout, sandbox.calls(submit).len()),
+            ("txet\n", 1)
+        );
     });
 }
 
@@ -198,9 +208,13 @@ fn a_request_that_can_never_start_ends_with_the_setting_to_change() {
 
 #[test]
 fn pilots_are_cut_to_the_limits_of_the_queue() {
-    for (profile, queue) in
-        [("slurm", "debug"), ("pbspro", "short"), ("torque", "short"), ("sge", "short.q"), ("lsf", "short")]
-    {
+    for (profile, queue) in [
+        ("slurm", "debug"),
+        ("pbspro", "short"),
+        ("torque", "short"),
+        ("sge", "short.q"),
+        ("lsf", "short"),
+    ] {
         let run = format!("--queue {queue} --set pilot_time=9h -- true");
         Sandbox::new().run_on(profile, &run).exits(0).says("the queue's limit");
     }

@@ -25,6 +25,32 @@ fn a_pool_that_cannot_run_is_an_error_only_when_selected() {
 }
 
 #[test]
+fn the_command_line_may_name_another_way_to_a_pools_scheduler() {
+    let custom = "--set 'submit=bsub {script}' --set status=bjobs --set 'cancel=bkill {ids}'";
+    for (manager, options, scheduler, directives) in [
+        ("gt2:gt2:slurm", "", "gram", 0),
+        ("gt2:gt2:slurm", "--set ssh=login", "slurm", 1),
+        ("gt2:gt2:slurm", "--scheduler slurm", "slurm", 1),
+        ("gt2:gt2:slurm", "--scheduler gram --set ssh=login", "gram", 0),
+        ("local:lsf", custom, "custom", 0),
+    ] {
+        let pool = format!(
+            "<pool handle='a'><execution provider='coaster' url='host' jobmanager='{manager}'/>
+            <profile key='slurm.qos'>high</profile></pool>"
+        );
+        let site = &Sandbox::new()
+            .write("s.xml", pool)
+            .json(&format!("coaster sites show --json s.xml {options}"))[0];
+        let count = |key: &str| site[key].as_array().unwrap().len();
+        assert!(
+            site["scheduler"] == scheduler
+                && (count("directives"), count("problems")) == (directives, 0),
+            "{options}: {site}"
+        );
+    }
+}
+
+#[test]
 fn an_imported_file_means_the_same_and_says_what_was_left() {
     let sandbox = Sandbox::new();
     sandbox
@@ -73,10 +99,14 @@ fn real_files_have_their_expected_values() {
                 ("scheduler", _) if row[3] == "gram" => {
                     site["gateway"].to_string().contains(&format!("/jobmanager-{expected}"))
                 }
-                ("scheduler", "local") if row[3] == "persistent" => site["scheduler"] == "manual",
+                ("scheduler", "local") if row[0].contains("passive") => {
+                    site["scheduler"] == "manual"
+                }
                 ("access", "gram") => site["scheduler"] == "gram",
                 ("access", "persistent") => said.contains("persistent"),
-                ("access", _) => site["ssh"].is_string() == (expected == "ssh") && !site["gateway"].is_string(),
+                ("access", _) => {
+                    site["ssh"].is_string() == (expected == "ssh") && !site["gateway"].is_string()
+                }
                 _ => site[key].to_string().trim_matches('"') == expected,
             };
             wrong.extend(
@@ -126,6 +156,7 @@ fn stand_in(site: &Value) -> (String, String) {
         ("address", "localhost"),
         ("tasks_per_node", "1"),
         ("max_tasks", "1"),
+        ("directives", "[]"),
     ] {
         let problems = site["problems"].to_string();
         options += &format!(" --set {key}={value}").repeat(problems.contains(key).into());
@@ -142,15 +173,22 @@ fn real_pools_of_condor_lsf_cobalt_gram_and_passive_workers_run() {
     let folder = std::env::var("SWIFT_SITES").unwrap();
     let table = std::fs::read_to_string(format!("{folder}/expected.tsv")).unwrap();
     let pools = table.lines().map(|row| Vec::from_iter(row.split('\t'))).filter(|row| {
-        ["condor", "lsf", "cobalt"].contains(&row[2]) || row[3] == "gram" || row[0].contains("passive")
+        ["condor", "lsf", "cobalt"].contains(&row[2])
+            || row[3] == "gram"
+            || row[0].contains("passive")
     });
     let ran = pools.map(|row| {
         let (sandbox, file) = (Sandbox::new(), format!("--site {} '{folder}/{}'", row[1], row[0]));
-        let shown: Value = serde_json::from_str(&sandbox.ok(&format!("USER=me coaster sites show --json {file}"))).unwrap();
+        let shown: Value =
+            serde_json::from_str(&sandbox.ok(&format!("USER=me coaster sites show --json {file}")))
+                .unwrap();
         let (mock, options) = stand_in(&shown[0]);
         let invite = "(await 'coaster invite >invitation'; bash invitation) &";
         let invite = if shown[0]["scheduler"] == "manual" { invite } else { "" };
-        let run = format!("{invite} USER=me coaster run --site {} --sites '{folder}/{}' {options} -- echo ran", row[1], row[0]);
+        let run = format!(
+            "{invite} USER=me coaster run --site {} --sites '{folder}/{}' {options} -- echo ran",
+            row[1], row[0]
+        );
         let ran = sandbox.on(&mock, &run);
         (ran.code != 0 || ran.stdout != "ran\n").then(|| format!("{mock}\n{run}\n{}", ran.stderr))
     });

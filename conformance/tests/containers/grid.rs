@@ -38,7 +38,7 @@ fn htcondor_records_each_of_a_thousand_tasks_once_through_two_evictions() {
     ));
     println!("{}", ran.stderr);
     assert_eq!((ran.code, &*ran.stdout), (0, "0\n"), "{}", ran.stderr);
-    assert_eq!(ran.stderr.matches("evicted").count(), 2, "{}", ran.stderr);
+    assert_eq!(ran.stderr.matches("evicted or stopped").count(), 2, "{}", ran.stderr);
     let rows = json_lines(&pool.sh("coaster results").stdout);
     assert!(rows.len() == 1000 && rows.iter().all(|row| row["state"] == "done"));
     assert!(rows.iter().filter(|row| row["attempts"] != 1).count() >= 8, "no task was cut short");
@@ -46,11 +46,16 @@ fn htcondor_records_each_of_a_thousand_tasks_once_through_two_evictions() {
 
     at_once(
         [
-            ("'directives=requirements = HasSingularity'", ["none has HasSingularity", "`directives`"]),
+            (
+                "'directives=requirements = HasSingularity'",
+                ["none has HasSingularity", "`directives`"],
+            ),
             ("gpus_per_node=1", ["No machines matched", "`gpus_per_node`"]),
             ("'directives=transfer_input_files = /nosuch'", ["from file /nosuch", "`directives`"]),
         ],
-        |(key, words)| refuses(&pool, &format!("coaster run --scheduler condor --set {key}"), 3, words),
+        |(key, words)| {
+            refuses(&pool, &format!("coaster run --scheduler condor --set {key}"), 3, words)
+        },
     );
     assert_eq!(pool.queue(), [""; 0]);
 }
@@ -59,7 +64,8 @@ fn htcondor_records_each_of_a_thousand_tasks_once_through_two_evictions() {
 #[ignore = "needs Docker"]
 fn a_gateway_carries_files_and_says_what_it_refuses() {
     let site = Cluster::start(Kind::Gram, Path::new(BINARY));
-    let run = "coaster run --scheduler gram --set gateway=head/jobmanager-slurm --set cores_per_node=8";
+    let run =
+        "coaster run --scheduler gram --set gateway=head/jobmanager-slurm --set cores_per_node=8";
     let ran = site.sh(&format!(
         "{INPUTS}; {run} --set max_pilots=2 --input in/{{}} --output out/{{}} --range 1-1000 -- 'tac in/{{}} >out/{{}}' || exit
         {COMPARE}; grid-proxy-init -q -valid 0:1 -out short
@@ -72,6 +78,11 @@ fn a_gateway_carries_files_and_says_what_it_refuses() {
         refuses(&site, &command, code, ["expired", "grid-proxy-init"]);
     }
     refuses(&site, &format!("{run} --queue nosuch"), 3, ["invalid partition", "`queue`"]);
-    refuses(&site, &format!("{run} --set gateway=head/nosuch"), 2, ["requested service", "`gateway`"]);
+    refuses(
+        &site,
+        &format!("{run} --set gateway=head/nosuch"),
+        2,
+        ["requested service", "`gateway`"],
+    );
     assert_eq!(site.queue(), [""; 0]);
 }

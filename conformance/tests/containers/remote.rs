@@ -39,7 +39,8 @@ fn files_make_the_round_trip_although_the_connection_is_cut() {
 #[test]
 #[ignore = "needs Docker"]
 fn one_run_uses_slurm_grid_engine_and_htcondor_together() {
-    let clusters = [Kind::Slurm, Kind::Sge, Kind::Condor].map(|kind| Cluster::start(kind, Path::new(BINARY)));
+    let clusters =
+        [Kind::Slurm, Kind::Sge, Kind::Condor].map(|kind| Cluster::start(kind, Path::new(BINARY)));
     let laptop = Laptop::start(&clusters.each_ref(), Path::new(BINARY));
     // The first tasks hold their slots until all three clusters are full.
     let full = laptop.sh(

@@ -32,7 +32,11 @@ fn every_cluster_is_ready() {
             fs::write(kept.join(format!("container-{name}.{format}")), report).unwrap();
         }
         assert_eq!(ran.code, 0, "{name}: {}", ran.stderr);
-        assert_ready(&cluster.sh("cat report.json").stdout, CHECKS, &[&NOT_APPLYING, more].concat());
+        assert_ready(
+            &cluster.sh("cat report.json").stdout,
+            CHECKS,
+            &[&NOT_APPLYING, more].concat(),
+        );
         assert_eq!(cluster.queue(), [""; 0]);
         let profile = cluster.sh("cat profile").stdout;
         assert!(["alice", "head", "node1"].iter().all(|name| !profile.contains(name)), "{profile}");

@@ -8,6 +8,11 @@ use crate::model::{Node, Obstacle, Request};
 
 fn attribute(cluster: &Cluster, node: &Node, name: &str) -> Option<String> {
     let (spec, extra) = (&node.spec, extra(cluster));
+    if let Some((_, value)) =
+        extra.attributes.iter().find(|(own, _)| own.eq_ignore_ascii_case(name))
+    {
+        return Some(value.as_str().map_or(value.to_string(), String::from));
+    }
     Some(match name.to_lowercase().as_str() {
         "name" => format!("slot1@{}", spec.name),
         "machine" => spec.name.clone(),
@@ -26,11 +31,7 @@ fn attribute(cluster: &Cluster, node: &Node, name: &str) -> Option<String> {
                 spec.name.clone()
             }
         }
-        _ => {
-            let (_, value) =
-                extra.attributes.into_iter().find(|it| it.0.eq_ignore_ascii_case(name))?;
-            value.as_str().map_or(value.to_string(), String::from)
-        }
+        _ => return None,
     })
 }
 

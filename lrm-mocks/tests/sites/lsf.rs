@@ -4,7 +4,8 @@ use super::{job_output, live};
 
 #[test]
 fn directives_count_only_on_stdin() {
-    let driver = r##"sed -i '1a #BSUB -q short' job.sh; chmod +x job.sh; bsub <job.sh; bsub ./job.sh"##;
+    let driver =
+        r##"sed -i '1a #BSUB -q short' job.sh; chmod +x job.sh; bsub <job.sh; bsub ./job.sh"##;
     assert_eq!(
         live("lsf", &[], "", driver),
         "Job <1> is submitted to queue <short>.\nJob <2> is submitted to default queue <normal>.\n"

@@ -50,8 +50,10 @@ pub(crate) fn received(parts: &mut Parts, id: WorkerId, message: FromWorker) {
 fn doom_pilot_of(parts: &mut Parts, id: WorkerId) {
     let Worker { record, site, is_doomed, room, .. } = &parts.workers[id];
     if let Some(pilot) = record.pilot.filter(|_| !is_doomed && !room.is_empty()) {
+        let may_be_evicted = parts.sites[*site].site.customs.restarts_jobs;
+        let how = if may_be_evicted { "evicted or stopped" } else { "cancelled" };
         let text = format!(
-            "pilot {pilot} was cancelled before its time, by the scheduler, by you or by one of \
+            "pilot {pilot} was {how} before its time, by the scheduler, by you or by one of \
              its tasks, which run again"
         );
         parts.sites[*site].warn(text, &mut parts.effects);

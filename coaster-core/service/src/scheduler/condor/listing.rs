@@ -19,11 +19,13 @@ const JOBS: [&str; 7] = [
 ];
 
 /// Words of a hold's reason or of a condition that no machine meets, in lower case.
-const CURES: [(&str, &str); 8] = [
+const CURES: [(&str, &str); 9] = [
     (
         "transfer ",
         "check that the run directory stays readable, and any transfer_input_files in `directives`",
     ),
+    // It is for each core, and the analysis stops at the first condition that fails.
+    ("requestmemory", "lower `cores_per_node`, `memory_per_node` or the tasks' `memory`"),
     ("memory", "change `memory_per_node`, or the tasks' `memory`"),
     ("cpus", "lower `cores_per_node`"),
     ("gpus", "lower `gpus_per_node`"),

@@ -8,7 +8,14 @@ fn lsf_listings() {
                  9|0|ZOMBI|-|c\n10|0|PROV|-|d\n11|0|EXIT|-|e\n0|0|RUN|-|all\n";
     assert_eq!(
         poll("lsf", &[], |_| reply(0, bjobs, "")).unwrap(),
-        ["7/1 a running", "7/2 a waiting", "8 odd|name running", "9 c ending", "10 d waiting", "11 e ended"]
+        [
+            "7/1 a running",
+            "7/2 a waiting",
+            "8 odd|name running",
+            "9 c ending",
+            "10 d waiting",
+            "11 e ended"
+        ]
     );
     for code in [0, 255] {
         let empty = |_: &str| reply(code, "", "No unfinished job found\n");
@@ -22,7 +29,10 @@ fn lsf_refusals() {
         ("Pending job threshold reached. Retrying in 60 seconds...", RefusalKind::Limit),
         ("LSF is down. Please wait ...", RefusalKind::Outage),
         ("short: Queue has been closed. Job not submitted.", RefusalKind::Closed),
-        ("RUNLIMIT: Cannot exceed queue's hard limit(s). Job not submitted.", RefusalKind::Permanent),
+        (
+            "RUNLIMIT: Cannot exceed queue's hard limit(s). Job not submitted.",
+            RefusalKind::Permanent,
+        ),
     ] {
         assert_eq!(submission("lsf", &reply(255, "", words)), Err(kind), "{words}");
     }
@@ -34,10 +44,13 @@ fn an_lsf_queues_default_limits_are_not_its_most() {
                    DEFAULT LIMITS:\n RUNLIMIT\n 30.0 min\n\n MEMLIMIT\n 1 G\n\n\
                    MAXIMUM LIMITS:\n RUNLIMIT\n 720.0 min of hostA\n\n TASKLIMIT\n 2 4 64\n\n\
                    FILELIMIT MEMLIMIT\n 20000 K 8 G\n\nHOSTS:  all\n";
-    let answer = |command: &str| reply(0, if command.contains("bqueues") { bqueues } else { "" }, "");
+    let answer =
+        |command: &str| reply(0, if command.contains("bqueues") { bqueues } else { "" }, "");
     let site = site("scheduler=lsf");
     let queues = answered(|replies| named(&site.scheduler).unwrap().queues(&site, replies), answer);
-    let [Queue { is_default: true, is_open: true, facts, .. }] = &queues.unwrap()[..] else { panic!() };
+    let [Queue { is_default: true, is_open: true, facts, .. }] = &queues.unwrap()[..] else {
+        panic!()
+    };
     assert_eq!(facts.limits.time.most, Some(Duration::from_hours(12)));
     assert_eq!((facts.limits.cores.least, facts.limits.cores.most), (Some(2), Some(64)));
     assert_eq!(facts.limits.memory_per_node, Some(8 << 30));

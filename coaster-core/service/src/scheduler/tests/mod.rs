@@ -54,7 +54,7 @@ fn job(site: &Site, count: u32, nodes: u32) -> String {
     };
     let request = Request { site, order: &order, cores: 8, walltime };
     let scheduler = named(&site.scheduler).unwrap();
-    let Submission { argv, files, stdin } = scheduler.submit(&request, "/run/7.sh");
+    let Submission { argv, files, stdin, .. } = scheduler.submit(&request, "/run/7.sh");
     format!(
         "$ {}{}\n{}{}",
         quote_all(&argv),
@@ -92,6 +92,11 @@ fn the_job_for_every_scheduler_dialect_and_shape() {
         let (mut text, mut launches) = (String::new(), Vec::new());
         for dialect in dialects {
             for (shape, settings, count, nodes) in shapes {
+                let settings = if scheduler == "condor" {
+                    settings.trim_start_matches("queue=q")
+                } else {
+                    settings
+                };
                 let site = site(&format!("scheduler={scheduler};{dialect};{settings}"));
                 let _ = writeln!(text, "=== {dialect} {shape}");
                 if let Some(problem) = problems(&site).first() {

@@ -70,7 +70,9 @@ fn every_refusal_has_its_kind_and_remedy() {
         let files = if folder == GRAM.1 { &["site"][..] } else { &["reject", "down"] };
         let mut lines = Vec::new();
         for (command, reply) in files.iter().flat_map(|file| recording(folder, file)) {
-            if ["sbatch ", "qsub ", "condor_submit ", "globusrun -b"].iter().any(|it| command.contains(it))
+            if ["sbatch ", "qsub ", "condor_submit ", "globusrun -b"]
+                .iter()
+                .any(|it| command.contains(it))
                 && !command.contains("--test-only")
                 && !reply.succeeded()
             {
@@ -194,7 +196,8 @@ fn sge_listings() {
 
 #[test]
 fn condor_listings() {
-    let listings = recording(CONDOR.1, "status").into_iter().filter(|call| call.0.ends_with("HoldReason"));
+    let listings =
+        recording(CONDOR.1, "status").into_iter().filter(|call| call.0.ends_with("HoldReason"));
     let rows = listings.flat_map(|(_, listed)| poll("condor", &[], |_| listed.clone()).unwrap());
     insta::assert_snapshot!(Vec::from_iter(rows).join("\n"));
     let down = replied(CONDOR.1, "down", "condor_q -af:jt JobStatus");
@@ -214,7 +217,7 @@ fn a_full_pool_is_told_from_one_that_has_no_such_machine() {
     for (id, words) in [
         ("25.0", "none has TARGET.Cpus >= RequestCpus; lower `cores_per_node`"),
         ("26.0", "none has HasSingularity == true; correct `directives`"),
-        ("27.0", "RequestMemory; change `memory_per_node`"),
+        ("27.0", "RequestMemory; lower `cores_per_node`, `memory_per_node`"),
         ("28.0", "RequestGPUs; lower `gpus_per_node`"),
     ] {
         assert!(state(id).contains("doubtful") && state(id).contains(words), "{}", state(id));
@@ -226,7 +229,11 @@ fn a_gateway_that_cannot_be_asked_ends_no_job() {
     let recorded = |command| replied(GRAM.1, "site", command);
     let listed = |knock| {
         let answer = |command: &str| {
-            recorded(if command.contains(" -a ") { knock } else { "globusrun -status https://head:1/1/1/" })
+            recorded(if command.contains(" -a ") {
+                knock
+            } else {
+                "globusrun -status https://head:1/1/1/"
+            })
         };
         poll("gram", &["job"], answer)
     };
