@@ -316,12 +316,16 @@ fn assert_replay(profile: &str, folder: &str, file: &str, telling: &[&str], unli
         let lines = |text: &str| {
             let tells = |line: &str| telling.iter().any(|words| line.contains(words));
             let kept = text.lines().filter(|line| tells(line) || !tells(text));
-            Vec::from_iter(kept.flat_map(str::split_whitespace)).join(" ")
+            // The steps of an analysis have other numbers.
+            Vec::from_iter(
+                kept.flat_map(str::split_whitespace).filter(|word| !word.starts_with('[')),
+            )
+            .join(" ")
         };
         let gists =
             [(&real.stdout, &real.stderr, real.code), (&reply.stdout, &reply.stderr, reply.code)]
                 .map(|(stdout, stderr, code)| (lines(stdout), lines(stderr), code));
-        if !unlike.iter().any(|part| command.contains(part)) {
+        if !unlike.iter().any(|part| command.contains(part) || real.stdout.contains(part)) {
             compared += 1;
             differences.extend((gists[0] != gists[1]).then(|| format!("{command}: {gists:#?}")));
         }
@@ -337,7 +341,10 @@ fn htcondor_replies_as_recorded() {
     replay("discovery", &[], &["condor_version"]);
     // The mock looks for the executable only when a job starts, and warns of no unused line.
     replay("reject", &["ERROR"], &["missing.sub", "typo.sub"]);
-    replay("status", &["   0  ", "rejected by", "No machines"], &[]);
+    // A hold of a job that has started takes processes, so the containers' scenarios compare it.
+    let holds =
+        ["via condor_hold", "files failure", "condor_vacate_job 24.1", "-better-analyze 99"];
+    replay("status", &["   0  ", "rejected by", "No machines"], &holds);
 }
 
 #[test]

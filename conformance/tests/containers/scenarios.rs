@@ -209,7 +209,9 @@ END
     ),
     (
         "eviction",
-        r#"submit 'executable = long.sh' queue; running 1; await '[ "$(condor_status -af Activity | grep -c Busy)" = 1 ]'
+        r#"submit 'executable = long.sh' queue; running 1
+        # The mock has no activities, and starts a job at once.
+        await 'condor_status -af Activity | grep -E "Busy|undefined"'
         try on condor_vacate_job .0; await '[ "$(condor_q -af NumJobStarts)" -ge 1 ]'; running 1; queue; clear"#,
     ),
     (
