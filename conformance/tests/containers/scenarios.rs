@@ -217,8 +217,9 @@ END
     (
         "cancel",
         r#"submit 'executable = long.sh' 'hold = true' 'queue 3'
-        try on condor_rm .1; await '[ "$(queue | wc -l)" = 2 ]'; try on condor_rm .1; try on condor_rm; finish
-        try condor_rm 9999; try condor_hold 9999.0; try condor_vacate_job 9999.0; try condor_q 9999 -af Cmd"#,
+        try on condor_rm .1; await '[ "$(queue | wc -l)" = 2 ]'; try on condor_rm .1
+        try condor_rm 9999; try condor_hold 9999.0; try condor_vacate_job 9999.0; try condor_q 9999 -af Cmd
+        try on condor_rm; finish"#,
     ),
 ];
 

@@ -123,10 +123,6 @@ pub(super) fn act(cluster: &mut Cluster, call: &Call) -> Answer {
         "condor_release" => ("release", "released"),
         _ => ("vacate", "vacated"),
     };
-    let names_clusters = call.args.iter().all(|text| text.parse::<u64>().is_ok());
-    if verb == "remove" && names_clusters && named(cluster, "-all").is_empty() {
-        return Err(Reply::fail(0, "condor_rm:0:There are no jobs in the queue"));
-    }
     let mut reply = Reply::default();
     for text in &call.args {
         let (ids, is_one) = (named(cluster, text), text.contains('.'));
