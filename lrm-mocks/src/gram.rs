@@ -223,6 +223,9 @@ fn submit(cluster: &mut Cluster, call: &Call, attrs: BTreeMap<String, String>) -
     let number = submitted.map_err(|why| match why {
         Refusal::UnknownQueue => fail(&format!("invalid partition specified: {queue}")),
         Refusal::Site(words) => fail(&words),
+        Refusal::QueueJobLimit(_) | Refusal::UserJobLimit(_) => fail(
+            "QOSMaxSubmitJobPerUserLimit\\nsbatch: error: Batch job submission failed: Job violates accounting/QOS policy",
+        ),
         _ => fail("Batch job submission failed: Job violates accounting/QOS policy"),
     })?;
     Ok(Reply::out(contact(number) + "\n"))

@@ -3,6 +3,7 @@
 
 mod declared;
 mod staging;
+mod strays;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use coaster_protocol::{Outcome, Program, Trouble};
 use declared::Versions;
 use rustc_hash::FxHashMap;
 use staging::{Staging, is_about_room};
+use strays::Contents;
 use tempfile::TempDir;
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -33,8 +35,8 @@ pub(crate) struct Files {
 
 enum Preparation {
     UnderWay(AbortHandle),
-    /// The task's own directory, with copies of its inputs.
-    Staged(TempDir),
+    /// The task's own directory, with copies of its inputs, and its contents if it may not add to them.
+    Staged(TempDir, Option<Arc<Contents>>),
     /// Its outputs as they were before it.
     Checked(Versions),
 }
@@ -50,7 +52,7 @@ enum Way {
     List(FileSource),
     Check(Versions),
     /// It declares none, and so must have made none.
-    Forbid,
+    Forbid(Arc<Contents>),
 }
 
 impl Files {
@@ -92,13 +94,20 @@ impl Files {
 
     pub(crate) fn stage(&mut self, ticket: Ticket, program: &Program, inputs: Vec<Entry>) {
         let Some(staging) = self.staging.clone() else { return };
-        let outputs = program.files.iter().flat_map(|files| files.outputs.clone()).collect();
+        let outputs = declared::outputs(program).to_vec();
+        let must_write_nothing = self.is_apart && outputs.is_empty();
         self.begin(ticket, async move {
-            let directory = staging.prepare(inputs, outputs).await;
-            directory.map(Preparation::Staged).map_err(|why| {
+            let directory = staging.prepare(inputs, outputs).await.map_err(|why| {
                 let trouble = if is_about_room(&why) { Trouble::NoRoom } else { Trouble::Other };
                 trouble(format!("input {why}"))
-            })
+            })?;
+            if !must_write_nothing {
+                return Ok(Preparation::Staged(directory, None));
+            }
+            let path = directory.path().to_owned();
+            let contents =
+                blocking(move || Ok(Contents::of(&path))).await.map_err(Trouble::Other)?;
+            Ok(Preparation::Staged(directory, Some(Arc::new(contents))))
         });
     }
 
@@ -143,7 +152,7 @@ impl Files {
     pub(crate) fn discard(&mut self, ticket: Ticket) {
         match self.tickets.remove(&ticket) {
             Some(Preparation::UnderWay(work)) => work.abort(),
-            Some(Preparation::Staged(directory)) => {
+            Some(Preparation::Staged(directory, _)) => {
                 tokio::task::spawn_blocking(|| drop(directory));
             }
             Some(Preparation::Checked(_)) | None => {}
@@ -152,7 +161,7 @@ impl Files {
 
     pub(crate) fn private_directory(&self, ticket: Ticket) -> Option<&Path> {
         match self.tickets.get(&ticket)? {
-            Preparation::Staged(directory) => Some(directory.path()),
+            Preparation::Staged(directory, _) => Some(directory.path()),
             _ => None,
         }
     }
@@ -164,9 +173,7 @@ impl Files {
         directory: PathBuf,
     ) -> Option<Box<Outputs>> {
         let way = match self.tickets.get(&ticket)? {
-            Preparation::Staged(_) if self.is_apart && declared::outputs(program).is_empty() => {
-                Way::Forbid
-            }
+            Preparation::Staged(_, Some(contents)) => Way::Forbid(contents.clone()),
             _ if program.files.is_none() => return None,
             Preparation::Checked(before) => Way::Check(before.clone()),
             _ => Way::List(self.staging.as_ref()?.source.clone()),
@@ -185,7 +192,7 @@ impl Outputs {
                 let listed = blocking(list).await.map_err(|why| format!("output {why}"));
                 listed.map(|entries| outcome.outputs = entries)
             }
-            Way::Forbid => blocking(move || staging::refuse_strays(&directory, &program)).await,
+            Way::Forbid(before) => blocking(move || before.refuse_changes(&directory)).await,
             Way::Check(before) => {
                 let doubt = off_thread(move || before.check_outputs(&directory, &program)).await;
                 doubt.map(|doubt| outcome.warning = outcome.warning.take().or(doubt))

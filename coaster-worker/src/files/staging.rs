@@ -1,7 +1,6 @@
 //! A task's private directory on the node: its inputs go in before it starts, and its outputs are
 //! offered from there until the core has them.
 
-use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -9,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bstr::BString;
-use coaster_protocol::Program;
 use coaster_protocol::access::at;
 use coaster_protocol::files::{Entry, Result, about, as_path, stays_inside};
 use coaster_protocol::transfer::{Cache, Fetcher, FileSource, blocking};
@@ -85,28 +83,6 @@ fn place(source: Option<PathBuf>, to: &Path, entry: &Entry) -> io::Result<()> {
         Some(source) => drop(fs::copy(source, to)?),
     }
     fs::set_permissions(to, Permissions::from_mode(mode))
-}
-
-/// Fails if a task with no declared output has made a file, since that may be its whole result.
-pub(super) fn refuse_strays(directory: &Path, program: &Program) -> Result<()> {
-    let inputs = program.files.iter().flat_map(|files| &files.inputs);
-    let is_result = |name: &OsString| {
-        let holds_inputs = |input: &BString| {
-            let mut parts = as_path(input).iter().filter(|&part| part != ".");
-            parts.next().is_none_or(|first| first == name)
-        };
-        let is_a_cache = name.as_encoded_bytes().starts_with(b".") || name == "__pycache__";
-        !is_a_cache && !inputs.clone().any(holds_inputs)
-    };
-    // A task may have removed its directory.
-    let files = fs::read_dir(directory).into_iter().flatten().flatten();
-    files.map(|file| file.file_name()).filter(is_result).min().map_or(Ok(()), |name| {
-        Err(format!(
-            "it wrote {}, which is lost, since its node shares no files with you; name it in \
-             `outputs` (--output), or keep scratch files in $TMPDIR",
-            name.display()
-        ))
-    })
 }
 
 /// Whether a copy failed for want of space. Such errors cross links as text.

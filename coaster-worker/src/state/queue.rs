@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coaster_protocol::files::{self, Entry, total_size};
-use coaster_protocol::{Assignment, AttemptId, Context, Size, TaskId, Trouble};
+use coaster_protocol::{Assignment, AttemptId, Context, Program, Size, TaskId, Trouble};
 
 use super::slots::Slots;
 use super::{Command, Start, Ticket};
@@ -54,6 +54,11 @@ pub(super) struct Queue {
     is_apart: bool,
 }
 
+fn prints_to_a_place(program: &Program) -> bool {
+    let paths = program.streams.iter().flat_map(|streams| [&streams.stdout, &streams.stderr]);
+    paths.flatten().any(|path| path.starts_with(b"/") && !path.starts_with(b"/dev/"))
+}
+
 impl Queue {
     pub(super) fn new(is_apart: bool) -> Queue {
         Queue {
@@ -70,6 +75,11 @@ impl Queue {
         let program = &assignment.program;
         let names_a_place = program.cwd.as_ref().is_some_and(|cwd| cwd.starts_with(b"/"));
         let stage = match program.files {
+            _ if self.is_apart && prints_to_a_place(program) => Stage::Failed(Trouble::Other(
+                "its stdout or stderr has an absolute path, and would stay on a node that shares no \
+                 files with you; make the path relative, and name it in `outputs` (--output)"
+                    .into(),
+            )),
             _ if self.is_apart && program.bundle.is_some() => Stage::Failed(Trouble::Other(
                 "a job of `coaster slurm` needs its directory, which this node does not see".into(),
             )),

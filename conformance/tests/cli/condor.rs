@@ -13,7 +13,7 @@ const FULL: &str = "await 'coaster status | grep \"16 running\"'";
 fn a_pool_needs_no_site_file_and_files_make_the_round_trip() {
     let sandbox = Sandbox::new();
     let script = format!(
-        "mkdir in; for n in $(seq 40); do seq $n >in/$n; done
+        "mkdir -p rate=0.1/in; cd rate=0.1; for n in $(seq 40); do seq $n >in/$n; done
         {RUN} --range 1-40 --input in/{{}} --output out/{{}} -- 'tac in/{{}} >out/{{}}' || exit
         for n in $(seq 40); do tac in/$n | cmp - out/$n || exit; done"
     );
@@ -33,6 +33,23 @@ fn a_task_whose_file_would_be_lost_fails_unless_the_nodes_share_files() {
             .contains("share")
     );
     assert_eq!(sandbox.read("result"), "1\n");
+}
+
+#[test]
+fn so_does_one_that_writes_beside_its_inputs_or_over_them_or_prints_to_an_absolute_path() {
+    crate::support::at_once(
+        [
+            ("--input data/a -- gzip data/a", 1, "it wrote data/a.gz"),
+            ("--input data -- cp data/a data/b", 1, "it wrote data/b"),
+            ("--input data/a -- sed -i s/1/2/ data/a", 1, "it wrote data/a,"),
+            ("--stdout $PWD/printed -- echo", 1, "has an absolute path"),
+            ("--input data --stderr /dev/null -- 'mkdir data/__pycache__; rm data/a'", 0, ""),
+        ],
+        |(task, code, words)| {
+            let script = format!("mkdir data; echo 1 >data/a; {RUN} {task}");
+            Sandbox::new().on("condor", &script).exits(code).says(words);
+        },
+    );
 }
 
 #[test]

@@ -18,6 +18,7 @@ fn what_a_gateway_refuses_comes_with_its_words_and_the_key() {
     let run =
         |cluster, options: &str| Sandbox::new().run_on(cluster, &format!("{options} -- true"));
     run("gram", "").exits(2).says("needs a `gateway`");
+    run("gram", &format!("{GATEWAY} --set staging=shared")).exits(2).says("remove `staging`");
     run("gram", "--set gateway=head/nosuch").exits(2).says("requested service").says("`gateway`");
     run("gram", &format!("{GATEWAY} --queue nosuch"))
         .exits(3)
@@ -31,6 +32,16 @@ fn what_a_gateway_refuses_comes_with_its_words_and_the_key() {
         .exits(3)
         .says("expired")
         .says("grid-proxy-init");
+}
+
+#[test]
+fn a_limit_on_jobs_behind_the_gateway_stops_no_site() {
+    let script = format!(
+        "coaster run --scheduler gram {GATEWAY} --range 1-4 -- \"await '[ -e $PWD/go ]' # {{}}\" 2>said &
+        await 'grep QOSMaxSubmitJob said'; touch go; wait $!; code=$?; cat said >&2; exit $code"
+    );
+    let ran = Sandbox::new().on("gram --set limits.max_jobs=2", &script).exits(0);
+    assert!(!ran.stderr.contains("correct `queue`"), "{ran:?}");
 }
 
 #[test]

@@ -12,6 +12,22 @@ fn lsf_gives_a_pilot_the_same_memory_whatever_the_sites_unit() {
 }
 
 #[test]
+fn only_a_reservation_of_memory_replaces_ours() {
+    for (theirs, is_ours_kept) in [
+        ("rusage[ngpus_physical=1:gmem=9]", true),
+        ("rusage[tmp=9:mem=9]", false),
+        ("select[avx] rusage[mem=9]", false),
+    ] {
+        let options = format!(
+            "--dry-run --set memory_per_node=4G --set 'directives=-R \"{theirs}\"' -- true"
+        );
+        let shown = Sandbox::new().run_on("lsf", &options).exits(0).stdout;
+        assert!(shown.contains(theirs), "{shown}");
+        assert_eq!(shown.contains("rusage[mem=4096MB]"), is_ours_kept, "{shown}");
+    }
+}
+
+#[test]
 fn a_bsub_that_would_block_at_a_limit_holds_nothing_up() {
     let sandbox = Sandbox::new();
     let run = fill("--scheduler lsf", 8, 50);

@@ -77,6 +77,9 @@ pub(super) fn wants(description: &Description) -> Result<Chunk, Reply> {
 
 pub(super) fn call(cluster: &mut Cluster, call: &Call) -> Answer {
     let [path] = &call.args[..] else { return Err(unsupported(call, "anything but one file")) };
+    if path.contains('=') {
+        return Err(unsupported(call, "an argument with `=`, which is a setting"));
+    }
     let text = call.script(Some(path), |why| {
         Reply::fail(1, format!("\nERROR: Failed to open command file ({path}) ({why})"))
     })?;

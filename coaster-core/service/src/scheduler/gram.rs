@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use coaster_engine::RefusalKind::{Outage, Permanent};
+use coaster_engine::RefusalKind::{Limit, Outage, Permanent};
 use coaster_engine::problem::Problem;
-use coaster_engine::site::{Customs, Facts, Site};
+use coaster_engine::site::{Customs, Facts, Site, Staging};
 use coaster_engine::{JobRef, JobState, Listing, Poll};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -29,6 +29,10 @@ const DIALECT: Dialect = Dialect {
         mebibytes: "$SLURM_MEM_PER_NODE",
     }),
     refusals: &[
+        // Slurm's words, which the gateway passes on beside its own for any failure to submit.
+        ("submitjob", Limit, "end other jobs of yours there, or change `account`"),
+        ("unable to contact slurm", Outage, ""),
+        ("socket timed out", Outage, ""),
         ("proxy", Permanent, RENEW),
         ("credential", Permanent, RENEW),
         ("connection to the server failed", Outage, ""),
@@ -85,6 +89,11 @@ impl Scheduler for Gram {
                 "set `cores_per_node` to a whole node's",
             ),
             (site.gpus_per_node > Some(0), "GRAM cannot ask for GPUs", "remove `gpus_per_node`"),
+            (
+                site.staging == Some(Staging::Shared),
+                "files are always copied through GRAM",
+                "remove `staging`, and declare tasks' `inputs` and `outputs`",
+            ),
         ];
         let found = problems.into_iter().filter(|(is_wrong, ..)| *is_wrong);
         found.map(|(_, what, remedy)| Problem::new(what).remedy(remedy)).collect()

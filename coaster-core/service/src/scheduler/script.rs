@@ -173,7 +173,8 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
         script += &restore(&paths.env, site.ssh.is_some());
     }
     if is_apart {
-        script += "[ -w \"$HOME\" ] || export HOME=$coaster_home\n";
+        // Only caches move, since a result in a stand-in for the home would vanish with the job.
+        script += "[ -w \"$HOME\" ] || export XDG_CACHE_HOME=$coaster_home/.cache\n";
     }
     if !site.setup.is_empty() {
         let left_behind = LAUNCHERS.iter().chain([&SESSION]);

@@ -96,7 +96,7 @@ fn analyse(site: &Site, analysis: &str) -> JobState {
         .filter(|row| row.starts_with('['))
         .filter_map(|row| row.split_once(']')?.1.trim().strip_prefix("0 ").map(str::trim));
     let unmet = Vec::from_iter(unmet).join(" && ");
-    if unmet.is_empty() {
+    if unmet.is_empty() || !verdict.starts_with("No machines matched") {
         // The machines refuse it by rules of their own, which may change with the hour.
         return JobState::Waiting(verdict.to_owned());
     }

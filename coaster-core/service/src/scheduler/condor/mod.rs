@@ -168,7 +168,8 @@ impl Scheduler for Condor {
         Vec::new()
     }
 
-    /// Its files are named from the folder that holds them, since their paths could read as macros.
+    /// Its files are named from the folder that holds them, since their paths could read as macros
+    /// or, with a `=`, as settings.
     fn submit(&self, request: &Request, script: &str) -> Submission {
         let Request { site, order, .. } = request;
         let (theirs, mut lines): (Vec<_>, Vec<_>) =
@@ -184,10 +185,9 @@ impl Scheduler for Condor {
             lines.join("\n"),
             order.count
         );
-        let path = format!("{script}.sub");
         Submission {
-            argv: argv(&[DIALECT.program, &path]),
-            files: vec![(path, text)],
+            argv: argv(&[DIALECT.program, &format!("{}.sh.sub", order.first)]),
+            files: vec![(format!("{script}.sub"), text)],
             ..Submission::default()
         }
     }

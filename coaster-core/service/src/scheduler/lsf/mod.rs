@@ -75,10 +75,18 @@ const CURES: [(&str, &str); 3] = [
 ];
 
 /// An option's letters, or the section that a `-R` begins with, since a job may have several.
+/// Reservations add up, so only one of memory replaces ours.
 fn key(directive: &str) -> String {
     let option = directive.trim().trim_start_matches(DIALECT.marker).trim().trim_start_matches('-');
     let name = option.strip_prefix("R ").unwrap_or(option).trim_start_matches([' ', '"', '\'']);
-    name.split([' ', '[']).next().unwrap_or_default().to_owned()
+    let reserves_memory = name.contains("rusage[")
+        && name.split(['[', ':', ',', ' ']).any(|part| part.starts_with("mem="));
+    match name.split([' ', '[']).next().unwrap_or_default() {
+        _ if reserves_memory => "rusage",
+        "rusage" if name.contains('[') => name,
+        first => first,
+    }
+    .to_owned()
 }
 
 impl Scheduler for Lsf {

@@ -225,6 +225,16 @@ fn a_full_pool_is_told_from_one_that_has_no_such_machine() {
 }
 
 #[test]
+fn machines_that_refuse_a_job_for_now_are_waited_for_though_an_alternative_matches_none() {
+    let analysis = "[0]  0  OpSysMajorVer == 8\n[1]  2  OpSysMajorVer == 9\n[2]  2  [0] || [1]\n\n\
+                    WARNING:  Be advised:\n   Job did not match any machines's constraints\n";
+    let answer = |command: &str| {
+        reply(0, if command.contains("analyze") { analysis } else { "7.0\t1\t1\t0\tx\t\n" }, "")
+    };
+    assert_eq!(poll("condor", &["7"], answer).unwrap(), ["7 x waiting"]);
+}
+
+#[test]
 fn a_gateway_that_cannot_be_asked_ends_no_job() {
     let recorded = |command| replied(GRAM.1, "site", command);
     let listed = |knock| {
