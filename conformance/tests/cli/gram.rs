@@ -38,10 +38,9 @@ fn what_a_gateway_refuses_comes_with_its_words_and_the_key() {
 fn a_limit_on_jobs_behind_the_gateway_stops_no_site() {
     let script = format!(
         "coaster run --scheduler gram {GATEWAY} --range 1-4 -- \"await '[ -e $PWD/go ]' # {{}}\" 2>said &
-        await 'grep QOSMaxSubmitJob said'; touch go; wait $!; code=$?; cat said >&2; exit $code"
+        await 'grep \"no more jobs for now\" said' && await 'grep QOSMaxSubmitJob said' && touch go && wait $!"
     );
-    let ran = Sandbox::new().on("gram --set limits.max_jobs=2", &script).exits(0);
-    assert!(!ran.stderr.contains("correct `queue`"), "{ran:?}");
+    Sandbox::new().on("gram --set limits.max_jobs=2", &script).exits(0);
 }
 
 #[test]

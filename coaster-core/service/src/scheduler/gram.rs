@@ -30,7 +30,8 @@ const DIALECT: Dialect = Dialect {
     }),
     refusals: &[
         // Slurm's words, which the gateway passes on beside its own for any failure to submit.
-        ("submitjob", Limit, "end other jobs of yours there, or change `account`"),
+        // It lists no jobs, so a limit that admits none cannot be told from one that is reached.
+        ("submitjob", Limit, ""),
         ("unable to contact slurm", Outage, ""),
         ("socket timed out", Outage, ""),
         ("proxy", Permanent, RENEW),
