@@ -66,8 +66,13 @@ fn job(suite: &Suite, subject: &Subject, count: u32) -> Trial<Option<(String, St
     let Some(Script { command, path, header, description, .. }) = script::of(suite, site)? else {
         return Ok(None);
     };
-    let submit: Vec<String> =
-        command.iter().map(|word| word.replace(&path, &format!("./job{count}"))).collect();
+    // HTCondor's description is named from its own folder.
+    let (own, name) = (format!("./job{count}"), path.rsplit('/').next().unwrap_or_default());
+    let rename = |word: &String| match word.strip_prefix(name) {
+        Some(suffix) => own.clone() + suffix,
+        None => word.replace(&path, &own),
+    };
+    let submit = Vec::from_iter(command.iter().map(rename));
     // A job whose name we don't know could be neither waited for nor cancelled.
     let Some(prefix) =
         header.iter().chain(&submit).chain(&description).find_map(|word| JOB_PREFIX.find(word))

@@ -198,10 +198,10 @@ impl Scheduler for Gram {
         r#"grant "$HOSTNAME" 0"#.to_owned()
     }
 
-    /// No output comes back from a job that was submitted in batch.
+    /// No output comes back from a job that was submitted in batch. One that was cancelled has not failed.
     fn launch(&self, _: Option<Shape>, _: &dyn Fn(&Launcher) -> String) -> String {
         format!(
-            r#"{NODE} >pilot.log 2>&1 || {{ cp pilot.log "$HOME"/coaster-pilot.log; exit 1; }}"#
+            r#"{NODE} >pilot.log 2>&1 || {{ (($? == 143)) || cp pilot.log "$HOME"/coaster-pilot.log; exit 1; }}"#
         )
     }
 }
