@@ -2,18 +2,18 @@
 //! partition. It tells nobody how many cores they have.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use coaster_engine::RefusalKind::{Closed, Limit, Outage, Permanent};
 use coaster_engine::problem::Problem;
 use coaster_engine::site::{Bounds, Customs, Site};
+use coaster_engine::units::clock_time;
 use coaster_engine::{JobRef, JobState, Listing, Poll};
 use coaster_protocol::variables::Names;
 
 use super::common::launchers::{Launcher, NODE, SSH, Shape, Start};
 use super::common::{
-    Argv, Asking, Dialect, Directives, Inherited, JobVariables, Queue, Replies, Reply, Request,
-    Scheduler,
+    Argv, Asking, BAD_OPTION, Dialect, Directives, Inherited, JobVariables, Queue, Replies, Reply,
+    Request, Scheduler, one_call,
 };
 
 pub(super) struct Cobalt;
@@ -43,7 +43,7 @@ const DIALECT: Dialect = Dialect {
             Permanent,
             "set `max_nodes` and `node_granularity` to a size that `partlist` shows",
         ),
-        ("option", Permanent, "correct `directives`, or drop ours with `skip_directives`"),
+        ("option", Permanent, BAD_OPTION),
     ],
     ..Dialect::PLAIN
 };
@@ -69,12 +69,6 @@ fn rows<'a, const N: usize>(table: &'a str, names: [&str; N]) -> Vec<[&'a str; N
         places.map(|place| place.and_then(|it| row.split_whitespace().nth(it)).unwrap_or_default())
     };
     lines[rule + 2..].iter().map(cells).collect()
-}
-
-/// `HH:MM:SS`, or `None`.
-fn time(text: &str) -> Option<Duration> {
-    let mut fields = text.split(':').map(|field| field.parse::<u32>().ok().map(u64::from));
-    Some(Duration::from_mins(fields.next()?? * 60 + fields.next()??))
 }
 
 impl Scheduler for Cobalt {
@@ -110,7 +104,7 @@ impl Scheduler for Cobalt {
             };
             let most_nodes = sizes.last().copied().into_iter().chain(nodes.parse().ok()).min();
             queue.facts.limits.nodes = Bounds { least: sizes.first().copied(), most: most_nodes };
-            queue.facts.limits.time = Bounds { least: time(least), most: time(most) };
+            queue.facts.limits.time = Bounds { least: clock_time(least), most: clock_time(most) };
             queue.facts.nodes = sizes.last().copied();
             queue.facts.sizes = sizes.into_iter().collect();
             queue
@@ -118,11 +112,12 @@ impl Scheduler for Cobalt {
         Ok(listed.into_iter().map(queue).collect())
     }
 
-    fn directives(&self, &Request { site, order, walltime, .. }: &Request) -> Vec<String> {
+    fn directives(&self, request: &Request) -> Vec<String> {
+        let Request { site, order, .. } = request;
         let always = [
             format!("--jobname {}", order.name),
             format!("-n {}", order.nodes),
-            format!("-t {}", walltime.as_secs().div_ceil(60)),
+            format!("-t {}", request.minutes()),
         ];
         let sometimes = [
             site.queue.as_ref().map(|queue| format!("-q {queue}")),
@@ -141,8 +136,7 @@ impl Scheduler for Cobalt {
     fn poll(&self, _: &Site, _: &Poll, replies: &Replies) -> Asking<Vec<Listing>> {
         let command = ["qstat", "-u", replies.user()?, "--header", "JobID:State:JobName"];
         let (reply, table) = (replies.to(&command)?, replies.stdout(&command)?);
-        let is_silent = table.trim().is_empty() && reply.stderr.trim().is_empty();
-        if !is_silent && !table.contains("JobID") {
+        if !reply.is_silent() && !table.contains("JobID") {
             return Err(reply.unreadable());
         }
         let listing = |[job, state, name]: [&str; 3]| {
@@ -166,7 +160,7 @@ impl Scheduler for Cobalt {
     }
 
     fn cancel(&self, _: &Site, jobs: &[JobRef]) -> Vec<Argv> {
-        vec![["qdel".to_owned()].into_iter().chain(jobs.iter().map(|id| id.job.clone())).collect()]
+        one_call(&["qdel"], jobs.iter().map(|id| id.job.clone()))
     }
 
     fn read_end(&self) -> String {

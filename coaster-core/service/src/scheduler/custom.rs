@@ -94,11 +94,8 @@ impl Scheduler for Custom {
         Vec::new()
     }
 
-    fn submit(
-        &self,
-        &Request { site, order, cores, walltime }: &Request,
-        script: &str,
-    ) -> Submission {
+    fn submit(&self, request: &Request, script: &str) -> Submission {
+        let &Request { site, order, cores, walltime } = request;
         let values: [String; SUBMIT_PLACEHOLDERS.len()] = [
             script.to_owned(),
             order.name.clone(),
@@ -106,7 +103,7 @@ impl Scheduler for Custom {
             cores.to_string(),
             (u64::from(order.nodes) * u64::from(cores)).to_string(),
             Span(walltime).clock(),
-            walltime.as_secs().div_ceil(60).to_string(),
+            request.minutes().to_string(),
             walltime.as_secs().to_string(),
             site.queue.clone().unwrap_or_default(),
             site.account.clone().unwrap_or_default(),

@@ -10,8 +10,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::common::launchers::{Launcher, NODE, Shape};
 use super::common::{
-    Argv, Asking, Dialect, NodeVariables, Pending, Queue, Replies, Reply, Request, Scheduler,
-    Submission, argv, luggage,
+    Argv, Asking, BAD_OPTION, Dialect, NodeVariables, Pending, Queue, Replies, Reply, Request,
+    Scheduler, Submission, argv, luggage,
 };
 
 pub(super) struct Gram;
@@ -39,7 +39,7 @@ const DIALECT: Dialect = Dialect {
         ("connection to the server failed", Outage, ""),
         ("requested service", Permanent, CONTACT),
         ("authorization", Permanent, "ask the site to put you into its grid-mapfile"),
-        ("rsl", Permanent, "correct `directives`, or drop ours with `skip_directives`"),
+        ("rsl", Permanent, BAD_OPTION),
         (
             "attempted to run it",
             Permanent,
@@ -122,11 +122,11 @@ impl Scheduler for Gram {
     }
 
     fn directives(&self, request: &Request) -> Vec<String> {
-        let &Request { site, cores, walltime, .. } = request;
+        let &Request { site, cores, .. } = request;
         let lines = [
             Some(format!("count={cores}")),
             Some("host_count=1".to_owned()),
-            Some(format!("max_wall_time={}", walltime.as_secs().div_ceil(60))),
+            Some(format!("max_wall_time={}", request.minutes())),
             site.queue.as_ref().map(|queue| format!("queue=\"{queue}\"")),
             site.account.as_ref().map(|account| format!("project=\"{account}\"")),
             request.memory().map(|memory| format!("max_memory={}", memory.mebibytes())),

@@ -5,6 +5,9 @@ use coaster_protocol::variables::Names;
 
 use super::launchers::Launcher;
 
+/// The remedy where a scheduler does not know an option, which may be the user's or ours.
+pub(crate) const BAD_OPTION: &str = "correct `directives`, or drop ours with `skip_directives`";
+
 pub struct Dialect {
     /// The value of a site's `scheduler`.
     pub(crate) name: &'static str,

@@ -150,6 +150,11 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
+    /// The walltime, rounded up.
+    pub(crate) fn minutes(&self) -> u64 {
+        self.walltime.as_secs().div_ceil(60)
+    }
+
     /// For each node.
     pub(crate) fn memory(&self) -> Option<Bytes> {
         self.site.memory_per_node.or(self.order.memory.map(Bytes))

@@ -9,7 +9,7 @@ mod probe;
 mod queue;
 mod replies;
 
-pub(super) use dialect::{Dialect, JobVariables, NodeVariables};
+pub(super) use dialect::{BAD_OPTION, Dialect, JobVariables, NodeVariables};
 pub(crate) use directives::Directives;
 pub(crate) use interface::CARRIED_PROGRAM;
 pub(super) use interface::{Inherited, is_set, luggage, node_script_name};
@@ -17,5 +17,5 @@ pub use interface::{Request, Scheduler, Submission};
 pub(super) use probe::Probe;
 pub use queue::Queue;
 pub(super) use queue::node_facts;
-pub(super) use replies::argv;
 pub use replies::{Argv, Asking, Pending, Replies, Reply};
+pub(super) use replies::{argv, one_call};

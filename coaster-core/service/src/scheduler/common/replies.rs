@@ -19,6 +19,10 @@ impl Reply {
         self.code == Some(0)
     }
 
+    pub(crate) fn is_silent(&self) -> bool {
+        self.stdout.trim().is_empty() && self.stderr.trim().is_empty()
+    }
+
     pub(crate) fn unreadable(&self) -> Pending {
         Pending::Failed(format!("its reply is not a list of jobs: {}", brief(&self.words(), 200)))
     }
@@ -76,4 +80,9 @@ impl Replies {
 
 pub(crate) fn argv(words: &[&str]) -> Argv {
     words.iter().map(|&word| word.to_owned()).collect()
+}
+
+/// One call that takes all the `ids` after its own `words`.
+pub(crate) fn one_call(words: &[&str], ids: impl Iterator<Item = String>) -> Vec<Argv> {
+    vec![argv(words).into_iter().chain(ids).collect()]
 }

@@ -44,7 +44,7 @@ fn with_cure(what: String, cause: &str) -> Problem {
 pub(super) fn poll(site: &Site, poll: &Poll, replies: &Replies) -> Asking<Vec<Listing>> {
     let (reply, table) = (replies.to(&JOBS)?, replies.stdout(&JOBS)?);
     let mut rows = Vec::from_iter(table.lines().filter_map(listing));
-    if rows.is_empty() && !(table.trim().is_empty() && reply.stderr.trim().is_empty()) {
+    if rows.is_empty() && !reply.is_silent() {
         return Err(reply.unreadable());
     }
     // The analysis fetches every machine's ad, so it is made only while no pilot runs.

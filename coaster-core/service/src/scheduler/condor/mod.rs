@@ -15,10 +15,12 @@ use coaster_protocol::variables::Names;
 
 use super::common::{
     Argv, Asking, Dialect, Directives, JobVariables, NodeVariables, Queue, Replies, Reply, Request,
-    Scheduler, Submission, argv, luggage,
+    Scheduler, Submission, argv, luggage, one_call,
 };
 
 pub(super) struct Condor;
+
+const GRANTED_CORES: &str = r#"$(sed -n 's/^Cpus = //p' "$_CONDOR_MACHINE_AD")"#;
 
 const DIALECT: Dialect = Dialect {
     name: "condor",
@@ -43,7 +45,7 @@ const DIALECT: Dialect = Dialect {
     },
     node_variables: Some(NodeVariables {
         name: r#"$(sed -n 's/^Machine = .\(.*\).$/\1/p' "$_CONDOR_MACHINE_AD")"#,
-        cores: r#"$(sed -n 's/^Cpus = //p' "$_CONDOR_MACHINE_AD")"#,
+        cores: GRANTED_CORES,
         mebibytes: r#"$(sed -n 's/^Memory = //p' "$_CONDOR_MACHINE_AD")"#,
     }),
     refusals: &[
@@ -207,7 +209,7 @@ impl Scheduler for Condor {
         let ids = jobs.iter().map(|JobRef { job, element }| {
             element.map_or(job.clone(), |element| format!("{job}.{}", element - 1))
         });
-        vec![["condor_rm".to_owned()].into_iter().chain(ids).collect()]
+        one_call(&["condor_rm"], ids)
     }
 
     fn details(&self, job: &str) -> Option<Argv> {
@@ -223,6 +225,6 @@ impl Scheduler for Condor {
     }
 
     fn read_grant(&self, _: bool) -> String {
-        r#"grant "$HOSTNAME" "$(sed -n 's/^Cpus = //p' "$_CONDOR_MACHINE_AD")""#.to_owned()
+        format!(r#"grant "$HOSTNAME" "{GRANTED_CORES}""#)
     }
 }

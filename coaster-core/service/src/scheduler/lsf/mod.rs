@@ -9,8 +9,8 @@ use coaster_protocol::variables::Names;
 
 use super::common::launchers::{Launcher, SSH, Shape, Start};
 use super::common::{
-    Argv, Asking, Dialect, Directives, Inherited, JobVariables, Pending, Queue, Replies, Reply,
-    Request, Scheduler, Submission, argv,
+    Argv, Asking, BAD_OPTION, Dialect, Directives, Inherited, JobVariables, Pending, Queue,
+    Replies, Reply, Request, Scheduler, Submission, argv, one_call,
 };
 
 pub(super) struct Lsf;
@@ -50,7 +50,7 @@ const DIALECT: Dialect = Dialect {
         ("exclusive", Permanent, "remove `exclusive`, or choose another `queue`"),
         ("project", Permanent, "set `account` to a project of yours"),
         ("bad resource", Permanent, "correct -R in `directives`"),
-        ("illegal option", Permanent, "correct `directives`, or drop ours with `skip_directives`"),
+        ("illegal option", Permanent, BAD_OPTION),
     ],
     ..Dialect::PLAIN
 };
@@ -62,7 +62,9 @@ const BLAUNCH: Launcher = Launcher {
 };
 
 /// Otherwise a command waits for ever at a limit on jobs, or for a daemon that is down.
-const ONE_TRY: [&str; 2] = ["env", "LSB_NTRIES=1"];
+fn once<'a>(command: &[&'a str]) -> Vec<&'a str> {
+    [&["env", "LSB_NTRIES=1"], command].concat()
+}
 
 /// The free text comes last.
 const FIELDS: &str = "jobid jobindex stat pend_reason job_name delimiter='|'";
@@ -117,12 +119,12 @@ impl Scheduler for Lsf {
     }
 
     fn directives(&self, request: &Request) -> Vec<String> {
-        let &Request { site, order, cores, walltime } = request;
+        let &Request { site, order, cores, .. } = request;
         let elements = if order.count > 1 { format!("[1-{}]", order.count) } else { String::new() };
         let mut lines = vec![
             format!("-J \"{}{elements}\"", order.name),
             format!("-n {}", u64::from(order.nodes) * u64::from(cores)),
-            format!("-W {}", walltime.as_secs().div_ceil(60)),
+            format!("-W {}", request.minutes()),
             // Otherwise the output is mailed.
             "-o /dev/null".to_owned(),
             // After a node's failure, LSF would run the same pilot again.
@@ -154,7 +156,7 @@ impl Scheduler for Lsf {
 
     /// It reads directives only from stdin.
     fn submit(&self, _: &Request, script: &str) -> Submission {
-        let argv = argv(&[&ONE_TRY[..], &[DIALECT.program]].concat());
+        let argv = argv(&once(&[DIALECT.program]));
         Submission { argv, stdin: Some(script.to_owned()), ..Submission::default() }
     }
 
@@ -166,7 +168,7 @@ impl Scheduler for Lsf {
     }
 
     fn poll(&self, _: &Site, _: &Poll, replies: &Replies) -> Asking<Vec<Listing>> {
-        let reply = replies.to(&[&ONE_TRY[..], &["bjobs", "-noheader", "-o", FIELDS]].concat())?;
+        let reply = replies.to(&once(&["bjobs", "-noheader", "-o", FIELDS]))?;
         let rows = Vec::from_iter(reply.stdout.lines().filter_map(listing));
         // The exit code for an empty list differs between versions.
         let is_empty = reply.code.is_some() && reply.words().contains("No unfinished job found");
@@ -182,7 +184,7 @@ impl Scheduler for Lsf {
         let ids = jobs.iter().map(|JobRef { job, element }| {
             element.map_or(job.clone(), |element| format!("{job}[{element}]"))
         });
-        vec![argv(&ONE_TRY).into_iter().chain(["bkill".to_owned()]).chain(ids).collect()]
+        one_call(&once(&["bkill"]), ids)
     }
 
     /// `time_left` is written like `1:59 L`.

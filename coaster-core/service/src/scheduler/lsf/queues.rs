@@ -6,7 +6,7 @@ use std::time::Duration;
 use coaster_engine::site::{Bounds, Memory, Site};
 use coaster_engine::units::Bytes;
 
-use super::ONE_TRY;
+use super::once;
 use crate::scheduler::common::{Asking, Queue, Replies, node_facts};
 
 /// A finding: `rusage` counts for each slot, and not for each host.
@@ -14,10 +14,6 @@ pub(super) const RESERVES_PER_SLOT: &str = "reserves per slot";
 
 /// Only what is free can be reserved, and a host's system uses the rest.
 const RESERVABLE_PERCENT: u64 = 90;
-
-fn once<'a>(command: &[&'a str]) -> Vec<&'a str> {
-    [&ONE_TRY, command].concat()
-}
 
 pub(super) fn list(site: &Site, replies: &Replies) -> Asking<Vec<Queue>> {
     let listing = format!("\n{}", replies.stdout(&once(&["bqueues", "-l"]))?);

@@ -19,8 +19,8 @@ use listing::parse_id;
 
 use super::common::launchers::{Launcher, SSH, Shape};
 use super::common::{
-    Argv, Asking, Dialect, Directives, Inherited, JobVariables, Pending, Queue, Replies, Reply,
-    Request, Scheduler, argv, is_set,
+    Argv, Asking, BAD_OPTION, Dialect, Directives, Inherited, JobVariables, Pending, Queue,
+    Replies, Reply, Request, Scheduler, argv, is_set, one_call,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,7 +74,7 @@ const REFUSALS: &[(&str, RefusalKind, &str)] = &[
     ),
     ("unknown resource", Permanent, TRY_REQUEST),
     ("illegal attribute", Permanent, TRY_REQUEST),
-    ("directive error", Permanent, "correct `directives`, or drop ours with `skip_directives`"),
+    ("directive error", Permanent, BAD_OPTION),
     ("invalid option", Permanent, "check that `scheduler` is right, and `directives`"),
 ];
 
@@ -195,7 +195,7 @@ impl Scheduler for Pbs {
             Some(element) => job.replace("[]", &format!("[{element}]")),
             None => job.clone(),
         });
-        vec![["qdel".to_owned()].into_iter().chain(ids).collect()]
+        one_call(&["qdel"], ids)
     }
 
     /// `qstat` would list everybody's.

@@ -14,8 +14,8 @@ use queues::{GPUS_PER_SLOT, MEMORY_PER_JOB, MEMORY_RESOURCE};
 
 use super::common::launchers::{Launcher, Shape};
 use super::common::{
-    Argv, Asking, Dialect, Directives, Inherited, JobVariables, Pending, Probe, Queue, Replies,
-    Reply, Request, Scheduler, argv, elements,
+    Argv, Asking, BAD_OPTION, Dialect, Directives, Inherited, JobVariables, Pending, Probe, Queue,
+    Replies, Reply, Request, Scheduler, argv, elements, one_call,
 };
 
 pub(super) struct Sge;
@@ -68,7 +68,7 @@ const DIALECT: Dialect = Dialect {
             Permanent,
             "lower `pilot_time`, `cores_per_node` or `max_nodes`, or change `pe` or `queue`",
         ),
-        ("invalid option", Permanent, "correct `directives`, or drop ours with `skip_directives`"),
+        ("invalid option", Permanent, BAD_OPTION),
     ],
     ..Dialect::PLAIN
 };
@@ -170,7 +170,7 @@ impl Scheduler for Sge {
         let ids = jobs.iter().map(|JobRef { job, element }| {
             element.map_or(job.clone(), |element| format!("{job}.{element}"))
         });
-        vec![["qdel".to_owned()].into_iter().chain(ids).collect()]
+        one_call(&["qdel"], ids)
     }
 
     fn details(&self, job: &str) -> Option<Argv> {

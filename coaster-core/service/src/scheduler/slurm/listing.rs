@@ -60,7 +60,7 @@ pub(super) fn poll(site: &Site, poll: &Poll, replies: &Replies) -> Asking<Vec<Li
         let is_ours = |row: &Row| poll.jobs.contains(&id(row));
         let is_a_list = !rows.is_empty() || reply.stdout.lines().any(|line| line.trim() == HEADER);
         // A site's wrapper may leave the header out.
-        let is_silent = reply.stdout.trim().is_empty() && reply.stderr.trim().is_empty();
+        let is_silent = reply.is_silent();
         let is_partial = reply.stderr.contains("slurm_load_") && !rows.iter().any(is_ours);
         if !reply.succeeded() || is_partial {
             return Err(Pending::Failed(reply.words()));

@@ -15,8 +15,8 @@ use coaster_protocol::variables::Names;
 
 use super::common::launchers::{Launcher, Shape, on_one_node_or};
 use super::common::{
-    Argv, Asking, Dialect, Inherited, JobVariables, Probe, Queue, Replies, Reply, Request,
-    Scheduler, argv,
+    Argv, Asking, BAD_OPTION, Dialect, Inherited, JobVariables, Probe, Queue, Replies, Reply,
+    Request, Scheduler, argv,
 };
 
 pub(super) struct Slurm;
@@ -67,11 +67,7 @@ const DIALECT: Dialect = Dialect {
             Permanent,
             "lower `cores_per_node`, `memory_per_node`, `gpus_per_node` or `max_nodes`",
         ),
-        (
-            "unrecognized option",
-            Permanent,
-            "correct `directives`, or drop ours with `skip_directives`",
-        ),
+        ("unrecognized option", Permanent, BAD_OPTION),
     ],
     ..Dialect::PLAIN
 };
