@@ -97,17 +97,12 @@ impl Files {
         let outputs = declared::outputs(program).to_vec();
         let must_write_nothing = self.is_apart && outputs.is_empty();
         self.begin(ticket, async move {
-            let directory = staging.prepare(inputs, outputs).await.map_err(|why| {
+            let prepared = staging.prepare(inputs, outputs, must_write_nothing).await;
+            let (directory, contents) = prepared.map_err(|why| {
                 let trouble = if is_about_room(&why) { Trouble::NoRoom } else { Trouble::Other };
                 trouble(format!("input {why}"))
             })?;
-            if !must_write_nothing {
-                return Ok(Preparation::Staged(directory, None));
-            }
-            let path = directory.path().to_owned();
-            let contents =
-                blocking(move || Ok(Contents::of(&path))).await.map_err(Trouble::Other)?;
-            Ok(Preparation::Staged(directory, Some(Arc::new(contents))))
+            Ok(Preparation::Staged(directory, contents.map(Arc::new)))
         });
     }
 

@@ -13,6 +13,8 @@ use coaster_protocol::files::{Entry, Result, about, as_path, stays_inside};
 use coaster_protocol::transfer::{Cache, Fetcher, FileSource, blocking};
 use tempfile::TempDir;
 
+use super::strays::Contents;
+
 /// A smaller file is always copied, since programs such as gzip refuse one that has other links.
 const WORTH_A_LINK: u64 = 64 << 20;
 
@@ -32,11 +34,13 @@ impl Staging {
         Ok(Staging { folder: folder.to_owned(), cache, fetcher, source: FileSource::new()? })
     }
 
+    /// Also returns what the directory holds, if the task `must_write_nothing` there.
     pub(super) async fn prepare(
         &self,
         inputs: Vec<Entry>,
         outputs: Vec<BString>,
-    ) -> Result<TempDir> {
+        must_write_nothing: bool,
+    ) -> Result<(TempDir, Option<Contents>)> {
         let items: Vec<_> =
             inputs.iter().map(|entry| Some(self.cache.get(entry.content.as_ref()?))).collect();
         for item in items.iter().flatten() {
@@ -64,7 +68,8 @@ impl Staging {
                 let to = directory.path().join(as_path(&entry.path));
                 place(source, &to, entry).map_err(about(&to))?;
             }
-            Ok(directory)
+            let contents = must_write_nothing.then(|| Contents::of(directory.path()));
+            Ok((directory, contents))
         })
         .await
     }
