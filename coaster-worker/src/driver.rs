@@ -1,20 +1,19 @@
 //! The worker's one loop: it tells the state machine what happens, and carries out its commands.
 
 use std::future::poll_fn;
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use coaster_protocol::access::{Access, host_name};
+use coaster_protocol::access::Access;
 use coaster_protocol::{Job, KILL_GRACE, Outcome, ToWorker, Trouble};
-use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rustc_hash::FxHashMap;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep, sleep};
 
@@ -22,22 +21,21 @@ use crate::Options;
 use crate::clock::unix_time;
 use crate::environment::{Bases, Seat};
 use crate::files::{Files, Outputs};
+use crate::log::log;
 use crate::mpi;
 use crate::pinning::Pinner;
 use crate::process::guardian::EndSignals;
-use crate::process::{Launcher, Process, ranks};
+use crate::process::{Ends, Launcher, NoStart, Order, Stop, ranks};
 use crate::session::{Dialler, News, Session};
 use crate::shared::Shared;
-use crate::state::{Command, Start};
-
-/// Starts block the thread, so the link gets a turn after this many.
-const STARTS_IN_A_ROW: usize = 16;
+use crate::state::{Command, Start, StartFailure};
 
 struct Driver<'a> {
     shared: &'a Rc<Shared>,
     scratch: &'a Path,
     /// By the scheduler, which is not told of a whole node.
     granted_cores: Option<u32>,
+    dialler: &'a Dialler,
     session: Session<'a>,
     launcher: &'a Launcher,
     files: Files,
@@ -47,20 +45,16 @@ struct Driver<'a> {
     stops: FxHashMap<usize, oneshot::Sender<Trouble>>,
 }
 
-/// A task that has its slot.
-enum Launch<'a> {
-    Done(Process),
-    /// Its streams' files are being opened.
-    UnderWay(LocalBoxFuture<'a, Result<Process, Trouble>>),
-}
+type End = Result<Outcome, StartFailure>;
 
 pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
     let mut signals = EndSignals::new()?;
-    let mut ending = pin!(signals.next().fuse());
-    let mut children = signal(SignalKind::child())?;
-    // Starting a task changes the current directory.
+    // In this, it is polled only when it was woken.
+    let mut ending = FuturesUnordered::from_iter([signals.next()]);
+    let children = Ends::new()?;
+    // Shepherds are told of it, and run elsewhere.
     let access = std::path::absolute(&options.access)?;
-    let dialler = Dialler::new(Access(access.clone()), options.apart);
+    let dialler = Dialler::new(Access(access.clone()), options.apart, scratch);
     let config = options.config();
     let (worker, grant) = (config.hello.worker, config.hello.grant);
     let launcher = Rc::new(Launcher::new(grant.memory)?);
@@ -71,6 +65,7 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
         shared: &shared,
         scratch,
         granted_cores: grant.cores,
+        dialler: &dialler,
         session: Session::Down,
         launcher: &launcher,
         files: Files::new(options.apart),
@@ -81,8 +76,7 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
     let mut attempts = FuturesUnordered::new();
     let mut timer = pin!(sleep(Duration::MAX));
     loop {
-        let mut starts = 0;
-        while starts < STARTS_IN_A_ROW {
+        loop {
             let Some(command) = shared.state().poll_command(shared.now()) else { break };
             match command {
                 Command::Dial => driver.session = Session::dial(&dialler),
@@ -95,10 +89,7 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
                     driver.files.check(ticket, program, directory, patience);
                 }
                 Command::Discard(ticket) => driver.files.discard(ticket),
-                Command::Start(start) => {
-                    attempts.extend(driver.start(start));
-                    starts += 1;
-                }
+                Command::Start(start) => attempts.push(driver.start(start)),
                 Command::Stop(slot, cause) => {
                     if let Some(stop) = driver.stops.remove(&slot) {
                         let _ = stop.send(cause);
@@ -106,18 +97,23 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
                 }
                 Command::EmptySpool => shared.empty_spool(),
                 Command::Log(message) => log(message),
-                Command::Exit(result) => return result.map_err(io::Error::other),
+                Command::Exit(result) => {
+                    driver.session = Session::Down;
+                    dialler.see_relay_out().await;
+                    return result.map_err(io::Error::other);
+                }
             }
         }
         // The session and the timer come after the attempts, whose output they must see.
         tokio::select! {
             biased;
             // A task may answer the same signal by exiting 0, with its work cut short.
-            () = &mut ending => shared.state().leave(),
-            _ = children.recv() => launcher.families.borrow_mut().reap(),
-            Some((slot, outcome)) = attempts.next() => {
-                shared.state().finished(shared.now(), slot, outcome);
-            }
+            Some(()) = ending.next() => shared.state().leave(),
+            () = children.next() => launcher.families.borrow_mut().reap(),
+            Some((slot, end)) = attempts.next() => match end {
+                Ok(outcome) => shared.state().finished(shared.now(), slot, outcome),
+                Err(failure) => shared.state().start_failed(shared.now(), slot, failure),
+            },
             Some((ticket, result)) = driver.files.next_prepared() => {
                 shared.state().prepared(ticket, result);
             }
@@ -126,7 +122,6 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
                 shared.state().advance(shared.now());
             }
             () = shared.has_transfer.notified() => {}
-            () = tokio::task::yield_now(), if starts == STARTS_IN_A_ROW => {}
         }
     }
 }
@@ -150,8 +145,8 @@ impl<'a> Driver<'a> {
     fn hear(&mut self, news: News) {
         let (shared, now) = (self.shared, self.shared.now());
         match news {
-            News::Dialled(Ok(link)) => {
-                self.session = Session::open(link, shared.state().connected(now));
+            News::Dialled(Ok((link, route))) => {
+                self.session = Session::open(link, shared.state().connected(now, route));
             }
             News::Dialled(Err(failure)) => shared.state().dial_failed(now, failure),
             News::Broken(error) => shared.state().disconnected(now, error.to_string()),
@@ -184,6 +179,7 @@ impl<'a> Driver<'a> {
                 }
                 self.background_timeout = *background_timeout;
             }
+            ToWorker::Redirect(to) => self.dialler.redirect(to),
             ToWorker::EndRanks(first, attempt) => {
                 tokio::task::spawn_local(ranks::end(mpi::mark(*first, *attempt)));
             }
@@ -194,7 +190,7 @@ impl<'a> Driver<'a> {
         Ok(())
     }
 
-    fn start(&mut self, start: Start) -> Option<impl Future<Output = (usize, Outcome)> + use<'a>> {
+    fn start(&mut self, start: Start) -> impl Future<Output = (usize, End)> + use<'a> {
         let Start { assignment, context, slot, gpus, ticket } = &start;
         let base = self.bases.of(context);
         let private = ticket.and_then(|ticket| self.files.private_directory(ticket));
@@ -211,73 +207,49 @@ impl<'a> Driver<'a> {
         let outputs = ticket.and_then(|ticket| {
             self.files.outputs(ticket, &assignment.program, seat.directory.clone())
         });
-        let (launcher, shared) = (self.launcher, self.shared);
-        let launch = if let Some(streams) = assignment.program.streams.clone() {
-            let (assignment, base) = (assignment.clone(), base.clone());
-            Launch::UnderWay(Box::pin(async move {
-                launcher.start_redirected(&assignment, &streams, &base, &seat).await
-            }))
-        } else {
-            match launcher.start(assignment, base, &seat) {
-                Ok(process) => Launch::Done(process),
-                Err(failure) => {
-                    shared.state().start_failed(shared.now(), start, failure);
-                    return None;
-                }
-            }
-        };
+        let order = Arc::new(Order { assignment: assignment.clone(), base: base.clone(), seat });
         let (slot, (stop, stopped)) = (*slot, oneshot::channel());
         self.stops.insert(slot, stop);
-        shared.state().started(start);
-        let end = attend(launch, outputs, stopped, self.background_timeout, launcher, shared);
-        Some(end.map(move |end| (slot, end)))
+        self.shared.state().started(start);
+        attend(order, outputs, stopped, self.background_timeout, self.launcher, self.shared)
+            .map(move |end| (slot, end))
     }
 }
 
 async fn attend(
-    launch: Launch<'_>,
+    order: Arc<Order>,
     outputs: Option<Box<Outputs>>,
-    mut stop: oneshot::Receiver<Trouble>,
+    mut stop: Stop,
     background_timeout: Duration,
-    Launcher { families, guard, .. }: &Launcher,
+    launcher @ Launcher { families, guard, .. }: &Launcher,
     shared: &Shared,
-) -> Outcome {
-    let process = match launch {
-        Launch::Done(process) => process,
-        Launch::UnderWay(launch) => {
-            let (started, clock) = (unix_time(), Instant::now());
-            let launched = tokio::select! {
-                biased;
-                cause = &mut stop => Err(cause.unwrap_or(Trouble::Killed)),
-                launched = launch => launched,
-            };
-            match launched {
-                Ok(process) => process,
-                Err(trouble) => {
-                    let (trouble, wall) = (Some(trouble), clock.elapsed());
-                    return Outcome { trouble, started, wall, ..Outcome::default() };
-                }
-            }
+) -> End {
+    let began = Instant::now();
+    let process = match launcher.start(&order, &mut stop).await {
+        Ok(process) => process,
+        Err(NoStart::Failed(failure)) => return Err(failure),
+        Err(NoStart::Ended(trouble)) => {
+            let (trouble, wall) = (Some(trouble), began.elapsed());
+            let started = unix_time().saturating_sub(wall);
+            return Ok(Outcome { trouble, started, wall, ..Outcome::default() });
         }
     };
     let mut outcome = process.attend(&mut stop, background_timeout, families, guard, shared).await;
     if let Some(outputs) = outputs.filter(|_| outcome.succeeded()) {
-        // A file system that hangs must not keep a task that is stopped from ending.
-        let stopped = async {
-            let cause = stop.await.unwrap_or(Trouble::Killed);
-            sleep(KILL_GRACE).await;
-            cause
-        };
-        tokio::select! {
-            () = outputs.collect(&mut outcome) => {}
-            cause = stopped => outcome.trouble = Some(cause),
-        }
+        Box::pin(collect(*outputs, &mut outcome, stop)).await;
     }
-    outcome
+    Ok(outcome)
 }
 
-/// Writes to the pilot's log, whose disk may be full.
-pub(crate) fn log(message: impl std::fmt::Display) {
-    let line = format!("coaster worker on {}: {message}\n", host_name());
-    let _ = io::stderr().write_all(line.as_bytes());
+/// A file system that hangs must not keep a task that is stopped from ending.
+async fn collect(outputs: Outputs, outcome: &mut Outcome, stop: Stop) {
+    let stopped = async {
+        let cause = stop.await.unwrap_or(Trouble::Killed);
+        sleep(KILL_GRACE).await;
+        cause
+    };
+    tokio::select! {
+        () = outputs.collect(outcome) => {}
+        cause = stopped => outcome.trouble = Some(cause),
+    }
 }

@@ -15,6 +15,8 @@ mod driver;
 mod environment;
 #[cfg(feature = "io")]
 mod files;
+#[cfg(feature = "io")]
+mod log;
 #[cfg(all(test, feature = "io"))]
 mod made_up;
 #[cfg(feature = "io")]
@@ -37,5 +39,5 @@ mod threads;
 #[cfg(feature = "io")]
 pub use {
     mpi::MARK_VARIABLE, mpi::WorldFiles, options::Options, process::descendants, program::main,
-    program::run,
+    program::run, session::Dialler,
 };

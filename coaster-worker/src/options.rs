@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use coaster_protocol::access::host_name;
-use coaster_protocol::{Grant, Hello, PilotId, WorkerId};
+use coaster_protocol::{Grant, Hello, PilotId, Route, WorkerId};
 
 use crate::clock::unix_time;
 use crate::environment::Gpus;
@@ -42,6 +42,9 @@ pub struct Options {
     /// When to stop, in Unix seconds
     #[arg(long, value_name = "TIME")]
     deadline: Option<u64>,
+    /// It has taken the place of a pilot's script that had run so long, and so ends the pilot's log
+    #[arg(long, value_name = "SECONDS", hide = true)]
+    pub(crate) pilot_age: Option<u64>,
     /// How long to wait for a core that has gone
     #[arg(long, value_name = "SECONDS", default_value_t = 900)]
     orphan_timeout: u64,
@@ -90,6 +93,7 @@ impl Options {
             holding: Vec::new(),
             layouts: Vec::new(),
             acknowledged: 0,
+            route: Route::Open,
         };
         Config { hello, orphan_timeout: Duration::from_secs(self.orphan_timeout), epoch }
     }

@@ -1,7 +1,7 @@
 //! Work on a shared file system, which may hang, kept off the thread that answers pings.
 //!
 //! Each piece gets a thread of its own, since tokio's pool panics on a node that has no process to
-//! spare. A worker whose tasks declare no files thus has a single thread while it has a core.
+//! spare.
 
 use tokio::sync::{Semaphore, oneshot};
 

@@ -3,9 +3,12 @@
 #![allow(clippy::unwrap_used)]
 
 #[allow(dead_code)]
+mod measure;
+#[allow(dead_code)]
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+use measure::limits::{hold, median, spread, verdict};
 use support::Sandbox;
 
 const SITE: &str = "--scheduler sge --set cores_per_node=1 --set max_pilots=320";
@@ -26,9 +29,8 @@ fn ramp_up(command: &str) -> (f64, usize) {
     (end.parse::<f64>().unwrap() - start.parse::<f64>().unwrap(), sandbox.calls("qsub").len())
 }
 
-fn main() {
-    let given: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
-    let site = if given.is_empty() { SITE.to_owned() } else { given.join(" ") };
+fn main() -> std::process::ExitCode {
+    let site = measure::cases(SITE).join(" ");
     let coaster = |more| format!("coaster run {site} {more} --range 1-256 -- '{TASK} # {{}}'");
     let kinds = [
         ("a bare array", format!("echo '{TASK}' | qsub -S /bin/bash -j y -o /dev/null -t 1-256")),
@@ -36,10 +38,10 @@ fn main() {
         ("coaster, arrays = false", coaster("--set arrays=false")),
     ];
     let rounds = [(); ROUNDS].map(|()| kinds.each_ref().map(|(_, command)| ramp_up(command)));
-    for (index, (name, _)) in kinds.iter().enumerate() {
-        let mut times = rounds.map(|round| round[index].0);
-        times.sort_by(f64::total_cmp);
-        let [low, _, median, _, high] = times;
-        println!("{name}: {median:.2} s ({low:.2} to {high:.2}), {} qsub", rounds[0][index].1);
-    }
+    let times = |kind: usize| rounds.map(|round| round[kind].0);
+    let name = |kind: usize| format!("{}, with {} qsub", kinds[kind].0, rounds[0][kind].1);
+    println!("{}: {}", name(0), spread(times(0), 2));
+    hold(&name(1), times(1), 2, ..=1.25 * median(times(0)) + 1.0);
+    println!("{}: {}", name(2), spread(times(2), 2));
+    verdict()
 }

@@ -1,6 +1,6 @@
 //! The core alone: how its speed and memory grow with tasks and workers, and how soon it starts.
-//! Arguments such as `1000000x10` or `1000000x10-mixed` pick tasks and workers, and `starts` and
-//! `chain` the others. See docs/performance.md.
+//! Arguments such as `1000000x10` or `1000000x10-mixed` pick tasks and workers, `crowds` compares
+//! many workers with ten, and `starts` and `chain` are the others. See docs/performance.md.
 #![allow(clippy::unwrap_used)]
 
 mod measure;
@@ -8,19 +8,25 @@ mod measure;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{ExitCode, Stdio};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use coaster_protocol::access::Access;
 use coaster_service::driver::block_on;
-use measure::{coaster, seconds, spawn_rate, spread};
+use conformance::fake_worker::{self, Links};
+use measure::limits::{hold, median, spread, verdict};
+use measure::{coaster, processor_seconds, seconds, spawn_rate};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-const CURVE: &str = "10000x10 100000x10 1000000x10 10000000x10 \
-    3000000x10 3000000x100 3000000x1000 3000000x10000 \
+const CASES: &str = "starts chain crowds 10000x10 100000x10 1000000x10 10000000x10 \
+    3000000x100 3000000x1000 3000000x9000-relays \
     100000x10-mixed 1000000x10-mixed 1000000x1000-mixed \
     1000000x10-stages 1000000x10-triples";
 const ROUNDS: usize = 3;
+
+/// What ten times the workers may add to the cost of a task.
+const FLAT: f64 = 1.25;
 
 const LINKS: u32 = 1000;
 
@@ -29,7 +35,7 @@ fn write_tasks(path: &Path, count: u64, kind: &str) {
     for n in 0..count {
         let command = format!("simulate --seed {n} --input data/{n}.dat");
         let keys = match (kind, n * 3 / count, n % 3) {
-            ("", ..) => None,
+            ("" | "relays" | "trunks", ..) => None,
             ("mixed", ..) => {
                 // 24 shapes, in no order.
                 let (cores, memory, minutes) =
@@ -42,7 +48,7 @@ fn write_tasks(path: &Path, count: u64, kind: &str) {
             }
             ("triples", _, 0) => Some(String::new()),
             ("triples", ..) => Some(format!(r#","after":[{n}]"#)),
-            _ => panic!("the kinds are mixed, stages and triples"),
+            _ => panic!("the kinds are mixed, stages, triples, relays and trunks"),
         };
         match keys {
             Some(keys) => writeln!(file, r#"{{"command":"{command}"{keys}}}"#),
@@ -72,50 +78,68 @@ fn megabytes(status: &str, field: &str) -> f64 {
     line.trim_matches(|c: char| !c.is_ascii_digit()).parse::<f64>().unwrap() / 1024.0
 }
 
-/// Tasks a second until the last is on disk, the core's peak megabytes, and the seconds of a
-/// `status` at full speed and while all slots are held.
-fn dispatch(directory: &Path, file: &str, tasks: u64, workers: u32) -> [f64; 4] {
-    let mut run = coaster(
-        directory,
-        &format!("run -q --scheduler manual --set address=127.0.0.1 --dir run {file}"),
-    );
+#[derive(Clone, Copy, Default)]
+struct Figures {
+    /// Tasks a second, until the last is on disk.
+    rate: f64,
+    /// The core's processor seconds for each task.
+    cost: f64,
+    megabytes: f64,
+    /// The seconds of a `status` while all slots are held, and of the slowest at full speed.
+    status_at_rest: f64,
+    slowest_status: f64,
+}
+
+/// Watches the core until it has gone, and returns its processor seconds.
+fn watch(directory: &Path, pid: u32, figures: &Mutex<Figures>) -> f64 {
+    let (mut used, path) = (0.0_f64, format!("/proc/{pid}/status"));
+    for tick in 1.. {
+        let Some(text) = fs::read_to_string(&path).ok().filter(|it| it.contains("VmHWM")) else {
+            break;
+        };
+        used = used.max(processor_seconds(pid));
+        let mut figures = figures.lock().unwrap();
+        figures.megabytes = megabytes(&text, "VmHWM");
+        if tick % 50 == 0 && figures.status_at_rest > 0.0 {
+            let time = seconds(&mut coaster(directory, "status run"));
+            figures.slowest_status = figures.slowest_status.max(time);
+        }
+        drop(figures);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    used
+}
+
+fn dispatch(directory: &Path, file: &str, tasks: u64, workers: u32, kind: &str) -> Figures {
+    let relays = if kind == "relays" { 256 } else { 0 };
+    let site =
+        format!("--scheduler manual --set address=127.0.0.1 --set workers_per_relay={relays}");
+    let mut run = coaster(directory, &format!("run -q {site} --dir run {file}"));
     let mut core = run.stderr(Stdio::piped()).spawn().unwrap();
     // It asks for workers once it has read the tasks.
     let mut said = BufReader::new(core.stderr.take().unwrap());
     said.read_line(&mut String::new()).unwrap();
-    let (pid, mut status) = (core.id(), coaster(directory, "status run"));
-    let (at_rest, place) = (std::rc::Rc::new(std::cell::Cell::new(0.0)), directory.to_owned());
-    let noted = at_rest.clone();
-    let ask = move || noted.set(seconds(&mut coaster(&place, "status run")));
-    let (serving, ending, (peak, asking)) = block_on(async {
-        let watch = tokio::task::spawn_blocking(move || {
-            let (mut peak, mut asking, mut ticks) = (0.0, 0.0, 0);
-            while let Some(text) = fs::read_to_string(format!("/proc/{pid}/status"))
-                .ok()
-                .filter(|text| text.contains("VmHWM"))
-            {
-                (peak, ticks) = (megabytes(&text, "VmHWM"), ticks + 1);
-                if ticks % 400 == 0 {
-                    asking = seconds(&mut status).max(asking);
-                }
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            (peak, asking)
-        });
-        let serving = conformance::fake_worker::serve(
-            &Access(directory.join("run/access")),
-            workers,
-            tasks,
-            ask,
-        )
-        .await?;
-        let (served, watched) = (Instant::now(), watch.await?);
-        Ok((serving, served.elapsed(), watched))
+    let (pid, figures) = (core.id(), Arc::new(Mutex::new(Figures::default())));
+    let (noted, place) = (figures.clone(), directory.to_owned());
+    let on_arrival = move || {
+        let rest = median([(); 5].map(|()| seconds(&mut coaster(&place, "status run"))));
+        let mut noted = noted.lock().unwrap();
+        *noted = Figures { status_at_rest: rest, cost: processor_seconds(pid), ..*noted };
+    };
+    let links = if kind == "trunks" { Links::TrunksAlone } else { Links::Real };
+    let (time, used) = block_on(async {
+        let (noted, place) = (figures.clone(), directory.to_owned());
+        let watch = tokio::task::spawn_blocking(move || watch(&place, pid, &noted));
+        let access = Access(directory.join("run/access"));
+        let serving = fake_worker::serve(&access, (workers, links), tasks, on_arrival).await?;
+        let (served, used) = (Instant::now(), watch.await?);
+        Ok((serving + served.elapsed(), used))
     })
     .unwrap();
     assert!(core.wait().unwrap().success());
     fs::remove_dir_all(directory.join("run")).unwrap();
-    [tasks as f64 / (serving + ending).as_secs_f64(), peak, asking, at_rest.get()]
+    let (figures, tasks) = (*figures.lock().unwrap(), tasks as f64);
+    Figures { rate: tasks / time.as_secs_f64(), cost: (used - figures.cost) / tasks, ..figures }
 }
 
 fn starts(directory: &Path) {
@@ -157,56 +181,82 @@ fn starts(directory: &Path) {
     );
 }
 
-fn main() {
-    measure::leave_cargo();
+fn main() -> ExitCode {
+    let cases = measure::cases(CASES);
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
     let scratch = tempfile::tempdir().unwrap();
-    let mut cases: Vec<String> =
-        std::env::args().skip(1).filter(|word| word != "--bench").collect();
-    if cases.is_empty() {
-        cases.extend(["starts", "chain"].into_iter().chain(CURVE.split(' ')).map(String::from));
-    }
     for case in cases {
         match &*case {
             "starts" => starts(scratch.path()),
             "chain" => chain(scratch.path()),
+            "crowds" => crowds(scratch.path()),
             _ => curve(scratch.path(), &case),
         }
     }
+    verdict()
+}
+
+fn describe(case: &str, rounds: &[Figures]) {
+    let all = |read: fn(&Figures) -> f64| rounds.iter().map(read);
+    println!(
+        "{case}: {} tasks a second, at {} µs; {:.0} MB; status in {:.0} ms, and {:.0} at full speed",
+        spread(all(|it| it.rate), 0),
+        spread(all(|it| it.cost * 1e6), 1),
+        all(|it| it.megabytes).fold(0.0, f64::max),
+        median(all(|it| it.status_at_rest * 1e3)),
+        all(|it| it.slowest_status * 1e3).fold(0.0, f64::max),
+    );
+}
+
+fn crowds(directory: &Path) {
+    let in_turn = |tasks, crowds: [(u32, &str); 2]| {
+        write_tasks(&directory.join("tasks"), tasks, "");
+        let run = |(workers, kind)| dispatch(directory, "tasks", tasks, workers, kind);
+        let rounds = [(); ROUNDS].map(|()| crowds.map(run));
+        for (index, (workers, kind)) in crowds.iter().enumerate() {
+            describe(format!("{tasks}x{workers} {kind}").trim(), &rounds.map(|it| it[index]));
+        }
+        rounds
+    };
+    let rounds = in_turn(3_000_000, [(10, ""), (10_000, "")]);
+    hold(
+        "  its share of the rate of ten",
+        rounds.map(|[few, many]| many.rate / few.rate),
+        2,
+        0.6..,
+    );
+    hold("  its megabytes", rounds.map(|[_, many]| many.megabytes), 0, ..=200.0);
+    let slowdowns = rounds.map(|[_, many]| many.slowest_status / many.status_at_rest);
+    hold("  its slowest status, over that at rest", slowdowns, 1, ..=10.0);
+
+    let rounds = in_turn(10_000_000, [(10_000, "trunks"), (100_000, "trunks")]);
+    let growth = rounds.map(|[few, many]| many.cost / few.cost);
+    hold("  its cost a task, over that of 10,000", growth, 2, ..=FLAT);
 }
 
 fn curve(directory: &Path, case: &str) {
     let (size, kind) = case.split_once('-').unwrap_or((case, ""));
     let (tasks, workers) = size.split_once('x').unwrap();
     let (tasks, workers) = (tasks.parse().unwrap(), workers.parse().unwrap());
-    let (file, is_graph) = (
-        if kind.is_empty() { "tasks" } else { "tasks.jsonl" },
-        ["stages", "triples"].contains(&kind),
-    );
+    let is_graph = ["stages", "triples"].contains(&kind);
+    let file = if is_graph || kind == "mixed" { "tasks.jsonl" } else { "tasks" };
     write_tasks(&directory.join(file), tasks, kind);
     if is_graph {
         write_tasks(&directory.join("tasks"), tasks, "");
     }
     let rounds = [(); ROUNDS].map(|()| {
-        let independent = is_graph.then(|| dispatch(directory, "tasks", tasks, workers)[0]);
-        (spawn_rate(1000, 2), dispatch(directory, file, tasks, workers), independent)
+        let independent = is_graph.then(|| dispatch(directory, "tasks", tasks, workers, "").rate);
+        (spawn_rate(1000, 2), dispatch(directory, file, tasks, workers, kind), independent)
     });
-    let most = |index: usize| rounds.iter().map(|round| round.1[index]).fold(0.0, f64::max);
-    println!(
-        "{case}: {} tasks a second, {} times the spawn loop; {:.0} MB; status in {:.0} ms{}",
-        spread(rounds.map(|round| round.1[0]), 0),
-        spread(rounds.map(|round| round.1[0] / round.0), 0),
-        most(1),
-        1000.0 * most(3),
-        if most(2) > 0.0 {
-            format!(", and {:.0} ms at full speed", 1000.0 * most(2))
-        } else {
-            String::new()
-        },
-    );
+    describe(case, &rounds.map(|round| round.1));
+    let (name, multiples) = ("  times the spawn loop", rounds.map(|round| round.1.rate / round.0));
+    match kind {
+        "mixed" => hold(name, multiples, 0, 100.0..),
+        _ => println!("{name}: {}", spread(multiples, 0)),
+    }
     if is_graph {
-        let shares = rounds.map(|round| round.1[0] / round.2.unwrap());
+        let shares = rounds.map(|round| round.1.rate / round.2.unwrap());
         println!("  {} of the rate of independent tasks", spread(shares, 2));
     }
 }

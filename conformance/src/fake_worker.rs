@@ -3,21 +3,38 @@
 
 use std::cell::Cell;
 use std::io;
+use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use coaster_protocol::access::Access;
 use coaster_protocol::dial::dial;
 use coaster_protocol::link::{self, Caller, Link};
-use coaster_protocol::{Exit, FromWorker, Grant, Hello, Outcome, Report, ToWorker, WorkerId};
+use coaster_protocol::relay::{ConnectionId, Down, Up};
+use coaster_protocol::{
+    Exit, FromWorker, Grant, Hello, Outcome, Report, Route, ToWorker, WorkerId,
+};
+use coaster_worker::Dialler;
 use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
 
 const CORES: u32 = 8;
 const DIALS_AT_ONCE: usize = 64;
+const PER_TRUNK: u32 = 256;
+
+#[derive(Clone, Copy)]
+pub enum Links {
+    /// Each worker dials as a real one does, and opens a real relay if the core says so.
+    Real,
+    /// Only the relays' links to the core are real, and no socket lies behind them.
+    TrunksAlone,
+}
 
 struct Crowd {
+    access: Access,
     size: u32,
     on_arrival: Box<dyn Fn()>,
+    dials: Semaphore,
     welcomed: Cell<u32>,
     /// Tasks are held until all have come, so that the rate is that of the whole crowd.
     began: watch::Sender<Option<Instant>>,
@@ -29,43 +46,43 @@ struct Crowd {
 /// `on_arrival` is called before that time begins. The workers go on until they are dismissed.
 pub async fn serve(
     access: &Access,
-    workers: u32,
+    (workers, links): (u32, Links),
     tasks: u64,
     on_arrival: impl Fn() + 'static,
 ) -> io::Result<Duration> {
-    let (owner, key) = (access.owner()?.1, access.key()?);
     let crowd = Rc::new(Crowd {
+        access: access.clone(),
         size: workers,
         on_arrival: Box::new(on_arrival),
+        dials: Semaphore::new(DIALS_AT_ONCE),
         welcomed: Cell::new(0),
         began: watch::Sender::new(None),
         unanswered: Cell::new(tasks),
         ended: watch::Sender::new(None),
     });
-    let dials = Rc::new(Semaphore::new(DIALS_AT_ONCE));
-    let mut fake_workers = tokio::task::JoinSet::new();
-    for number in 1..=workers {
-        let (owner, key, crowd, dials) = (owner.clone(), key.clone(), crowd.clone(), dials.clone());
-        fake_workers.spawn_local(async move {
-            let turn = dials.acquire().await;
-            let (link, _) = dial(&owner, &key).await?;
-            drop(turn);
-            obey(number, link, &crowd).await
-        });
+    let mut all = JoinSet::new();
+    let step = if let Links::Real = links { 1 } else { PER_TRUNK };
+    for first in (1..=workers).step_by(step as usize) {
+        match links {
+            Links::Real => all.spawn_local(one_worker(first, crowd.clone())),
+            Links::TrunksAlone => {
+                all.spawn_local(one_trunk(first..=workers.min(first + step - 1), crowd.clone()))
+            }
+        };
     }
     let mut ended = crowd.ended.subscribe();
     tokio::select! {
         biased;
         _ = ended.wait_for(Option::is_some) => {}
-        first = fake_workers.join_next() => return Err(io::Error::other(format!("a worker ended: {first:?}"))),
+        first = all.join_next() => return Err(io::Error::other(format!("a worker ended: {first:?}"))),
     }
-    fake_workers.detach_all();
+    all.detach_all();
     let span = crowd.ended.borrow().zip(*crowd.began.borrow());
     Ok(span.map(|(ended, began)| ended - began).unwrap_or_default())
 }
 
-async fn obey(number: u32, Link { mut reader, mut writer }: Link, crowd: &Crowd) -> io::Result<()> {
-    let hello = Hello {
+fn hello(number: u32, route: Route) -> Box<Hello> {
+    Box::new(Hello {
         worker: WorkerId(number.into()),
         pilot: None,
         site: None,
@@ -82,51 +99,114 @@ async fn obey(number: u32, Link { mut reader, mut writer }: Link, crowd: &Crowd)
         holding: Vec::new(),
         layouts: Vec::new(),
         acknowledged: 0,
-    };
-    link::send(&mut writer, &Caller::Worker(Box::new(hello))).await?;
-    let (mut began, mut results, mut held) = (crowd.began.subscribe(), Vec::new(), 0);
-    let mut has_begun = false;
-    loop {
-        let messages = tokio::select! {
-            messages = reader.receive_batch() => messages?,
-            _ = began.wait_for(Option::is_some), if !has_begun => {
-                has_begun = true;
-                Vec::new()
-            }
-        };
-        let mut frames = Vec::new();
-        for message in messages {
-            match message {
-                ToWorker::Welcome { .. } => {
-                    crowd.welcomed.set(crowd.welcomed.get() + 1);
-                    if crowd.welcomed.get() == crowd.size {
-                        (crowd.on_arrival)();
-                        crowd.began.send_replace(Some(Instant::now()));
-                    }
+        route,
+    })
+}
+
+impl Crowd {
+    fn answer(&self, message: ToWorker) -> Option<FromWorker> {
+        match message {
+            ToWorker::Welcome { .. } => {
+                self.welcomed.update(|count| count + 1);
+                if self.welcomed.get() == self.size {
+                    (self.on_arrival)();
+                    self.began.send_replace(Some(Instant::now()));
                 }
-                ToWorker::Run(assignment) => {
-                    let outcome = Outcome { exit: Some(Exit::Code(0)), ..Outcome::default() };
-                    link::encode(
-                        &FromWorker::Report(Report::Finished(assignment.attempt, outcome)),
-                        &mut results,
-                    );
-                    held += 1;
-                }
-                ToWorker::Recall(_) => link::encode(&FromWorker::Returned(Vec::new()), &mut frames),
-                ToWorker::Ping => link::encode(&FromWorker::Pong, &mut frames),
-                ToWorker::Dismiss => return link::send(&mut writer, &FromWorker::Leaving).await,
-                _ => {}
+                None
             }
-        }
-        if has_begun && held > 0 {
-            frames.splice(..0, std::mem::take(&mut results));
-            crowd.unanswered.set(crowd.unanswered.get() - std::mem::take(&mut held));
-            if crowd.unanswered.get() == 0 {
-                crowd.ended.send_replace(Some(Instant::now()));
+            ToWorker::Run(assignment) => {
+                let outcome = Outcome { exit: Some(Exit::Code(0)), ..Outcome::default() };
+                Some(FromWorker::Report(Report::Finished(assignment.attempt, outcome)))
             }
-        }
-        if !frames.is_empty() {
-            link::write(&mut writer, &frames).await?;
+            ToWorker::Recall(_) => Some(FromWorker::Returned(Vec::new())),
+            ToWorker::Ping => Some(FromWorker::Pong),
+            ToWorker::Dismiss => Some(FromWorker::Leaving),
+            _ => None,
         }
     }
+
+    /// Counts it, if it is a result.
+    fn sends(&self, answer: &FromWorker) {
+        if let FromWorker::Report(_) = answer {
+            self.unanswered.update(|count| count - 1);
+            if self.unanswered.get() == 0 {
+                self.ended.send_replace(Some(Instant::now()));
+            }
+        }
+    }
+
+    /// Answers what comes, until `count` workers have left. `split` says whom a message is for, and
+    /// `encode` writes one worker's answers.
+    async fn obey<T: serde::de::DeserializeOwned, Id: Copy + PartialEq>(
+        &self,
+        Link { reader, writer }: &mut Link,
+        (mut messages, mut count): (Vec<T>, usize),
+        split: impl Fn(T) -> Option<(Id, ToWorker)>,
+        encode: impl Fn(Id, Vec<FromWorker>, &mut Vec<u8>),
+    ) -> io::Result<()> {
+        let (mut began, mut has_begun, mut held) = (self.began.subscribe(), false, Vec::new());
+        loop {
+            let asked = messages.into_iter().filter_map(&split);
+            held.extend(asked.filter_map(|(id, message)| Some((id, self.answer(message)?))));
+            let is_due = |(_, it): &mut _| has_begun || !matches!(it, FromWorker::Report(_));
+            let (mut due, mut frames) = (held.extract_if(.., is_due).peekable(), Vec::new());
+            while let Some((id, first)) = due.next() {
+                let mut answers = vec![first];
+                answers.extend(std::iter::from_fn(|| Some(due.next_if(|it| it.0 == id)?.1)));
+                answers.iter().for_each(|answer| self.sends(answer));
+                count -= answers.iter().filter(|it| **it == FromWorker::Leaving).count();
+                encode(id, answers, &mut frames);
+            }
+            drop(due);
+            held.shrink_to_fit();
+            link::write(writer, &frames).await?;
+            if count == 0 {
+                return Ok(());
+            }
+            messages = tokio::select! {
+                messages = reader.receive_batch() => messages?,
+                _ = began.wait_for(Option::is_some), if !has_begun => {
+                    has_begun = true;
+                    Vec::new()
+                }
+            };
+        }
+    }
+}
+
+async fn one_worker(number: u32, crowd: Rc<Crowd>) -> io::Result<()> {
+    let turn = crowd.dials.acquire().await;
+    let dialler = Dialler::new(crowd.access.clone(), false, &crowd.access.0);
+    let (mut link, first) = loop {
+        let dialled = dialler.dial().await;
+        let (mut link, route) = dialled.map_err(|why| io::Error::other(format!("{why:?}")))?;
+        link::send(&mut link.writer, &Caller::Worker(hello(number, route))).await?;
+        match link.reader.receive().await? {
+            ToWorker::Redirect(to) => dialler.redirect(&to),
+            first => break (link, first),
+        }
+    };
+    drop(turn);
+    let encode = |(), answers: Vec<_>, frames: &mut _| {
+        answers.iter().for_each(|answer| link::encode(answer, frames));
+    };
+    crowd.obey(&mut link, (vec![first], 1), |message| Some(((), message)), encode).await?;
+    drop(link);
+    dialler.see_relay_out().await;
+    Ok(())
+}
+
+async fn one_trunk(numbers: RangeInclusive<u32>, crowd: Rc<Crowd>) -> io::Result<()> {
+    let turn = crowd.dials.acquire().await;
+    let (mut link, _) = dial(&crowd.access.owner()?.1, &crowd.access.key()?).await?;
+    drop(turn);
+    let mut frames = link::frame(&Caller::Relay);
+    for number in numbers.clone() {
+        link::encode(&Up::Opened(ConnectionId::next(), hello(number, Route::Relayed)), &mut frames);
+    }
+    link::write(&mut link.writer, &frames).await?;
+    link.reader.read_much_at_once();
+    let split = |down| if let Down::Message(to, it) = down { Some((to, it)) } else { None };
+    let encode = |id, answers, frames: &mut _| link::encode(&Up::Messages(id, answers), frames);
+    crowd.obey(&mut link, (Vec::new(), numbers.count()), split, encode).await
 }

@@ -298,6 +298,7 @@ fn frames() {
     let mut seeds = vec![Vec::new(); 3];
     link::encode(
         &ToWorker::Run(Assignment {
+            patience: None,
             attempt,
             size: Size::default(),
             layout: None,

@@ -16,7 +16,7 @@ mod policies;
 #[cfg(test)]
 mod tests;
 
-use coaster_protocol::PilotId;
+use coaster_protocol::{Hello, PilotId};
 pub use model::events::*;
 pub use model::footprint::Footprint;
 pub use model::jobs::*;
@@ -30,7 +30,7 @@ use parts::{AfterCommit, Parts, Phase};
 pub use policies::progress::STALLED;
 use policies::{
     closing, joining, membership, misfits, outlook, pilots, placement, planner, prefetch, progress,
-    quarantine, recovery, results, retry, status,
+    quarantine, recovery, relays, results, retry, status,
 };
 
 pub struct Engine(Parts);
@@ -58,7 +58,7 @@ impl Engine {
             Event::Foreseen(tasks) => outlook::foreseen(parts, &tasks),
             Event::InputClosed => lifecycle.close_input(),
             Event::Loaded { queue, tasks } => {
-                backlog.loaded(queue, tasks.into_iter().map(|task| sites.resolve(task)).collect());
+                backlog.loaded(queue, tasks.into_iter().map(|task| sites.resolve(task)));
                 if workers.open().next().is_none() {
                     effects.review_soon();
                 }
@@ -102,7 +102,9 @@ impl Engine {
                 review(parts);
                 dispatch(parts);
             }
-            parts.backlog.request_loads(parts.workers.len(), &mut parts.effects);
+            if !prefetch::holds_loads_back(parts) {
+                parts.backlog.request_loads(parts.workers.len(), &mut parts.effects);
+            }
         }
         closing::close_if_finished(parts);
         parts.effects.seal();
@@ -149,6 +151,11 @@ impl Engine {
         misfits::misfit(&self.0, wanted)
     }
 
+    /// Present if this worker should come through a relay.
+    pub fn gathering(&self, hello: &Hello) -> Option<Gathering> {
+        relays::gathering(&self.0, hello)
+    }
+
     /// The order that begins with this pilot.
     pub fn order_of(&self, first: PilotId) -> Option<Order> {
         self.0.sites.order_of(first)
@@ -174,7 +181,7 @@ fn committed(parts: &mut Parts, mark: u64) {
 }
 
 fn dispatch(parts: &mut Parts) {
-    let changed = placement::dispatch(parts);
+    let changed = placement::dispatch(parts, prefetch::top_up_at_once);
     prefetch::balance(parts, changed);
 }
 

@@ -65,6 +65,7 @@ impl Story {
 
     fn connect(&mut self, worker: i64, cores: u32, holding: Vec<AttemptId>) {
         self.tell(Event::Connected(Hello {
+            route: coaster_protocol::Route::Open,
             worker: WorkerId(worker),
             pilot: Some(PilotId(worker as u32)),
             node: format!("node{worker}"),

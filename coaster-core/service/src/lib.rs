@@ -21,4 +21,4 @@ pub mod relay;
 pub mod scheduler;
 pub mod store;
 
-pub use net::socket::{listen, own_addresses};
+pub use net::socket::listen;

@@ -139,6 +139,12 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     if let Some(code) = crate::slurm::main(&words) {
         return code;
     }
+    // Hundreds of workers may start at once, and need not set up every other command's options.
+    if words.get(1).is_some_and(|name| name == "worker")
+        && let Ok(options) = coaster_worker::Options::try_parse_from(&words[1..])
+    {
+        return coaster_worker::run(options);
+    }
     let command = match Cli::try_parse_from(&words) {
         Ok(Cli { command }) => command,
         Err(error) => {

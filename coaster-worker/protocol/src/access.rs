@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Address;
 use crate::link::Key;
 
 #[derive(Clone, Debug)]
@@ -32,6 +33,12 @@ pub struct Owner {
     /// Why it went, which a full disk may have kept out of the run's record.
     #[serde(default)]
     pub reason: Option<String>,
+}
+
+impl Owner {
+    pub fn address(&self) -> Address {
+        Address { host: self.host.clone(), port: self.port, addresses: self.addresses.clone() }
+    }
 }
 
 fn beat_of_the_first_release() -> u32 {

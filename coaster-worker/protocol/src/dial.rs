@@ -9,6 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::net::TcpStream;
 
+use crate::Address;
 use crate::access::{Owner, host_name};
 use crate::link::{Key, Link};
 
@@ -32,6 +33,11 @@ async fn connect(address: &str, port: u16) -> io::Result<TcpStream> {
 
 /// Returns the link and the address that worked.
 pub async fn dial(owner: &Owner, key: &Key) -> io::Result<(Link, String)> {
+    dial_at("the core", &owner.address(), key).await
+}
+
+/// The same for any listener, which a failure calls `whom`.
+pub async fn dial_at(whom: &str, owner: &Address, key: &Key) -> io::Result<(Link, String)> {
     let addresses =
         if owner.host == host_name() { &[LOOPBACK.to_owned()][..] } else { &owner.addresses };
     let mut tries: FuturesUnordered<_> = addresses
@@ -54,7 +60,7 @@ pub async fn dial(owner: &Owner, key: &Key) -> io::Result<(Link, String)> {
         failures.push("it listens on loopback only".to_owned());
     }
     Err(io::Error::other(format!(
-        "cannot reach the core on {} ({})",
+        "cannot reach {whom} on {} ({})",
         owner.host,
         failures.join("; ")
     )))

@@ -4,6 +4,7 @@
 //! is the whole of authentication.
 
 use std::io;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 
 use futures_util::{FutureExt, StreamExt};
@@ -19,10 +20,14 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
-use crate::{Hello, VERSION};
+use crate::{Address, Hello, VERSION};
 
 /// Above the largest task or environment that Linux would start.
 pub const MAX_FRAME: usize = 8 << 20;
+
+/// What a link reads at once, in bytes. A core has thousands, and each worker's reports are few.
+const SMALL_READ: usize = 2 << 10;
+const LARGE_READ: usize = 64 << 10;
 
 const CERTIFICATE_NAME: &str = "coaster";
 
@@ -34,6 +39,11 @@ pub enum Caller {
     Client,
     /// A command that stays until its tasks end, and so must leave room for the others.
     Waiter,
+    /// A relay on a node, with a [trunk](crate::relay).
+    Relay,
+    /// A worker that asks such a relay for this core. It is told whether that can be reached, and
+    /// then calls as a worker.
+    Member(Address),
 }
 
 #[derive(Clone)]
@@ -92,22 +102,57 @@ impl Key {
     }
 
     pub async fn accept(&self, socket: TcpStream) -> io::Result<Link> {
+        self.admit(socket).await.map(Link::from)
+    }
+
+    pub(crate) async fn admit(&self, socket: TcpStream) -> io::Result<Stream> {
         socket.set_nodelay(true)?;
-        Link::open(self.acceptor.accept(socket).await?.into()).await
+        Stream::open(self.acceptor.accept(socket).await?.into()).await
     }
 
     pub async fn connect(&self, socket: TcpStream) -> io::Result<Link> {
         socket.set_nodelay(true)?;
         let name = ServerName::try_from(CERTIFICATE_NAME).map_err(io::Error::other)?;
-        Link::open(self.connector.connect(name, socket).await?.into()).await
+        let mut link =
+            Link::from(Stream::open(self.connector.connect(name, socket).await?.into()).await?);
+        link.reader.capacity = 4 * SMALL_READ;
+        Ok(link)
     }
 }
 
-impl Link {
-    async fn open(mut stream: Tls) -> io::Result<Link> {
+/// A link that is not split yet.
+pub struct Stream(Box<Tls>);
+
+impl Stream {
+    async fn open(stream: Tls) -> io::Result<Stream> {
+        let mut stream = Box::new(stream);
         agree_on_version(&mut stream).await?;
-        let (reader, writer) = tokio::io::split(stream);
-        Ok(Link { reader: Reader::new(reader), writer })
+        Ok(Stream(stream))
+    }
+
+    /// Reads no byte beyond its frame.
+    pub(crate) async fn caller(&mut self) -> io::Result<Caller> {
+        let mut frame = vec![0; MAX_FRAME.min(self.0.read_u32().await? as usize)];
+        self.0.read_exact(&mut frame).await?;
+        postcard::from_bytes(&frame).map_err(invalid)
+    }
+
+    pub(crate) fn file(&self) -> RawFd {
+        self.0.get_ref().0.as_raw_fd()
+    }
+
+    /// Has this thread watch its socket, in place of the one that accepted it.
+    pub fn move_here(mut self) -> io::Result<Link> {
+        let socket = self.0.get_mut().0;
+        *socket = TcpStream::from_std(socket.as_fd().try_clone_to_owned()?.into())?;
+        Ok(self.into())
+    }
+}
+
+impl From<Stream> for Link {
+    fn from(Stream(stream): Stream) -> Link {
+        let (reader, writer) = tokio::io::split(*stream);
+        Link { reader: Reader::with_capacity(reader, SMALL_READ), writer }
     }
 }
 
@@ -128,34 +173,49 @@ pub(crate) async fn agree_on_version(
     }
 }
 
-pub struct Reader<R>(FramedRead<R, LengthDelimitedCodec>);
+pub struct Reader<R> {
+    frames: FramedRead<R, LengthDelimitedCodec>,
+    capacity: usize,
+}
 
 impl<R: AsyncRead + Unpin> Reader<R> {
     pub fn new(source: R) -> Self {
-        Reader(LengthDelimitedCodec::builder().max_frame_length(MAX_FRAME).new_read(source))
+        Reader::with_capacity(source, 4 * SMALL_READ)
     }
 
-    /// For a source that has much to give at once.
     pub fn with_capacity(source: R, capacity: usize) -> Self {
-        let mut reader = Reader::new(source);
-        reader.0.read_buffer_mut().reserve(capacity);
-        reader
+        let codec = LengthDelimitedCodec::builder().max_frame_length(MAX_FRAME).new_codec();
+        Reader { frames: FramedRead::with_capacity(source, codec, capacity), capacity }
+    }
+
+    pub fn read_much_at_once(&mut self) {
+        self.capacity = LARGE_READ;
     }
 
     /// Only before anything has been received.
     pub fn into_inner(self) -> R {
-        self.0.into_inner()
+        self.frames.into_inner()
     }
 
     /// The end of the stream is an error, since each protocol has its own way to say goodbye.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
-        let frame = self.0.next().await.ok_or(io::ErrorKind::UnexpectedEof)??;
+        if self.frames.read_buffer().is_empty() {
+            // Or the rest of the buffer would cut the next batch in two.
+            self.frames.read_buffer_mut().reserve(self.capacity);
+        }
+        let frame = self.frames.next().await.ok_or(io::ErrorKind::UnexpectedEof)??;
         postcard::from_bytes(&frame).map_err(invalid)
     }
 
     /// Waits for one message, and takes those that came with it.
     pub async fn receive_batch<T: DeserializeOwned>(&mut self) -> io::Result<Vec<T>> {
-        let mut batch = vec![self.receive().await?];
+        let first = self.receive().await?;
+        self.batch_with(first)
+    }
+
+    pub fn batch_with<T: DeserializeOwned>(&mut self, first: T) -> io::Result<Vec<T>> {
+        let mut batch = Vec::with_capacity((1 + self.frames.read_buffer().len() / 24).min(64));
+        batch.push(first);
         while self.has_whole_frame()
             && let Some(message) = self.receive().now_or_never()
         {
@@ -165,7 +225,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
     }
 
     fn has_whole_frame(&self) -> bool {
-        self.0
+        self.frames
             .read_buffer()
             .split_first_chunk()
             .is_some_and(|(length, rest)| rest.len() >= u32::from_be_bytes(*length) as usize)

@@ -14,7 +14,7 @@ use crate::files::{self, Entry, Transfer};
 use crate::shepherd::Bundle;
 
 /// Raised with every change to the messages. Both ends state it before anything else.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// How long a worker with tasks in hand may sit on results, to send them together.
 pub const LINGER: Duration = Duration::from_millis(20);
@@ -25,8 +25,15 @@ pub const HEARTBEAT: Duration = Duration::from_secs(5);
 /// After this much silence, either end gives the connection up.
 pub const SILENCE: Duration = Duration::from_secs(60);
 
+/// The same for a worker behind a relay, which then has the rest to reach the core another way.
+pub const RELAY_SILENCE: Duration = Duration::from_secs(30);
+
 /// The time between TERM and KILL.
 pub const KILL_GRACE: Duration = Duration::from_secs(5);
+
+/// Begins the last line of a pilot's log, since a scheduler may deliver a job's own output too late to
+/// help. `CODE after SECONDS s` follows.
+pub const EXIT_MARKER: &str = "coaster: pilot exited with code ";
 
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident($inner:ty);)*) => {$(
@@ -207,6 +214,8 @@ pub struct Assignment {
     pub layout: Option<Layout>,
     pub timeout: Option<Duration>,
     pub memory_limit: Option<u64>,
+    /// If it waits this long for room while cores idle, it is given back, with those behind it.
+    pub patience: Option<Duration>,
     pub program: Arc<Program>,
 }
 
@@ -262,6 +271,8 @@ pub enum ToWorker {
         /// How long a task's other processes may outlast its first.
         background_timeout: Duration,
     },
+    /// In place of a welcome: hang up, and come again that way.
+    Redirect(Redirect),
     /// Applies to the assignments that follow.
     Context(Arc<Context>),
     Run(Assignment),
@@ -303,6 +314,43 @@ pub struct Hello {
     pub layouts: Vec<(AttemptId, Layout)>,
     /// How many reports precede the first one on this connection.
     pub acknowledged: u64,
+    pub route: Route,
+}
+
+/// Where a core or a relay listens.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+    /// How other hosts may reach it. Empty if it listens on loopback only.
+    pub addresses: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Redirect {
+    /// Through a relay that the worker opens.
+    Host {
+        cache_size: u64,
+    },
+    Join(Address),
+}
+
+/// How a worker has come.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Route {
+    /// Directly, and it would go to a relay.
+    Open,
+    /// Directly, since its relay has failed it.
+    Direct,
+    Relayed,
+    /// Through its own relay.
+    Hosting(Address),
+}
+
+impl Route {
+    pub fn is_relayed(&self) -> bool {
+        matches!(self, Route::Relayed | Route::Hosting(_))
+    }
 }
 
 /// What the launcher said this node has been given, and what the worker sees for itself.

@@ -14,8 +14,7 @@ use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use bstr::{BString, ByteSlice};
 use coaster_protocol::access::host_name;
@@ -28,6 +27,8 @@ use coaster_protocol::{
     Assignment, AttemptId, Context, Job, Program, SiteEnv, Size, WorkerId, World,
 };
 pub(crate) use gpus::Gpus;
+use rustix::fs::Mode;
+use rustix::process::umask;
 
 use crate::Options;
 use crate::mpi::{self, WorldFiles};
@@ -43,6 +44,10 @@ struct Node {
     home: PathBuf,
     /// Made at need, and removed when the worker ends.
     scratch: PathBuf,
+    /// Held while a file that tasks share is written there.
+    writing: Mutex<()>,
+    /// The one that the worker started with.
+    umask: u32,
     gpus: Gpus,
     is_reached_by_ssh: bool,
 }
@@ -59,10 +64,11 @@ pub(crate) struct Seat {
 
 /// A [`Base`] for each context that is in use.
 pub(crate) struct Bases {
-    node: Rc<Node>,
+    node: Arc<Node>,
     site: Arc<SiteEnv>,
     capacity: Size,
-    made: Vec<(Weak<Context>, Rc<Base>)>,
+    made: Vec<(Weak<Context>, Arc<Base>)>,
+    loosest_umask: Mode,
 }
 
 impl Bases {
@@ -73,7 +79,11 @@ impl Bases {
         access: PathBuf,
     ) -> Bases {
         let name = options.node_name();
-        let node = Rc::new(Node {
+        let own_umask = umask(Mode::RWXG | Mode::RWXO);
+        umask(own_umask);
+        let node = Arc::new(Node {
+            writing: Mutex::default(),
+            umask: own_umask.bits(),
             worker,
             access,
             home: std::env::current_dir().unwrap_or_default(),
@@ -82,7 +92,13 @@ impl Bases {
             is_reached_by_ssh: options.by_ssh,
             name,
         });
-        Bases { node, site: Arc::default(), capacity: Size::default(), made: Vec::new() }
+        Bases {
+            node,
+            site: Arc::default(),
+            capacity: Size::default(),
+            made: Vec::new(),
+            loosest_umask: own_umask,
+        }
     }
 
     pub(crate) fn configure(&mut self, site: Arc<SiteEnv>, capacity: Size) {
@@ -94,12 +110,15 @@ impl Bases {
         self.node.gpus.on_the_machine(count)
     }
 
-    pub(crate) fn of(&mut self, context: &Arc<Context>) -> &Rc<Base> {
+    pub(crate) fn of(&mut self, context: &Arc<Context>) -> &Arc<Base> {
         let found = self.made.iter().rposition(|(other, _)| other.as_ptr() == Arc::as_ptr(context));
         let place = found.unwrap_or_else(|| {
             self.made.retain(|(other, _)| other.strong_count() > 0);
             let base = Base::new(context, &self.site, &self.node, self.capacity);
-            self.made.push((Arc::downgrade(context), Rc::new(base)));
+            // The files that the worker makes for a task are masked by both.
+            self.loosest_umask &= Mode::from_bits_truncate(base.umask);
+            umask(self.loosest_umask);
+            self.made.push((Arc::downgrade(context), Arc::new(base)));
             self.made.len() - 1
         });
         &self.made[place].1
@@ -109,8 +128,8 @@ impl Bases {
 /// What all tasks of one submission share on this node.
 pub(crate) struct Base {
     directory: PathBuf,
-    pub(crate) umask: Option<u32>,
-    node: Rc<Node>,
+    pub(crate) umask: u32,
+    node: Arc<Node>,
     site: Arc<SiteEnv>,
     pub(crate) capacity: Size,
     entries: BTreeMap<BString, CString>,
@@ -122,7 +141,7 @@ pub(crate) struct Base {
 }
 
 impl Base {
-    fn new(context: &Context, site: &Arc<SiteEnv>, node: &Rc<Node>, capacity: Size) -> Base {
+    fn new(context: &Context, site: &Arc<SiteEnv>, node: &Arc<Node>, capacity: Size) -> Base {
         let own = std::env::vars_os();
         let own: Table =
             own.map(|(name, value)| (name.into_vec().into(), value.into_vec().into())).collect();
@@ -171,7 +190,7 @@ impl Base {
                 [] => node.home.clone(),
                 path => as_path(path).to_owned(),
             },
-            umask: context.umask,
+            umask: context.umask.unwrap_or(node.umask),
             node: node.clone(),
             site: site.clone(),
             capacity,
@@ -251,7 +270,7 @@ impl Base {
 
     /// Absent if it cannot be written, which most tasks will not mind.
     fn file(&self, name: &str, text: impl FnOnce() -> String) -> Option<PathBuf> {
-        let path = self.node.scratch.join(name);
+        let (path, _writing) = (self.node.scratch.join(name), self.node.writing.lock());
         if !path.metadata().is_ok_and(|file| file.len() > 0) {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.node.scratch).ok()?;
             fs::write(&path, text()).ok()?;

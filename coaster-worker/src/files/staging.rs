@@ -1,7 +1,7 @@
 //! A task's private directory on the node: its inputs go in before it starts, and its outputs are
 //! offered from there until the core has them.
 
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use std::rc::Rc;
 use bstr::BString;
 use coaster_protocol::access::at;
 use coaster_protocol::files::{Entry, Result, about, as_path, stays_inside};
-use coaster_protocol::transfer::{Cache, Fetcher, FileSource, blocking};
+use coaster_protocol::transfer::{Cache, Fetcher, FileSource, blocking, close_for_exec};
 use tempfile::TempDir;
 
 use super::strays::Contents;
@@ -85,6 +85,11 @@ fn place(source: Option<PathBuf>, to: &Path, entry: &Entry) -> io::Result<()> {
             fs::create_dir_all(to)?;
         }
         Some(source) if is_large && mode & 0o222 == 0 && fs::hard_link(&source, to).is_ok() => {}
+        Some(source) if mode & 0o111 != 0 => {
+            let mut copy = File::create(to)?;
+            io::copy(&mut File::open(source)?, &mut copy)?;
+            close_for_exec(copy, to);
+        }
         Some(source) => drop(fs::copy(source, to)?),
     }
     fs::set_permissions(to, Permissions::from_mode(mode))

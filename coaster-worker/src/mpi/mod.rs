@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use coaster_protocol::access::at;
 use coaster_protocol::shepherd::Launching;
+use coaster_protocol::transfer::close_for_exec;
 use coaster_protocol::{AttemptId, Job, SiteEnv, WorkerId, World};
 use rustix::fs::Access;
 
@@ -99,7 +100,8 @@ impl WorldFiles {
         let path = self.folder.join(name);
         let file =
             OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(&path);
-        file.and_then(|mut file| file.write_all(text.as_bytes())).map_err(|error| at(&path, &error))
+        let written = file.and_then(|mut file| file.write_all(text.as_bytes()).map(|()| file));
+        written.map(|file| close_for_exec(file, &path)).map_err(|error| at(&path, &error))
     }
 
     /// A line for each rank.

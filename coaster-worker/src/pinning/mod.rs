@@ -6,16 +6,14 @@ mod tests;
 mod topology;
 
 use std::cell::RefCell;
-use std::io;
 use std::path::Path;
 use std::rc::Rc;
 
 use cores::Cores;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity};
 use topology::Topology;
 
 pub(crate) struct Pinner {
-    own: CpuSet,
     cores: Rc<RefCell<Cores>>,
 }
 
@@ -45,25 +43,15 @@ impl Pinner {
             ));
         }
         let cores = Cores::new(&cores, topology.gpu_nodes(gpus), capacity as usize);
-        Ok(Pinner { own, cores: Rc::new(RefCell::new(cores)) })
+        Ok(Pinner { cores: Rc::new(RefCell::new(cores)) })
     }
 
-    /// Calls `start` with this thread on the task's cores, for its child to inherit.
-    pub(crate) fn start<T>(
-        &self,
-        count: u32,
-        gpus: &[usize],
-        start: impl FnOnce() -> io::Result<T>,
-    ) -> io::Result<(T, Pin)> {
+    /// Also returns the CPUs to bind the task to.
+    pub(crate) fn take(&self, count: u32, gpus: &[usize]) -> (Pin, Box<CpuSet>) {
         let units = self.cores.borrow_mut().take(count as usize, gpus);
-        let pin = Pin { units, cores: self.cores.clone() };
-        let mut mask = CpuSet::new();
-        self.cores.borrow().cpus(&pin.units).for_each(|cpu| mask.set(cpu));
-        sched_setaffinity(None, &mask)
-            .map_err(|error| io::Error::other(format!("cannot pin it to its cores: {error}")))?;
-        let started = start();
-        let _ = sched_setaffinity(None, &self.own);
-        Ok((started?, pin))
+        let mut mask = Box::new(CpuSet::new());
+        self.cores.borrow().cpus(&units).for_each(|cpu| mask.set(cpu));
+        (Pin { units, cores: self.cores.clone() }, mask)
     }
 }
 

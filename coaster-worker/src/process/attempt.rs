@@ -68,15 +68,24 @@ impl Process {
         let Process { family, clock, mut meter, pipes: [stdout, stderr], .. } = self;
         let mut stdout = Capture::new(self.attempt, Stream::Stdout, stdout);
         let mut stderr = Capture::new(self.attempt, Stream::Stderr, stderr);
-        let pumps = async {
-            tokio::join!(stdout.pump(shared), stderr.pump(shared));
-            std::future::pending().await
-        };
         let alarm = self.timeout.and_then(|timeout| clock.checked_add(timeout));
-        let End { mut trouble, leftovers } = tokio::select! {
-            biased;
-            end = watch(&family, &mut meter, families, stop, alarm, background_timeout) => end,
-            never = pumps => never,
+        let End { mut trouble, leftovers } = if family.is_over() {
+            let out_of_memory = family.out_of_memory.take().map(Trouble::OutOfMemory);
+            End { trouble: stop.try_recv().ok().or(out_of_memory), leftovers: None }
+        } else {
+            // Boxed, so that a task that is over at first sight carries none of this.
+            Box::pin(async {
+                let pumps = async {
+                    tokio::join!(stdout.pump(shared), stderr.pump(shared));
+                    std::future::pending().await
+                };
+                tokio::select! {
+                    biased;
+                    end = watch(&family, &mut meter, families, stop, alarm, background_timeout) => end,
+                    never = pumps => never,
+                }
+            })
+            .await
         };
         // A job may answer the end of its time by asking for another go.
         if matches!(trouble, None | Some(Trouble::TimedOut)) {
@@ -114,8 +123,8 @@ impl Process {
             ..Outcome::default()
         };
         if outcome.trouble.is_none() && outcome.exit.is_some_and(could_be_the_scheduler) {
-            outcome.trouble =
-                tokio::time::timeout(SIGNAL_DOUBT, stop).await.ok().and_then(Result::ok);
+            let stopped = Box::pin(tokio::time::timeout(SIGNAL_DOUBT, stop));
+            outcome.trouble = stopped.await.ok().and_then(Result::ok);
         }
         outcome
     }

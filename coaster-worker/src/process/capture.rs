@@ -7,7 +7,7 @@ use std::time::Duration;
 use coaster_protocol::{AttemptId, Chunk, Stream};
 use rustix::fs::OFlags;
 use tokio::net::unix::pipe::Receiver;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use crate::clock::until;
 use crate::shared::Shared;
@@ -16,10 +16,6 @@ const CHUNK_SIZE: usize = 64 << 10;
 
 /// How long a little output waits for more, so that a chatty task does not make a row per line.
 const OUTPUT_DELAY: Duration = Duration::from_secs(2);
-
-/// A task's pipes are watched only after this long. Most that end sooner fit their output into them,
-/// and cost several system calls and wake-ups less.
-const UNWATCHED: Duration = Duration::from_millis(8);
 
 pub(super) struct Capture {
     attempt: AttemptId,
@@ -42,7 +38,6 @@ impl Capture {
     }
 
     pub(super) async fn pump(&mut self, shared: &Shared) {
-        sleep(UNWATCHED).await;
         // If this fails the pipe closes, and the task fails at its next write.
         self.watched = self.unwatched.take().and_then(|pipe| {
             rustix::fs::fcntl_setfl(&pipe, OFlags::NONBLOCK).ok()?;

@@ -1,18 +1,17 @@
 //! Starting a command: directly where bash would do nothing but start it, since that halves the
 //! cost of a short task, and through bash in every other case, failures included.
 
-use std::ffi::{CStr, CString, OsStr};
-use std::io;
-use std::os::fd::BorrowedFd;
+use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use bstr::ByteSlice;
 use coaster_protocol::Command;
-use rustix::fs::{Access, Mode, OFlags, access, open};
-use rustix::process::Pid;
+use coaster_protocol::files::as_path;
+use rustix::fs::{Access, access};
 
-use super::sys;
+use super::sys::{Failure, Plan, Spawner, Strings};
 use crate::environment::Environment;
 
 /// Bash's keywords and builtins, some of which have a namesake on disk that behaves otherwise.
@@ -25,15 +24,17 @@ const SHELL_WORDS: &str = ". : alias bg bind break builtin caller case cd comman
 /// Found on the worker's own `PATH`, since a task's may lack it.
 static BASH: LazyLock<CString> = LazyLock::new(|| {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    find(b"bash", path.as_bytes()).unwrap_or_else(|| c"/bin/bash".into())
+    let home = std::env::current_dir().unwrap_or_default();
+    let found = find(b"bash", path.as_bytes(), &home).map(|it| home.join(as_path(it.to_bytes())));
+    found.and_then(|it| CString::new(it.as_os_str().as_bytes()).ok()).unwrap_or(c"/bin/bash".into())
 });
 
-/// Starts `command` in the worker's current directory.
 pub(super) fn start(
+    spawner: &Spawner,
     command: &Command,
     env: &mut Environment,
-    stdio: [BorrowedFd; 3],
-) -> io::Result<Pid> {
+    plan: &Plan,
+) -> Result<(), Failure> {
     let (direct, through_bash): (_, Vec<&[u8]>) = match command {
         Command::Shell(line) => {
             let words = plain_words(line).filter(|words| !bash_has_a_say(words[0], env));
@@ -45,33 +46,24 @@ pub(super) fn start(
             (Some(words), bash)
         }
     };
-    if let Some(words) = direct
-        && let Some(program) = words.first()
-        && let Some(path) = find(program, env.get(b"PATH").unwrap_or(b"/usr/bin:/bin"))
-        && is_for_the_kernel(&path)
-    {
+    let direct = direct.and_then(|words| {
+        let search_path = env.get(b"PATH").unwrap_or(b"/usr/bin:/bin");
+        let path = find(words.first()?, search_path, as_path(plan.directory.to_bytes()))?;
         env.set(b"_", path.to_bytes());
-        match spawn(&path, &words, env, stdio) {
-            Err(error) if !is_shortage(&error) => {}
-            started_or_short => return started_or_short,
-        }
-    }
-    spawn(&BASH, &through_bash, env, stdio)
+        Some((path, c_strings(&words).ok()?))
+    });
+    let through_bash = c_strings(&through_bash)?;
+    // Bash also gets what the kernel refuses: it runs a script with no `#!` line, and words errors.
+    let direct = direct.as_ref().map(|(path, words)| (&**path, words));
+    let programs = direct.into_iter().chain([(&**BASH, &through_bash)]);
+    let programs: Vec<(&CStr, Strings)> =
+        programs.map(|(path, words)| (path, Strings::new(words.iter().map(|it| &**it)))).collect();
+    spawner.spawn(plan, &programs, &Strings::new(env.entries()))
 }
 
-/// Whether a start failed for want of processes, files or memory, which may pass.
-pub(super) fn is_shortage(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EMFILE | libc::ENFILE | libc::ENOMEM))
-}
-
-fn spawn(
-    path: &CString,
-    words: &[&[u8]],
-    env: &Environment,
-    stdio: [BorrowedFd; 3],
-) -> io::Result<Pid> {
-    let argv = words.iter().map(|word| CString::new(*word)).collect::<Result<Vec<_>, _>>()?;
-    sys::spawn(path, argv.iter().map(|word| &**word), env.entries(), stdio)
+fn c_strings(words: &[&[u8]]) -> Result<Vec<CString>, Failure> {
+    let strings = words.iter().map(|word| CString::new(*word));
+    strings.collect::<Result<_, _>>().map_err(|error| Failure::Other(error.into()))
 }
 
 /// The words of a line that holds no shell syntax. Never empty.
@@ -101,23 +93,15 @@ fn bash_has_a_say(program: &[u8], env: &Environment) -> bool {
         .any(|name| env.get(name).is_some())
 }
 
-/// Bash runs a script with no `#!` line itself. A failed start would tell of one too, but glibc
-/// before 2.24 reports that only as the child's exit code.
-fn is_for_the_kernel(path: &CStr) -> bool {
-    let mut start = [0; 4];
-    let file = open(path, OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
-    file.and_then(|file| rustix::io::read(file, &mut start)).is_ok()
-        && matches!(&start, b"\x7fELF" | [b'#', b'!', ..])
-}
-
-fn find(program: &[u8], search_path: &[u8]) -> Option<CString> {
+/// The path may be relative to `directory`.
+fn find(program: &[u8], search_path: &[u8], directory: &Path) -> Option<CString> {
     if program.contains(&b'/') {
-        return CString::new(program).ok().filter(|path| access(path, Access::EXEC_OK).is_ok());
+        return CString::new(program).ok();
     }
     search_path
         .split_str(":")
         .map(|folder| [if folder.is_empty() { b"." } else { folder }, b"/", program].concat())
-        .find(|path| access(OsStr::from_bytes(path), Access::EXEC_OK).is_ok())
+        .find(|path| access(directory.join(as_path(path)), Access::EXEC_OK).is_ok())
         .and_then(|path| CString::new(path).ok())
 }
 

@@ -7,19 +7,24 @@
 use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::os::unix::fs::FileExt;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use coaster_protocol::{Exit, Killer};
 use rustc_hash::FxHashMap;
+use rustix::io::Errno;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
+use tokio::net::unix::pipe::Receiver;
 use tokio::sync::Notify;
 
-use super::{sys, tree};
+use super::sys::{self, Birth};
+use super::tree;
 
 pub(crate) struct Family {
-    /// The task's first process, which leads its process group.
-    pub(crate) root: Pid,
+    /// Of the task's first process, which leads its process group.
+    pub(crate) birth: Arc<Birth>,
     /// Its processes that are the worker's children. All others lie below these.
     heads: RefCell<Vec<Pid>>,
     pub(crate) exit: Cell<Option<Exit>>,
@@ -43,13 +48,14 @@ impl Family {
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
+        let Some(root) = self.birth.pid() else { return };
         let members = self.members();
         self.weigh(&members);
         // The group's id is ours only while it has a member. One call misses none that is new.
         let (inside, outside): (Vec<Pid>, Vec<Pid>) =
-            members.iter().partition(|&&pid| process::getpgid(Some(pid)) == Ok(self.root));
+            members.iter().partition(|&&pid| process::getpgid(Some(pid)) == Ok(root));
         if !inside.is_empty() {
-            let _ = process::kill_process_group(self.root, signal);
+            let _ = process::kill_process_group(root, signal);
         }
         for pid in outside {
             let _ = process::kill_process(pid, signal);
@@ -65,14 +71,33 @@ impl Family {
     }
 }
 
+/// Tells when children of the worker have ended.
+pub(crate) struct Ends(Receiver);
+
+impl Ends {
+    /// Before any thread is started.
+    pub(crate) fn new() -> io::Result<Ends> {
+        Receiver::from_owned_fd_unchecked(sys::child_signals()?).map(Ends)
+    }
+
+    pub(crate) async fn next(&self) {
+        let _ = self.0.readable().await;
+        // However many have ended, one signal is pending. So after one read the file would block.
+        let read = || rustix::io::read(&self.0, &mut [0; 128]).and(Err::<(), _>(Errno::AGAIN));
+        let _ = self.0.try_io(|| Ok(read()?));
+    }
+}
+
 /// The worker's children, and whose they are.
 pub(crate) struct Families {
     by_child: FxHashMap<Pid, Weak<Family>>,
     by_mark: FxHashMap<u64, Weak<Family>>,
+    /// Those whose first process is yet to be seen.
+    unborn: Vec<Weak<Family>>,
     limit: Rlimit,
     mark: u64,
     /// Kept open, since it is read whenever a task ends.
-    list: Option<File>,
+    orphans: Option<File>,
 }
 
 impl Families {
@@ -81,27 +106,22 @@ impl Families {
         Ok(Families {
             by_child: FxHashMap::default(),
             by_mark: FxHashMap::default(),
+            unborn: Vec::new(),
             limit: process::getrlimit(Resource::Locks),
             mark: 0,
-            list: File::open(tree::own_list()).ok(),
+            orphans: tree::list_of_orphans(),
         })
     }
 
-    /// Calls `start` with a new mark on this process, for its child to inherit.
-    pub(crate) fn found(
-        &mut self,
-        memory_share: u64,
-        start: impl FnOnce() -> io::Result<Pid>,
-    ) -> io::Result<Rc<Family>> {
+    /// Also returns the limit that its first process must take on, as its mark.
+    pub(crate) fn found(&mut self, memory_share: u64) -> (Rc<Family>, Rlimit) {
         let highest = self.limit.maximum.unwrap_or(u64::MAX).min(i64::MAX as u64);
         // A task may be another worker, whose marks should not be ours.
         self.mark =
             self.mark.checked_sub(1).unwrap_or_else(|| fastrand::u64(highest / 2..=highest));
-        process::setrlimit(Resource::Locks, Rlimit { current: Some(self.mark), ..self.limit })?;
-        let root = start()?;
         let family = Rc::new(Family {
-            root,
-            heads: RefCell::new(vec![root]),
+            birth: Arc::default(),
+            heads: RefCell::default(),
             exit: Cell::default(),
             cpu: Cell::default(),
             max_rss: Cell::default(),
@@ -109,12 +129,23 @@ impl Families {
             out_of_memory: Cell::default(),
             changed: Notify::new(),
         });
-        if self.by_mark.len() > 2 * self.by_child.len() + 64 {
+        if self.by_mark.len() > 2 * (self.by_child.len() + self.unborn.len()) + 64 {
             self.by_mark.retain(|_, family| family.strong_count() > 0);
         }
         self.by_mark.insert(self.mark, Rc::downgrade(&family));
-        self.by_child.insert(root, Rc::downgrade(&family));
-        Ok(family)
+        self.unborn.push(Rc::downgrade(&family));
+        (family, Rlimit { current: Some(self.mark), ..self.limit })
+    }
+
+    /// Takes in the first processes that other threads have started.
+    pub(crate) fn note_births(&mut self) {
+        self.unborn.retain(|weak| {
+            let Some(family) = weak.upgrade() else { return false };
+            let Some(root) = family.birth.pid() else { return true };
+            family.heads.borrow_mut().push(root);
+            self.by_child.insert(root, weak.clone());
+            false
+        });
     }
 
     pub(crate) fn running(&self) -> Vec<Rc<Family>> {
@@ -134,7 +165,8 @@ impl Families {
                 continue;
             };
             family.heads.borrow_mut().retain(|&head| head != pid);
-            family.exit.update(|exit| exit.or((pid == family.root).then_some(reaped.exit)));
+            let is_root = Some(pid) == family.birth.pid();
+            family.exit.update(|exit| exit.or(is_root.then_some(reaped.exit)));
             family.cpu.update(|cpu| cpu + reaped.cpu);
             family.max_rss.update(|peak| peak.max(reaped.max_rss));
             family.changed.notify_one();
@@ -146,23 +178,29 @@ impl Families {
 
     /// Nothing announces an orphan whose parent was not our own child.
     pub(crate) fn adopt_orphans(&mut self) {
-        let mut bytes = Vec::with_capacity(8 * self.by_child.len() + 64);
-        // `take` spares the calls that ask for the file's size.
-        let mut read =
-            |mut list: &File| list.rewind().and(list.take(u64::MAX).read_to_end(&mut bytes));
-        match self.list.as_ref().map(&mut read) {
+        let mut bytes = Vec::new();
+        // It is mostly empty. `take` spares the calls that ask for the file's size.
+        let mut read = |mut list: &File| match list.read_at(&mut [0], 0)? {
+            0 => Ok(0),
+            _ => list.rewind().and(list.take(u64::MAX).read_to_end(&mut bytes)),
+        };
+        match self.orphans.as_ref().map(&mut read) {
             Some(Ok(_)) => tree::pids(&bytes).for_each(|pid| self.adopt(pid)),
             _ => tree::children(process::getpid()).into_iter().for_each(|pid| self.adopt(pid)),
         }
     }
 
     fn adopt(&mut self, pid: Pid) {
+        if !self.by_child.contains_key(&pid) {
+            self.note_births();
+        }
         if self.by_child.contains_key(&pid) {
             return;
         }
         let by_group = || {
             let group = process::getpgid(Some(pid)).ok()?;
-            self.by_mark.values().filter_map(Weak::upgrade).find(|family| family.root == group)
+            let mut all = self.by_mark.values().filter_map(Weak::upgrade);
+            all.find(|family| family.birth.pid() == Some(group))
         };
         let marked = mark_of(pid).and_then(|mark| self.by_mark.get(&mark)?.upgrade());
         let family = marked.or_else(by_group);

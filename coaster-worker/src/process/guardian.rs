@@ -2,7 +2,6 @@
 //! ends, however it ends, and kills them all.
 
 use std::io;
-use std::process::ExitCode;
 
 use coaster_protocol::Exit;
 use futures_util::future::select_all;
@@ -45,7 +44,8 @@ pub(crate) fn split_off(detach: bool) -> io::Result<Option<Pid>> {
     Ok(worker)
 }
 
-pub(crate) async fn guard(worker: Pid) -> io::Result<ExitCode> {
+/// Returns the worker's exit code.
+pub(crate) async fn guard(worker: Pid) -> io::Result<u8> {
     let mut ending = EndSignals::new()?;
     let mut children = signal(SignalKind::child())?;
     let exit = loop {
@@ -60,7 +60,7 @@ pub(crate) async fn guard(worker: Pid) -> io::Result<ExitCode> {
     };
     kill_descendants();
     match exit {
-        Exit::Code(code) => Ok(ExitCode::from(code as u8)),
+        Exit::Code(code) => Ok(code as u8),
         Exit::Signal(number) => Err(io::Error::other(format!("killed by signal {number}"))),
     }
 }

@@ -1,28 +1,27 @@
-//! Gives a task its directory, variables, streams and cores, and starts its first process.
+//! Gives a task its share of the node, hands its start to a thread, and waits for what comes of it.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_protocol::access::at;
-use coaster_protocol::{Assignment, Command, Streams, Trouble};
+use coaster_protocol::{Command, KILL_GRACE, Streams, Trouble};
 use rustc_hash::FxHashMap;
-use rustix::fs::Mode;
-use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{self, Resource};
-use tokio::time::{Instant, sleep};
+use rustix::process::{self, Resource, Signal};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::attempt::Process;
-use super::command;
-use super::family::Families;
-use super::leash::{self, Leashes};
+use super::family::{Families, Family};
+use super::launch::{Launch, Launched, Order};
+use super::leash::Leashes;
 use super::lifeline::Lifeline;
 use super::memory::{Guard, Meter};
-use super::streams::{self, Redirections, Sink};
-use crate::clock::unix_time;
-use crate::environment::{Base, Environment, Seat};
+use super::spawners::{STANDSTILL, Spawners};
+use super::streams::{self, Redirections};
+use super::sys::is_shortage;
+use crate::clock::until;
 use crate::pinning::Pinner;
 use crate::state::StartFailure;
 
@@ -33,13 +32,26 @@ const LATENESS: Duration = Duration::from_secs(10);
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(100);
 const SHORTAGE_LIMIT: Duration = Duration::from_secs(60);
 
+/// Added to the timeout of a task that has yet to start, which may have waited for a thread.
+const START_ALLOWANCE: Duration = Duration::from_secs(1);
+
+/// Gets the cause, if the task is to be ended.
+pub(crate) type Stop = oneshot::Receiver<Trouble>;
+
+pub(crate) enum NoStart {
+    /// The worker's state decides whether to try again.
+    Failed(StartFailure),
+    Ended(Trouble),
+}
+
 pub(crate) struct Launcher {
     pub(crate) families: RefCell<Families>,
     pub(crate) guard: Guard,
     pub(crate) leashes: Leashes,
-    null: File,
+    spawners: Spawners,
+    null: Arc<File>,
     /// By slot.
-    lifelines: RefCell<FxHashMap<usize, Lifeline>>,
+    lifelines: RefCell<FxHashMap<usize, Arc<Lifeline>>>,
     has_files_for_lifelines: Cell<bool>,
     /// Set where the site pins, and empty if that cannot be done here.
     pinner: OnceCell<Option<Pinner>>,
@@ -54,7 +66,8 @@ impl Launcher {
             families: RefCell::new(Families::new()?),
             guard: Guard::new(granted_memory),
             leashes: Leashes::default(),
-            null: File::open("/dev/null")?,
+            spawners: Spawners::new(),
+            null: Arc::new(File::open("/dev/null")?),
             lifelines: RefCell::default(),
             has_files_for_lifelines: Cell::new(false),
             pinner: OnceCell::new(),
@@ -74,34 +87,30 @@ impl Launcher {
         self.pinner.get_or_init(|| make().map_err(warn).ok());
     }
 
-    /// For a task that names no files for its streams.
-    pub(crate) fn start(
+    pub(crate) async fn start(
         &self,
-        assignment: &Assignment,
-        base: &Base,
-        seat: &Seat,
-    ) -> Result<Process, StartFailure> {
-        self.spawn(assignment, base, seat, &Redirections::default()).map_err(|error| {
-            match command::is_shortage(&error) {
-                true => StartFailure::Shortage(error.to_string()),
-                false => StartFailure::Other(error.to_string()),
-            }
-        })
+        order: &Arc<Order>,
+        stop: &mut Stop,
+    ) -> Result<Process, NoStart> {
+        match &order.assignment.program.streams {
+            // Few tasks have any, and the others need not carry its state.
+            Some(streams) => Box::pin(self.start_redirected(order, streams, stop)).await,
+            None => self.spawn(order, None, stop).await,
+        }
     }
 
     /// Opening the files counts towards the task's timeout.
-    pub(crate) async fn start_redirected(
+    async fn start_redirected(
         &self,
-        assignment: &Assignment,
+        order: &Arc<Order>,
         streams: &Streams,
-        base: &Base,
-        seat: &Seat,
-    ) -> Result<Process, Trouble> {
+        stop: &mut Stop,
+    ) -> Result<Process, NoStart> {
+        let Order { assignment, base, seat } = &**order;
         let (began, patience) = (Instant::now(), self.patience.get());
-        adopt_umask(base);
         let opening = streams::open(&assignment.program, streams, seat, base.umask, patience);
-        let opened = tokio::time::timeout(assignment.timeout.unwrap_or(Duration::MAX), opening);
-        let opened = opened.await.map_err(|_| Trouble::TimedOut)?;
+        let opening = timeout(assignment.timeout.unwrap_or(Duration::MAX), opening);
+        let opened = unless(stop, opening).await?.or(Err(NoStart::Ended(Trouble::TimedOut)))?;
         match &opened {
             Err(_) if began.elapsed() >= patience => {
                 self.patience.set((patience / 2).max(LATENESS / 10));
@@ -109,103 +118,146 @@ impl Launcher {
             Ok(_) if began.elapsed() > SHORTAGE_PAUSE => self.patience.set(LATENESS),
             _ => {}
         }
-        let (files, ready) = (opened.map_err(Trouble::Other)?, Instant::now());
+        let files = Arc::new(opened.map_err(|why| NoStart::Ended(Trouble::Other(why)))?);
+        let ready = Instant::now();
         loop {
-            match self.spawn(assignment, base, seat, &files) {
+            match self.spawn(order, Some(files.clone()), stop).await {
                 Ok(mut process) => {
                     process.timeout = process.timeout.map(|it| it.saturating_sub(ready - began));
                     return Ok(process);
                 }
-                Err(error) if command::is_shortage(&error) && ready.elapsed() < SHORTAGE_LIMIT => {
-                    sleep(SHORTAGE_PAUSE).await;
+                Err(NoStart::Failed(StartFailure::Shortage(_)))
+                    if ready.elapsed() < SHORTAGE_LIMIT =>
+                {
+                    unless(stop, sleep(SHORTAGE_PAUSE)).await?;
                 }
-                Err(error) => return Err(Trouble::Other(format!("could not start: {error}"))),
+                Err(NoStart::Failed(failure)) => return Err(NoStart::Ended(failure.into())),
+                Err(ended) => return Err(ended),
             }
         }
     }
 
-    fn spawn(
+    async fn spawn(
         &self,
-        assignment: &Assignment,
-        base: &Base,
-        seat: &Seat,
-        files: &Redirections,
-    ) -> io::Result<Process> {
-        let Assignment { attempt, size, timeout, program, .. } = assignment;
-        // Old C libraries cannot give a child its own directory, and only this thread starts any.
-        std::env::set_current_dir(&seat.directory).map_err(|error| at(&seat.directory, &error))?;
-        let resolved = program.cwd.as_ref().map(|_| std::env::current_dir()).transpose()?;
-        adopt_umask(base);
-        let directory = resolved.as_deref().unwrap_or(&seat.directory);
-        let world = assignment.world().map(|it| base.write_world(it, *attempt)).transpose()?;
-        let mut env = Environment::new(base, assignment, seat, directory, world.as_ref());
-
-        let ((stdout, stdout_end), (stderr, stderr_end)) =
-            (pipe_for(&files.stdout)?, pipe_for(&files.stderr)?);
-        let ends = [end_of(&files.stdout, &stdout_end), end_of(&files.stderr, &stderr_end)];
-        let [Some(out), Some(err)] = [ends[0].or(ends[1]), ends[1].or(ends[0])] else {
-            return Err(io::Error::other("its stdout and its stderr only name each other"));
-        };
+        order: &Arc<Order>,
+        files: Option<Arc<Redirections>>,
+        stop: &mut Stop,
+    ) -> Result<Process, NoStart> {
+        let Order { assignment, base, seat } = &**order;
+        let program = &assignment.program;
         let briefing = program.bundle.clone().map(|bundle| base.briefing(assignment, seat, bundle));
-        let (leash, leash_end) = briefing.map(|it| self.leashes.tie(&it)).transpose()?.unzip();
-        let shepherd = leash.as_ref().map(|_| leash::command());
-        let stdin = files.stdin.as_ref().unwrap_or(&self.null).as_fd();
-        let stdio = [leash_end.as_ref().map_or(stdin, AsFd::as_fd), out, err];
-
-        let (started, clock) = (unix_time(), Instant::now());
-        let share = self.guard.share(*size, base.capacity);
-        let mut found = || {
-            let command = shepherd.as_ref().unwrap_or(&program.command);
-            let start = || command::start(command, &mut env, stdio);
-            self.families.borrow_mut().found(share, start)
+        let leash = briefing.map(|briefing| self.leashes.tie(&briefing));
+        let (leash, leash_end) = leash.transpose().map_err(failed)?.unzip();
+        let pinner = self.pinner.get().and_then(Option::as_ref);
+        let (pin, cpus) = pinner.map(|it| it.take(assignment.size.cores, &seat.gpus)).unzip();
+        let share = self.guard.share(assignment.size, base.capacity);
+        let (family, mark) = self.families.borrow_mut().found(share);
+        let launch = Launch {
+            order: order.clone(),
+            birth: family.birth.clone(),
+            mark,
+            files,
+            null: self.null.clone(),
+            leash_end,
+            cpus,
+            lifeline: self.lifeline(seat.slot),
         };
-        let (family, pin) = match self.pinner.get() {
-            Some(Some(pinner)) => {
-                pinner.start(size.cores, &seat.gpus, found).map(|(it, pin)| (it, Some(pin)))?
+        let (answer, mut answered) = oneshot::channel();
+        self.spawners.run(|spawner| drop(answer.send(launch.run(spawner)))).map_err(failed)?;
+        // The answer is first looked at when the task has ended or run for a while. So a short task
+        // wakes this thread only once, and its pipes are never watched.
+        tokio::select! {
+            biased;
+            // Whoever watches the family next must hear of it too.
+            () = family.changed.notified() => family.changed.notify_one(),
+            () = sleep(STANDSTILL) => {}
+        }
+        let Launched { pipes, started, clock, world } = match answered.try_recv() {
+            Ok(Ok(launched)) => launched,
+            Ok(Err(error)) => return Err(stop.try_recv().map_or(failed(error), NoStart::Ended)),
+            Err(_) => {
+                Box::pin(self.await_launch(answered, &family, assignment.timeout, stop)).await?
             }
-            _ => (found()?, None),
         };
-        self.tie_lifeline(seat.slot, family.root);
+        if family.exit.get().is_none() {
+            self.families.borrow_mut().note_births();
+        }
         Ok(Process {
             family,
-            attempt: *attempt,
-            pipes: [stdout, stderr],
+            attempt: assignment.attempt,
+            pipes,
             started,
             clock,
-            timeout: *timeout,
+            timeout: assignment.timeout,
             meter: Meter::new(assignment, clock),
             is_all_background: matches!(&program.command, Command::Shell(line) if line.trim_ascii().ends_with(b"&")),
             warning: self.warning.take(),
             leash: leash.map(Box::new),
-            _held: (pin, world.map(Box::new)),
+            _held: (pin, world),
         })
     }
 
-    fn tie_lifeline(&self, slot: usize, group: process::Pid) {
+    /// A start that hangs can be stopped, and times out.
+    async fn await_launch(
+        &self,
+        mut answer: oneshot::Receiver<io::Result<Launched>>,
+        family: &Family,
+        limit: Option<Duration>,
+        stop: &mut Stop,
+    ) -> Result<Launched, NoStart> {
+        let deadline =
+            limit.and_then(|limit| (Instant::now() + START_ALLOWANCE).checked_add(limit));
+        let mut answered = std::pin::pin!(async {
+            while self.spawners.relieve() {
+                if let Ok(answer) = timeout(STANDSTILL, &mut answer).await {
+                    return answer;
+                }
+            }
+            answer.await
+        });
+        let cause = tokio::select! {
+            biased;
+            cause = &mut *stop => cause.unwrap_or(Trouble::Killed),
+            answer = &mut answered => {
+                return answer.unwrap_or_else(|gone| Err(io::Error::other(gone))).map_err(failed);
+            }
+            () = until(deadline) => Trouble::TimedOut,
+        };
+        family.birth.call_off();
+        if family.birth.pid().is_some()
+            && let Ok(Ok(Ok(launched))) = timeout(KILL_GRACE, answered).await
+        {
+            // It runs, so it is ended like any other.
+            let (again, stopped) = oneshot::channel();
+            let _ = again.send(cause);
+            *stop = stopped;
+            return Ok(launched);
+        }
+        self.families.borrow_mut().note_births();
+        family.signal(Signal::KILL);
+        Err(NoStart::Ended(cause))
+    }
+
+    fn lifeline(&self, slot: usize) -> Option<Arc<Lifeline>> {
         let mut lifelines = self.lifelines.borrow_mut();
         if self.has_files_for_lifelines.get() && !lifelines.contains_key(&slot) {
-            lifelines.extend(Lifeline::new().map(|lifeline| (slot, lifeline)));
+            lifelines.extend(Lifeline::new().map(|lifeline| (slot, Arc::new(lifeline))));
         }
-        if let Some(lifeline) = lifelines.get(&slot) {
-            lifeline.tie(group);
-        }
+        lifelines.get(&slot).cloned()
     }
 }
 
-fn adopt_umask(base: &Base) {
-    if let Some(umask) = base.umask {
-        process::umask(Mode::from_bits_truncate(umask));
+fn failed(error: io::Error) -> NoStart {
+    let kind = if is_shortage(&error) { StartFailure::Shortage } else { StartFailure::Other };
+    NoStart::Failed(kind(error.to_string()))
+}
+
+async fn unless<T>(stop: &mut Stop, work: impl Future<Output = T>) -> Result<T, NoStart> {
+    tokio::select! {
+        biased;
+        cause = stop => Err(NoStart::Ended(cause.unwrap_or(Trouble::Killed))),
+        done = work => Ok(done),
     }
-}
-
-/// Our end and the task's, if the stream is captured.
-fn pipe_for(sink: &Sink) -> io::Result<(Option<OwnedFd>, Option<OwnedFd>)> {
-    let pipe = matches!(sink, Sink::Captured).then(|| pipe_with(PipeFlags::CLOEXEC));
-    Ok(pipe.transpose()?.unzip())
-}
-
-fn end_of<'a>(sink: &'a Sink, pipe: &'a Option<OwnedFd>) -> Option<BorrowedFd<'a>> {
-    if let Sink::File(file) = sink { Some(file.as_fd()) } else { pipe.as_ref().map(AsFd::as_fd) }
 }
 
 /// Tasks inherit the limit, so it is raised only as far as needed. Returns whether it is enough.

@@ -7,7 +7,6 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::Pid;
 
 use super::sys;
 
@@ -20,10 +19,9 @@ impl Lifeline {
         Ok(Lifeline(ends))
     }
 
-    /// The kernel remembers the group itself, so a later one with the same id is safe.
-    pub(super) fn tie(&self, group: Pid) {
-        for end in &self.0 {
-            sys::set_owning_group(end.as_fd(), group);
-        }
+    /// A new task makes its group their owner. The kernel remembers the group itself, so a later one
+    /// with the same id is safe.
+    pub(super) fn ends(&self) -> &[OwnedFd] {
+        &self.0
     }
 }

@@ -53,7 +53,7 @@ pub(super) async fn open(
     program: &Program,
     streams: &Streams,
     seat: &Seat,
-    umask: Option<u32>,
+    umask: u32,
     patience: Duration,
 ) -> Result<Redirections> {
     let deadline = Instant::now() + if seat.is_private { Duration::ZERO } else { patience };
@@ -152,13 +152,12 @@ fn is_folder_open(path: &Path) -> bool {
 async fn output(
     directory: &Path,
     name: &Path,
-    umask: Option<u32>,
+    umask: u32,
     spared: Option<Metadata>,
 ) -> io::Result<Opened> {
     let (directory, path) = (directory.to_owned(), directory.join(name));
     let try_once = move || {
-        // The process's umask is that of whichever task started last.
-        let allowed = !umask.unwrap_or(0);
+        let allowed = !umask;
         let create = || open_at_once(&path, OFlags::WRONLY | OFlags::CREATE, 0o666 & allowed);
         let opened = create().or_else(|error| match path.parent() {
             // A task's own directory that is missing is a mistake.

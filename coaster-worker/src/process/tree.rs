@@ -10,9 +10,16 @@ use rustix::process::Pid;
 /// Without these lists, which a kernel may be built without, all processes must be read.
 pub(super) static HAS_LISTS: LazyLock<bool> = LazyLock::new(|| own_list().exists());
 
-/// Lists this process's children, as long as only its first thread starts any.
-pub(super) fn own_list() -> std::path::PathBuf {
+/// Lists the children of this process's first thread.
+fn own_list() -> std::path::PathBuf {
     format!("/proc/self/task/{}/children", std::process::id()).into()
+}
+
+/// Absent where the lists of all threads must be read: before Linux 3.19, an orphan goes to the
+/// thread that started its ancestor, and not to the first.
+pub(super) fn list_of_orphans() -> Option<fs::File> {
+    let is_old = matches!(rustix::system::uname().release().to_bytes(), [b'2' | b'3', b'.', ..]);
+    fs::File::open(own_list()).ok().filter(|_| !is_old)
 }
 
 pub(super) fn pids(list: &[u8]) -> impl Iterator<Item = Pid> {

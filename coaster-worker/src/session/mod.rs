@@ -1,6 +1,7 @@
 //! The connection to the core: it dials when told to, reads messages, and writes what is due.
 
 mod dial;
+mod relay;
 
 use std::future::poll_fn;
 use std::io;
@@ -8,8 +9,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use coaster_protocol::link::{Caller, Link, encode};
-use coaster_protocol::{Hello, ToWorker};
-pub(crate) use dial::Dialler;
+use coaster_protocol::{Hello, Route, ToWorker};
+pub use dial::Dialler;
 use futures_util::future::LocalBoxFuture;
 use tokio::io::AsyncWrite;
 
@@ -18,12 +19,12 @@ use crate::state::DialFailure;
 
 pub(crate) enum Session<'a> {
     Down,
-    Dialling(LocalBoxFuture<'a, Result<Link, DialFailure>>),
+    Dialling(LocalBoxFuture<'a, Result<(Link, Route), DialFailure>>),
     Up(Box<Link>, Outgoing),
 }
 
 pub(crate) enum News {
-    Dialled(Result<Box<Link>, DialFailure>),
+    Dialled(Result<(Box<Link>, Route), DialFailure>),
     Received(Vec<ToWorker>),
     Broken(io::Error),
 }
@@ -43,7 +44,9 @@ impl<'a> Session<'a> {
     pub(crate) async fn next(&mut self, shared: &Shared) -> News {
         let news = match self {
             Session::Down => std::future::pending().await,
-            Session::Dialling(dial) => News::Dialled(dial.await.map(Box::new)),
+            Session::Dialling(dial) => {
+                News::Dialled(dial.await.map(|(link, route)| (Box::new(link), route)))
+            }
             Session::Up(link, outgoing) => {
                 let Link { reader, writer } = &mut **link;
                 tokio::select! {

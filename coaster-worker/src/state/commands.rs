@@ -33,7 +33,7 @@ pub enum Command {
     },
     /// Stop the ticket's work, and remove its directory.
     Discard(Ticket),
-    /// Answer with `started` or `start_failed` before anything else, and later with `finished`.
+    /// Answer with `started` before anything else, and later with `finished` or `start_failed`.
     Start(Start),
     /// End the task in this slot.
     Stop(usize, Trouble),
@@ -61,6 +61,12 @@ pub enum StartFailure {
     /// For want of processes, files or memory, which may pass.
     Shortage(String),
     Other(String),
+}
+
+impl From<StartFailure> for Trouble {
+    fn from((StartFailure::Shortage(why) | StartFailure::Other(why)): StartFailure) -> Trouble {
+        Trouble::Other(format!("could not start: {why}"))
+    }
 }
 
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use coaster_protocol::SILENCE;
+use coaster_protocol::{RELAY_SILENCE, SILENCE};
 
 /// New files can be slow to show on another NFS client; a wrong network never mends.
 pub(super) const FIRST_CONTACT: Duration = Duration::from_secs(15);
@@ -19,6 +19,8 @@ enum Link {
 
 pub(super) struct Contact {
     link: Link,
+    /// How much of it ends the link.
+    silence: Duration,
     /// It waits for a core to come back, and not for its first sight of one.
     is_orphan: bool,
     orphan_timeout: Duration,
@@ -46,12 +48,26 @@ impl Contact {
     pub(super) fn dialling(now: Duration, orphan_timeout: Duration, seed: u64) -> Contact {
         Contact {
             link: Link::Dialling,
+            silence: SILENCE,
             is_orphan: false,
             orphan_timeout,
             idle_since: now,
             pause: Duration::ZERO,
             jitter: fastrand::Rng::with_seed(seed),
         }
+    }
+
+    pub(super) fn connect(&mut self, now: Duration, is_relayed: bool) {
+        self.silence = if is_relayed { RELAY_SILENCE } else { SILENCE };
+        self.hear(now);
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        matches!(self.link, Link::Up { .. })
+    }
+
+    pub(super) fn redial(&mut self) {
+        self.link = Link::Dialling;
     }
 
     pub(super) fn hear(&mut self, now: Duration) {
@@ -90,7 +106,7 @@ impl Contact {
     pub(super) fn deadline(&self) -> Option<Duration> {
         match self.link {
             Link::Pausing { until } => Some(until),
-            Link::Up { last_heard } => Some(last_heard + SILENCE),
+            Link::Up { last_heard } => Some(last_heard + self.silence),
             Link::Dialling | Link::Abandoned => None,
         }
     }

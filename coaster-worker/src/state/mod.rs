@@ -17,8 +17,8 @@ use std::time::Duration;
 
 use coaster_protocol::files::Transfer;
 use coaster_protocol::{
-    AttemptId, Chunk, Context, FromWorker, Hello, KILL_GRACE, Outcome, Report, TaskId, ToWorker,
-    Trouble,
+    AttemptId, Chunk, Context, FromWorker, Hello, KILL_GRACE, Outcome, Report, Route, TaskId,
+    ToWorker, Trouble,
 };
 pub use commands::{Command, DialFailure, Start, StartFailure, Ticket, Transmit};
 use contact::{Contact, Due, Verdict};
@@ -49,6 +49,8 @@ pub struct Worker {
     /// Present where declared files are copied.
     cache_size: Option<u64>,
     shortage: Option<Shortage>,
+    /// The waiting task that keeps cores idle, and when it goes back.
+    in_the_way: Option<(AttemptId, Duration)>,
     contact: Contact,
     queue: Queue,
     slots: Slots,
@@ -81,6 +83,7 @@ impl Worker {
             context: None,
             cache_size: None,
             shortage: None,
+            in_the_way: None,
             contact: Contact::dialling(now, config.orphan_timeout, config.hello.worker.0 as u64),
             queue: Queue::new(config.hello.is_apart),
             slots: Slots::default(),
@@ -123,7 +126,7 @@ impl Worker {
         let of_phase = match self.phase {
             Phase::Serving => {
                 let pause = self.shortage.as_ref().and_then(|shortage| shortage.paused_until);
-                pause.into_iter().chain(self.pilot_end).min()
+                [pause, self.pilot_end, self.in_the_way.map(|it| it.1)].into_iter().flatten().min()
             }
             Phase::Leaving { until: Some(_) } if self.outbox.is_settled() => Some(Duration::ZERO),
             Phase::Leaving { until } => until,
@@ -138,6 +141,10 @@ impl Worker {
         }
         if let Some(shortage) = &mut self.shortage {
             shortage.paused_until.take_if(|until| *until <= now);
+        }
+        if let Some((first, _)) = self.in_the_way.take_if(|(_, until)| *until <= now) {
+            let tasks = self.queue.tasks_from(first);
+            self.give_back(|task| tasks.binary_search(&task).is_ok());
         }
         self.outbox.advance(now);
         match self.contact.advance(now) {
@@ -154,16 +161,17 @@ impl Worker {
 /// The core.
 impl Worker {
     /// Returns the first message for the new link.
-    pub fn connected(&mut self, now: Duration) -> Hello {
-        self.contact.hear(now);
+    pub fn connected(&mut self, now: Duration, route: Route) -> Hello {
+        self.contact.connect(now, route.is_relayed());
         self.outbox.rewind();
         if !matches!(self.phase, Phase::Serving) {
             self.outbox.say(FromWorker::Leaving);
         }
-        let running = self.slots.running().map(|(_, running)| running.attempt);
-        let layouts =
-            self.slots.running().filter_map(|(_, it)| Some((it.attempt, it.layout.clone()?)));
+        let running = self.slots.running().map(|(_, running)| running.assignment.attempt);
+        let assignments = self.slots.running().map(|(_, running)| &running.assignment);
+        let layouts = assignments.filter_map(|it| Some((it.attempt, it.layout.clone()?)));
         Hello {
+            route,
             layouts: layouts.collect(),
             time_left: self.pilot_end.map(|end| end.saturating_sub(now)),
             holding: self.outbox.results().chain(running).collect(),
@@ -185,11 +193,15 @@ impl Worker {
             return self.quit(Ok(()));
         }
         self.commands.push_back(Command::Log(format!("lost the core: {why}")));
+        self.forget_link();
+        self.contact.lose(now);
+        self.retry(now, why, false);
+    }
+
+    fn forget_link(&mut self) {
         // The core will place them anew.
         self.queue.give_up(|_| true, &mut self.commands);
         self.outbox.rewind();
-        self.contact.lose(now);
-        self.retry(now, why, false);
     }
 
     fn retry(&mut self, now: Duration, why: String, is_core_dead: bool) {
@@ -213,6 +225,11 @@ impl Worker {
                 self.cache_size = self.cache_size.or(cache_size);
                 self.slots.resize(capacity);
                 self.outbox.welcome();
+            }
+            ToWorker::Redirect(_) => {
+                self.forget_link();
+                self.contact.redial();
+                self.commands.push_back(Command::Dial);
             }
             ToWorker::Context(context) => self.context = Some(context),
             ToWorker::Run(assignment) => {
@@ -250,7 +267,7 @@ impl Worker {
             self.outbox.say(FromWorker::Returned(returned));
         }
         // An earlier attempt may still be dying beside the latest.
-        let running = self.slots.running().filter(|(_, running)| running.attempt.task == task);
+        let running = self.slots.running().filter(|(_, it)| it.assignment.attempt.task == task);
         self.commands.extend(running.map(|(slot, _)| Command::Stop(slot, Trouble::Killed)));
     }
 
@@ -301,11 +318,14 @@ impl Worker {
                     self.refuse(now, task.assignment.attempt, task.ticket, trouble);
                 }
                 None => {
-                    self.shortage = None;
+                    self.shortage.take_if(|_| self.slots.is_empty());
                     break;
                 }
             }
         }
+        self.in_the_way = self.queue.in_the_way(&self.slots).map(|(first, patience)| {
+            self.in_the_way.filter(|it| it.0 == first).unwrap_or((first, now + patience))
+        });
         self.commands.pop_front()
     }
 
@@ -314,13 +334,16 @@ impl Worker {
     }
 
     pub fn started(&mut self, start: Start) {
-        self.shortage = None;
         self.slots.occupy(start);
     }
 
-    pub fn start_failed(&mut self, now: Duration, start: Start, failure: StartFailure) {
+    /// Not for a task that it was told to stop.
+    pub fn start_failed(&mut self, now: Duration, slot: usize, failure: StartFailure) {
+        let Some(start) = self.slots.vacate(slot) else { return };
         let since = self.shortage.take().map_or(now, |shortage| shortage.since);
         match failure {
+            // The next hello leaves it out, so the core will place it anew.
+            _ if !self.contact.is_up() => self.commands.extend(start.ticket.map(Command::Discard)),
             StartFailure::Shortage(_) if !self.slots.is_empty() || now < since + SHORTAGE_LIMIT => {
                 self.shortage = Some(Shortage { since, paused_until: Some(now + SHORTAGE_PAUSE) });
                 self.queue.put_back(start);
@@ -330,10 +353,7 @@ impl Worker {
             {
                 self.queue.put_back_to_search(start);
             }
-            StartFailure::Shortage(why) | StartFailure::Other(why) => {
-                let trouble = Trouble::Other(format!("could not start: {why}"));
-                self.refuse(now, start.assignment.attempt, start.ticket, trouble);
-            }
+            _ => self.refuse(now, start.assignment.attempt, start.ticket, failure.into()),
         }
     }
 
@@ -350,10 +370,8 @@ impl Worker {
     /// Follows all of the task's output.
     pub fn finished(&mut self, now: Duration, slot: usize, outcome: Outcome) {
         let Some(running) = self.slots.vacate(slot) else { return };
-        if let Some(shortage) = &mut self.shortage {
-            shortage.paused_until = None;
-        }
-        self.report(now, running.attempt, running.ticket, outcome);
+        self.shortage = None;
+        self.report(now, running.assignment.attempt, running.ticket, outcome);
     }
 
     fn report(

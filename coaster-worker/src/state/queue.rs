@@ -191,6 +191,28 @@ impl Queue {
         })
     }
 
+    /// The first task that has no room although cores are free, and how long it may wait so.
+    pub(super) fn in_the_way(&self, slots: &Slots) -> Option<(AttemptId, Duration)> {
+        let mut room = slots.room();
+        for Waiting { assignment, .. } in &self.tasks {
+            if room.slots == 0 || room.cores == 0 {
+                break;
+            } else if !slots.size_of(assignment).fits(room) {
+                return Some((assignment.attempt, assignment.patience?));
+            }
+            room = room.minus(assignment.size);
+        }
+        None
+    }
+
+    /// This one and all behind it, in order of id.
+    pub(super) fn tasks_from(&self, first: AttemptId) -> Vec<TaskId> {
+        let attempts = self.tasks.iter().map(|task| task.assignment.attempt);
+        let mut tasks = Vec::from_iter(attempts.skip_while(|&it| it != first).map(|it| it.task));
+        tasks.sort_unstable();
+        tasks
+    }
+
     /// True once for each refill, and then again only when the slots are about to run dry.
     pub(super) fn take_low_water(&mut self) -> bool {
         let is_low = self.tasks.len() <= self.low_water;

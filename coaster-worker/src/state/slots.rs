@@ -2,29 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use coaster_protocol::{Assignment, AttemptId, GpuLabel, Layout, Size};
+use coaster_protocol::{Assignment, GpuLabel, Layout, Size};
 
-use super::{Start, Ticket};
+use super::Start;
 
 #[derive(Default)]
 pub(super) struct Slots {
     capacity: Size,
     used: Size,
     /// Slot 1 comes first.
-    slots: Vec<Option<Running>>,
+    slots: Vec<Option<Start>>,
     free_slots: BTreeSet<usize>,
     /// The one that has been free the longest comes first.
     free_gpus: Vec<usize>,
     /// Each shared GPU's place, and how many tasks are on it.
     shared_gpus: BTreeMap<GpuLabel, (usize, u32)>,
-}
-
-pub(super) struct Running {
-    pub(super) attempt: AttemptId,
-    pub(super) ticket: Option<Ticket>,
-    pub(super) layout: Option<Layout>,
-    size: Size,
-    gpus: Vec<usize>,
 }
 
 impl Slots {
@@ -52,7 +44,7 @@ impl Slots {
         self.free_slots.len() == self.slots.len()
     }
 
-    pub(super) fn running(&self) -> impl Iterator<Item = (usize, &Running)> {
+    pub(super) fn running(&self) -> impl Iterator<Item = (usize, &Start)> {
         (1..).zip(&self.slots).filter_map(|(slot, task)| Some((slot, task.as_ref()?)))
     }
 
@@ -65,24 +57,25 @@ impl Slots {
         (slot, new.chain(shared).collect())
     }
 
-    pub(super) fn occupy(&mut self, Start { assignment, slot, gpus, ticket, .. }: Start) {
-        if !self.free_slots.remove(&slot) {
+    pub(super) fn occupy(&mut self, start: Start) {
+        let Start { assignment, slot, gpus, .. } = &start;
+        if !self.free_slots.remove(slot) {
             self.slots.push(None);
         }
         self.free_gpus.retain(|gpu| !gpus.contains(gpu));
-        let Assignment { attempt, size, layout, .. } = assignment;
-        if let Some(label) = layout.as_ref().and_then(Layout::shared_gpu) {
+        if let Some(label) = assignment.layout.as_ref().and_then(Layout::shared_gpu) {
             self.shared_gpus.entry(label).or_insert((gpus[0], 0)).1 += 1;
         }
-        self.used = self.used.plus(size);
-        self.slots[slot - 1] = Some(Running { attempt, ticket, layout, size, gpus });
+        self.used = self.used.plus(assignment.size);
+        let place = slot - 1;
+        self.slots[place] = Some(start);
     }
 
-    pub(super) fn vacate(&mut self, slot: usize) -> Option<Running> {
+    pub(super) fn vacate(&mut self, slot: usize) -> Option<Start> {
         let running = self.slots[slot - 1].take()?;
-        self.used = self.used.minus(running.size);
+        self.used = self.used.minus(running.assignment.size);
         self.free_slots.insert(slot);
-        if let Some(label) = running.layout.as_ref().and_then(Layout::shared_gpu) {
+        if let Some(label) = running.assignment.layout.as_ref().and_then(Layout::shared_gpu) {
             self.shared_gpus.entry(label).and_modify(|(_, tasks)| *tasks -= 1);
             self.shared_gpus.retain(|_, (_, tasks)| *tasks > 0);
             if self.shared_gpus.contains_key(&label) {

@@ -34,6 +34,7 @@ fn finished(task: u32) -> FromWorker {
 impl Story {
     fn dialling(time_left: Option<Duration>) -> Story {
         let hello = Hello {
+            route: Route::Open,
             worker: WorkerId(1),
             pilot: None,
             site: None,
@@ -59,7 +60,7 @@ impl Story {
     }
 
     fn connect(&mut self) -> Hello {
-        let hello = self.worker.connected(self.now);
+        let hello = self.worker.connected(self.now, Route::Open);
         assert_eq!(self.sent(), []);
         self.receive(ToWorker::Welcome {
             capacity: TASK.plus(TASK),
@@ -76,14 +77,25 @@ impl Story {
     }
 
     fn assign(&mut self, task: u32, files: Option<Box<Files>>) {
+        self.assign_with(task, files, TASK, None);
+    }
+
+    fn assign_with(
+        &mut self,
+        task: u32,
+        files: Option<Box<Files>>,
+        size: Size,
+        patience: Option<Duration>,
+    ) {
         let command = coaster_protocol::Command::Argv(Vec::new());
         let program = Arc::new(Program { files, ..Program::new(command) });
         let assignment = Assignment {
             attempt: attempt(task),
-            size: TASK,
+            size,
             layout: None,
             timeout: None,
             memory_limit: None,
+            patience,
             program,
         };
         self.receive(ToWorker::Run(assignment));
@@ -265,7 +277,8 @@ fn a_shortage_that_nothing_of_ours_could_end_fails_the_task_after_a_minute() {
     while story.sent().is_empty() {
         story.receive(ToWorker::Ack(0));
         let start = story.next_start();
-        story.worker.start_failed(story.now, start, StartFailure::Shortage(String::new()));
+        story.worker.started(start);
+        story.worker.start_failed(story.now, 1, StartFailure::Shortage(String::new()));
         assert_eq!(story.command(), None);
         if story.worker.deadline() == Some(story.now + SHORTAGE_PAUSE) {
             story.wait();
@@ -330,4 +343,29 @@ fn at_its_deadline_it_cuts_its_tasks_off_and_waits_a_little_for_the_core_to_hear
         story.wait();
         assert_eq!((story.now, story.command()), (end, Some(Command::Exit(Ok(())))));
     }
+}
+
+#[test]
+fn a_task_that_keeps_cores_idle_goes_back_with_those_behind_it() {
+    let mut story = Story::welcomed();
+    assert_eq!(story.run([1]).len(), 1);
+    story.assign_with(2, None, Size { cores: 2, ..TASK }, Some(SECOND));
+    assert_eq!(story.run([3]), []);
+    story.wait();
+    assert_eq!(
+        (story.now, story.sent()),
+        (SECOND, vec![FromWorker::Returned(vec![TaskId(2), TaskId(3)])])
+    );
+}
+
+#[test]
+fn a_start_that_fails_while_the_core_is_away_is_not_tried_again_behind_its_back() {
+    let mut story = Story::welcomed();
+    story.run([1]);
+    story.worker.disconnected(story.now, String::new());
+    story.worker.start_failed(story.now, 1, StartFailure::Shortage(String::new()));
+    assert!(matches!(story.command(), Some(Command::Log(_))));
+    assert_eq!(story.connect().holding, []);
+    story.wait();
+    assert!(!matches!(story.command(), Some(Command::Start(_))));
 }

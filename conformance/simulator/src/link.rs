@@ -187,7 +187,7 @@ impl World<'_> {
             None => {
                 worker.link.dials += 1;
                 worker.link.at_worker = Some(worker.link.dials);
-                let hello = worker.state.connected(now);
+                let hello = worker.state.connected(now, coaster_protocol::Route::Open);
                 return self.send_to_core(index, Event::Connected(hello));
             }
         };

@@ -98,6 +98,7 @@ impl World<'_> {
         let (cores, gpus) = (share.cores.len() as u32, share.gpus.len() as u32);
         let grant = Size { slots: cores, cores, memory: share.memory_mb << 20, gpus };
         let hello = Hello {
+            route: coaster_protocol::Route::Open,
             worker: id_of(index),
             pilot: Some(pilot),
             site: None,

@@ -118,7 +118,13 @@ fn a_crowd_of_workers_answers_every_task_once() {
     sandbox.ok("coaster run --detach --scheduler manual --dir r --range 1-20000 -- never-started");
     let access = coaster_protocol::access::Access(sandbox.path("r/access"));
     let serve = async {
-        conformance::fake_worker::serve(&access, 200, 20_000, || ()).await?;
+        conformance::fake_worker::serve(
+            &access,
+            (200, conformance::fake_worker::Links::Real),
+            20_000,
+            || (),
+        )
+        .await?;
         Ok(tokio::task::spawn_blocking(move || sandbox.ok("coaster stop r; coaster results r"))
             .await?)
     };

@@ -49,6 +49,12 @@ fn one_node_pilots_and_a_two_node_pilot(kind: Kind, scheduler: &str) {
     let detected = cluster.sh("coaster sites detect | grep -v '^pe =' >sites.toml");
     assert_eq!(detected.code, 0, "{}", detected.stderr);
     run_hellos(&cluster, "--set max_nodes=2 --set max_pilots=1");
+    if let Kind::Slurm = kind {
+        run_hellos(&cluster, "--set max_nodes=2 --set max_pilots=1 --set workers_per_relay=2");
+        let complaints =
+            cluster.sh("cat $(ls -dt coaster-*/ | head -1)pilots/*.log | grep -c relay");
+        assert_eq!((&*complaints.stdout, &*complaints.stderr), ("0\n", ""));
+    }
 }
 
 #[test]

@@ -30,7 +30,7 @@ pub struct Config {
 }
 
 /// A site's position in the run's list.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SiteId(pub usize);
 
 #[derive(Debug)]

@@ -1,8 +1,9 @@
 //! What the engine can tell of a run.
 
-use coaster_protocol::{AttemptId, WorkerId};
+use coaster_protocol::{AttemptId, PilotId, WorkerId};
 use serde::{Deserialize, Serialize};
 
+use super::events::SiteId;
 use super::units::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,4 +96,16 @@ pub struct RunningTask {
     pub worker: WorkerId,
     pub cores: u32,
     pub started: Time,
+}
+
+/// Workers that may share a relay: those of one pilot, or of one manual site.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Crowd(pub SiteId, pub Option<PilotId>);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Gathering {
+    pub crowd: Crowd,
+    /// Workers for each relay, its host among them.
+    pub size: u32,
+    pub cache_size: u64,
 }

@@ -58,7 +58,7 @@ pub(crate) enum Departure {
 }
 
 pub(crate) struct Attempt {
-    pub(crate) waiting: Waiting,
+    pub(crate) waiting: Box<Waiting>,
     pub(crate) seat: Seat,
     pub(crate) state: AttemptState,
     /// When it started, or until then when it was sent.
@@ -73,7 +73,12 @@ pub(crate) struct Attempt {
 
 impl Attempt {
     /// The task's history already counts it.
-    pub(crate) fn new(waiting: Waiting, seat: Seat, since: Time, had_whole_pilot: bool) -> Attempt {
+    pub(crate) fn new(
+        waiting: Box<Waiting>,
+        seat: Seat,
+        since: Time,
+        had_whole_pilot: bool,
+    ) -> Attempt {
         Attempt {
             waiting,
             seat,
@@ -279,7 +284,12 @@ impl Attempts {
 
     /// The attempt that the worker starts next, if it has that much room.
     pub(super) fn remove_next(&mut self, worker: WorkerId, room: Size) -> Option<Attempt> {
-        let next = self.holdings(worker).prefetched.pop_front_if(|next| next.size().fits(room))?;
+        let prefetched = &mut self.holdings(worker).prefetched;
+        let next = prefetched.pop_front_if(|next| next.size().fits(room))?;
+        if prefetched.is_empty() {
+            // In a crowd, few hold any at one time.
+            prefetched.shrink_to_fit();
+        }
         self.counts.prefetched -= 1;
         Some(next)
     }

@@ -44,10 +44,10 @@ pub(crate) struct Outlook {
     pub(crate) tasks: Vec<(Needs, u64)>,
 }
 
-/// Tasks in order of position. Only the main lane has any in the store.
+/// Tasks in order of position, boxed since each is moved often. Only the main lane has any in the store.
 #[derive(Default)]
 struct TaskQueue {
-    window: VecDeque<Waiting>,
+    window: VecDeque<Box<Waiting>>,
     in_store: u64,
     priority: Priority,
     loaded_up_to: Turn,
@@ -99,7 +99,11 @@ impl Backlog {
         self.queues[&id].len()
     }
 
-    pub(crate) fn window(&self, id: QueueId) -> &VecDeque<Waiting> {
+    pub(crate) fn in_store(&self, id: QueueId) -> u64 {
+        self.queues[&id].in_store
+    }
+
+    pub(crate) fn window(&self, id: QueueId) -> &VecDeque<Box<Waiting>> {
         &self.queues[&id].window
     }
 
@@ -109,7 +113,7 @@ impl Backlog {
 
     /// Each queue's first task, in order of position.
     pub(crate) fn heads(&self) -> impl Iterator<Item = (QueueId, &Waiting)> + Clone {
-        self.heads.iter().map(|(_, id)| (*id, &self.queues[id].window[0]))
+        self.heads.iter().map(|(_, id)| (*id, &*self.queues[id].window[0]))
     }
 
     pub(crate) fn firsts(&self) -> impl Iterator<Item = &Waiting> {
@@ -181,13 +185,14 @@ impl Backlog {
         }
     }
 
-    pub(crate) fn loaded(&mut self, key: QueueKey, mut tasks: Vec<Waiting>) {
-        let bytes: usize = tasks.iter().map(Waiting::weight).sum();
+    pub(crate) fn loaded(&mut self, key: QueueKey, tasks: impl Iterator<Item = Waiting>) {
+        let mut tasks = Vec::from_iter(tasks.map(Box::new));
+        let bytes: usize = tasks.iter().map(|waiting| waiting.weight()).sum();
         let mean_bytes = bytes.checked_div(tasks.len());
         let last = tasks.last().map(|last| last.task.position.turn);
         tasks.retain(|waiting| !self.withdrawn.remove(&waiting.task.position.turn));
         let count = tasks.len() as u64;
-        let loners: Vec<Waiting> = tasks.extract_if(.., |waiting| waiting.runs_alone()).collect();
+        let loners = Vec::from_iter(tasks.extract_if(.., |waiting| waiting.runs_alone()));
         self.change((key, Lane::Main), |queue| {
             queue.is_loading = false;
             queue.mean_bytes = mean_bytes.unwrap_or(queue.mean_bytes);
@@ -205,12 +210,12 @@ impl Backlog {
         loners.into_iter().for_each(|waiting| self.put_back(waiting));
     }
 
-    pub(crate) fn pop(&mut self, id: QueueId) -> Option<Waiting> {
+    pub(crate) fn pop(&mut self, id: QueueId) -> Option<Box<Waiting>> {
         self.change(id, |queue| queue.window.pop_front())
     }
 
-    pub(crate) fn put_back(&mut self, waiting: Waiting) {
-        let Waiting { task, needs, .. } = &waiting;
+    pub(crate) fn put_back(&mut self, waiting: Box<Waiting>) {
+        let Waiting { task, needs, .. } = &*waiting;
         let lane = match needs.time {
             _ if waiting.has_lacked_room() => Lane::AvoidsNodes,
             _ if waiting.runs_alone() => Lane::Alone,
@@ -287,6 +292,7 @@ impl Backlog {
     /// Notes for which queue's first tasks a worker keeps room free, if for any.
     pub(crate) fn reserve(&mut self, worker: WorkerId, kept: Option<(QueueId, Keeper)>) {
         let before = match kept {
+            None if self.reservations.is_empty() => return,
             Some(kept) => self.reservations.insert(worker, kept),
             None => self.reservations.remove(&worker),
         };
@@ -306,7 +312,7 @@ impl Backlog {
     /// The queue's first task for which nobody else keeps room.
     pub(crate) fn first_unreserved(&self, id: QueueId, keeper: Keeper) -> Option<&Waiting> {
         let TaskQueue { window, keepers, .. } = &self.queues[&id];
-        window.get(keepers.len() - usize::from(keepers.contains_key(&keeper)))
+        window.get(keepers.len() - usize::from(keepers.contains_key(&keeper))).map(Box::as_ref)
     }
 
     /// The queue and the position of the task for which the worker keeps room.
@@ -340,7 +346,7 @@ impl Backlog {
     }
 
     pub(super) fn loaded_tasks(&self) -> impl Iterator<Item = &Waiting> {
-        self.queues.values().flat_map(|queue| &queue.window)
+        self.queues.values().flat_map(|queue| &queue.window).map(Box::as_ref)
     }
 
     pub(super) fn check(&self, is_worker: impl Fn(WorkerId) -> bool) -> Check {

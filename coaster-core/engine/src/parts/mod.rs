@@ -96,9 +96,15 @@ impl Parts {
         Some(record)
     }
 
-    pub(crate) fn prefetch(&mut self, id: WorkerId, attempt: Attempt) {
+    pub(crate) fn prefetch(&mut self, id: WorkerId, attempt: Attempt, is_unlike: bool) {
         self.workers.count_prefetched(id, 1);
         self.attempts.insert(id, attempt);
+        if is_unlike {
+            self.workers.note_mixed_prefetch(id);
+            self.backlog.reserve(id, None);
+            self.start_prefetched(id);
+            self.workers.index_if_open(id);
+        }
     }
 
     pub(crate) fn start(&mut self, id: WorkerId, attempt: Attempt) {
@@ -117,7 +123,7 @@ impl Parts {
         self.attempts.insert(id, Attempt { state, since: self.effects.now(), ..attempt });
     }
 
-    /// Takes a running or prefetched attempt off its worker, which starts its next if that fits.
+    /// Takes a running or prefetched attempt off its worker, which starts what then fits.
     /// The caller must queue the task again, or give it its result.
     pub(crate) fn release(&mut self, id: WorkerId, task: TaskId) -> Option<Attempt> {
         let attempt = self.attempts.remove_unfinished(id, task)?;
@@ -139,11 +145,16 @@ impl Parts {
         } else {
             self.workers.count_prefetched(id, -1);
         }
-        if let Some(next) = self.attempts.remove_next(id, self.workers[id].free()) {
+        self.start_prefetched(id);
+        Some(attempt)
+    }
+
+    /// As the worker does: in their order, as long as they fit.
+    fn start_prefetched(&mut self, id: WorkerId) {
+        while let Some(next) = self.attempts.remove_next(id, self.workers[id].free()) {
             self.workers.count_prefetched(id, -1);
             self.start(id, next);
         }
-        Some(attempt)
     }
 
     /// For an attempt whose end the worker has just reported.

@@ -114,7 +114,7 @@ pub(crate) fn admit(parts: &mut Parts, id: WorkerId) {
     }
 }
 
-fn manual_site(parts: &Parts, hello: &Hello) -> Option<SiteId> {
+pub(super) fn manual_site(parts: &Parts, hello: &Hello) -> Option<SiteId> {
     let is_it = |SiteState { site, .. }: &&SiteState| {
         site.scheduler == SchedulerKind::Manual
             && hello.site.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&site.name))

@@ -91,8 +91,8 @@ pub(super) fn dismiss(parts: &mut Parts, id: WorkerId) {
 
 pub(crate) fn heartbeat(parts: &mut Parts) {
     let is_out_of_reach = |site| parts.sites[site].link_down.is_some();
-    let pulse =
-        parts.workers.beat(is_out_of_reach, |id| parts.lifecycle.awaits(id), &mut parts.effects);
+    let (is_awaited, is_dry) = (|id| parts.lifecycle.awaits(id), parts.backlog.awaits_load());
+    let pulse = parts.workers.beat(is_out_of_reach, is_awaited, is_dry, &mut parts.effects);
     // Tasks held behind a long one should count as demand again.
     pulse.stalled.into_iter().for_each(|id| recall_all(parts, id));
     for id in pulse.lost {

@@ -15,7 +15,7 @@ pub(crate) fn refuse(parts: &mut Parts) {
             && let Some(error) = has_room_nowhere(parts, first)
                 .or_else(|| Some(misfit(parts, &first.task.requirements)?.one_line()))
                 .or_else(|| (first.needs.named_sites == Some(0)).then(|| UNSHARED.to_owned()))
-            && let Some(Waiting { task, .. }) = parts.backlog.pop(queue)
+            && let Some(task) = parts.backlog.pop(queue).map(|waiting| waiting.task)
         {
             let (task, attempts, error) = (task.id, task.history.attempts, Some(error));
             settle(parts, TaskResult { task, state: State::Failed, error, attempts, last: None });

@@ -22,6 +22,7 @@ pub(crate) mod prefetch;
 pub(crate) mod progress;
 pub(crate) mod quarantine;
 pub(crate) mod recovery;
+pub(crate) mod relays;
 pub(crate) mod results;
 pub(crate) mod retry;
 pub(crate) mod status;

@@ -16,24 +16,35 @@ use crate::parts::{Attempt, Keeper, Parts, QueueId, Seat, Waiting, Worker};
 /// No task starts this close to a deadline.
 pub(super) const LAST_MOMENT: Duration = Duration::from_millis(500);
 
-/// Fills every free slot that can be filled. Returns the workers that may now want tasks ahead.
-pub(crate) fn dispatch(parts: &mut Parts) -> Vec<WorkerId> {
+/// Fills every free slot that can be filled, and calls `top_up` on each worker as soon as it has been
+/// served. Returns the workers that may now want tasks ahead.
+pub(crate) fn dispatch(parts: &mut Parts, top_up: fn(&mut Parts, WorkerId)) -> Vec<WorkerId> {
     let mut changed = parts.workers.take_those_needing_dispatch();
     changed.retain(|&id| parts.workers.get(id).is_some());
     for &id in &changed {
         let undelivered = parts.attempts.on(id).first_undelivered();
         parts.workers.acknowledge(id, undelivered, &mut parts.effects);
         fill(parts, id);
+        top_up(parts, id);
     }
-    while parts.backlog.take_need_of_dispatch() {
-        let mut cursor = Unbounded;
+    while parts.backlog.has_heads() && parts.backlog.take_need_of_dispatch() {
+        // While the store sets the pace, workers take turns.
+        let resumed = parts.workers.take_last_served();
+        let mut cursor = resumed.map_or(Unbounded, Excluded);
         while parts.backlog.has_heads()
             && let Some(id) = parts.workers.next_open(cursor)
         {
             if !fill(parts, id) {
                 changed.push(id);
             }
+            top_up(parts, id);
             cursor = Excluded(id);
+            if !parts.backlog.has_heads() && parts.backlog.awaits_load() {
+                parts.workers.note_last_served(id);
+            }
+        }
+        if resumed.is_some() {
+            parts.backlog.request_dispatch();
         }
     }
     changed
@@ -58,7 +69,7 @@ fn fill(parts: &mut Parts, id: WorkerId) -> bool {
         reserved_for = wider;
         let Some(Choice { queue, seat, is_backfill }) = choice else { break };
         let lead = seat.world.as_ref().map_or(id, |world| world.members[0].worker);
-        let Some(attempt) = assign(parts, lead, queue, seat) else { break };
+        let Some(attempt) = assign(parts, lead, queue, seat, None) else { break };
         parts.start(lead, Attempt { is_backfill, ..attempt });
         if lead != id {
             parts.workers.index_if_open(lead);
@@ -188,6 +199,7 @@ pub(super) fn assign(
     id: WorkerId,
     queue: QueueId,
     seat: Seat,
+    patience: Option<Duration>,
 ) -> Option<Attempt> {
     let (mut waiting, now) = (parts.backlog.pop(queue)?, parts.now());
     parts.attempts.number(&mut waiting);
@@ -215,6 +227,7 @@ pub(super) fn assign(
         layout: attempt.seat.layout(),
         timeout: task.requirements.timeout,
         memory_limit: task.requirements.memory_limit,
+        patience,
         program: task.program.clone(),
     };
     parts.effects.send(id, ToWorker::Run(assignment));

@@ -13,6 +13,12 @@ const MOST_IN_ALL: usize = 32_768;
 const MOST_PER_WORKER: usize = 1024;
 const SMALLEST_SHARE: usize = 40;
 
+/// Only a crowd of workers gets beyond this.
+const GLUT: u64 = MOST_IN_ALL as u64 * 5 / 4;
+
+/// A task is brief if a slot gets through so many within the horizon.
+const BRIEF_TURNS: u32 = 8;
+
 /// Follows a dispatch, so that no task waits on one worker while another could start it.
 pub(crate) fn balance(parts: &mut Parts, changed: Vec<WorkerId>) {
     changed.into_iter().for_each(|id| top_up(parts, id));
@@ -21,28 +27,75 @@ pub(crate) fn balance(parts: &mut Parts, changed: Vec<WorkerId>) {
     }
 }
 
-/// The tasks match the running ones in size, so that each end starts exactly one, and the caps on
-/// tasks at once hold.
+/// With so much ahead already, the links or the workers set the pace, and more would only fill the
+/// core's memory. So the backlog's windows are not refilled, for as long as results keep coming.
+pub(crate) fn holds_loads_back(parts: &mut Parts) -> bool {
+    let until = parts.workers.last_result() + 2 * LINGER;
+    let is_holding = parts.attempts.counts().prefetched > GLUT && parts.now() < until;
+    if is_holding {
+        parts.effects.review_by(until);
+    }
+    is_holding
+}
+
+/// Where the store cannot keep up with brief tasks, giving each worker a few would only multiply the
+/// messages. So while it has plenty for all, each gets its whole share in one.
+pub(crate) fn top_up_at_once(parts: &mut Parts, id: WorkerId) {
+    let slots = || parts.sites.iter().map(|site| u64::from(site.slots)).sum::<u64>();
+    let worker = &parts.workers[id];
+    let is_plenty = |(queue, _)| parts.backlog.in_store(queue) > slots();
+    if brief(parts, worker).is_some() && candidates(parts, worker).next().is_some_and(is_plenty) {
+        top_up(parts, id);
+    }
+}
+
+/// Tasks match the running ones in size, so that each end starts exactly one, and the caps on tasks
+/// at once hold. Only brief ones may differ. The worker gives those back if one keeps cores idle.
 fn top_up(parts: &mut Parts, id: WorkerId) {
     let (worker, holdings) = (&parts.workers[id], parts.attempts.on(id));
     let Some(size) = holdings.unfinished().next().map(Attempt::size) else { return };
     let wanted = depth(parts, worker).saturating_sub(worker.prefetched);
     let is_plain = |it: &Waiting| !it.is_mpi() && it.needs.footprint.gpu_part.is_none();
-    let is_unlike = |it: &Attempt| it.size() != size || !is_plain(&it.waiting);
-    if wanted == 0 || worker.has_room() || holdings.running.values().any(is_unlike) {
+    let running = || holdings.running.values();
+    if wanted == 0 || !running().all(|it| is_plain(&it.waiting)) {
         return;
     }
+    let mut is_uniform =
+        !worker.has_room() && !worker.has_mixed_prefetch && running().all(|it| it.size() == size);
+    let is_young = |it: &Attempt| Some(parts.now().since(it.since)) <= horizon(parts, worker);
+    let has_cap =
+        parts.sites[worker.site].site.max_tasks.is_some() || parts.sites.max_running().is_some();
+    let brief = brief(parts, worker).filter(|_| !has_cap && running().all(is_young));
+    let patience = worker.round_trip().map(|round_trip| round_trip + LINGER);
     for _ in 0..wanted {
-        let next = candidates(parts, &parts.workers[id]).next();
-        // Nobody would know whether it had started, if its worker were lost.
-        let next = next.filter(|(_, first)| !first.task.requirements.runs_once);
-        let next = next
-            .filter(|(_, first)| first.size() == size && is_plain(first) && !first.runs_alone());
-        let Some((queue, _)) = next.filter(|_| may_risk_another(parts)) else { break };
-        let seat = Seat { claim: Claim::of(size), world: None };
-        let Some(attempt) = assign(parts, id, queue, seat) else { break };
-        parts.prefetch(id, attempt);
+        let Some((queue, first)) = candidates(parts, &parts.workers[id]).next() else { break };
+        is_uniform &= first.size() == size;
+        let time = || parts.backlog.mean_time(first.task.queue);
+        let is_brief = || brief.zip(time()).is_some_and(|(brief, time)| time <= brief);
+        // Nobody would know whether one that runs once had started, if its worker were lost.
+        let may_go = is_plain(first) && !first.runs_alone() && !first.task.requirements.runs_once;
+        if !may_go || !(is_uniform || is_brief()) || !may_risk_another(parts) {
+            break;
+        }
+        let seat = Seat { claim: Claim::of(first.size()), world: None };
+        let patience = patience.filter(|_| !is_uniform);
+        let Some(attempt) = assign(parts, id, queue, seat, patience) else { break };
+        parts.prefetch(id, attempt, !is_uniform);
     }
+}
+
+/// How long a refill is on its way, and as long again.
+fn horizon(parts: &Parts, worker: &Worker) -> Option<Duration> {
+    let mut running = parts.attempts.on(worker.id()).running.values();
+    // Inputs take a further trip, and may queue.
+    let has_files = running.next().is_some_and(|it| it.waiting.task.program.files.is_some());
+    Some(if has_files { 4 } else { 2 } * (worker.round_trip()? + LINGER))
+}
+
+/// The time up to which a task is brief on this worker, if its tasks have been.
+fn brief(parts: &Parts, worker: &Worker) -> Option<Duration> {
+    let pace = worker.pace?;
+    Some(horizon(parts, worker)? / BRIEF_TURNS).filter(|&brief| pace <= brief)
 }
 
 /// Whether one more task ahead could not overshoot the limit on failures.
@@ -54,12 +107,8 @@ fn may_risk_another(parts: &Parts) -> bool {
 
 /// How many tasks the worker gets through while a refill is on its way.
 fn depth(parts: &Parts, worker: &Worker) -> usize {
-    let (Some(pace), Some(round_trip)) = (worker.pace, worker.round_trip()) else { return 0 };
+    let (Some(pace), Some(horizon)) = (worker.pace, horizon(parts, worker)) else { return 0 };
     let running = &parts.attempts.on(worker.id()).running;
-    // Inputs take a further trip, and may queue.
-    let has_files =
-        running.values().next().is_some_and(|it| it.waiting.task.program.files.is_some());
-    let horizon = if has_files { 4 } else { 2 } * (round_trip + LINGER);
     let is_ending = worker.deadline.is_some_and(|end| end <= parts.now() + horizon + LAST_MOMENT);
     let may_start = parts.lifecycle.starts_tasks() && !parts.lifecycle.spaces_starts();
     if !may_start
@@ -136,12 +185,13 @@ fn recall_for_idle_slots(parts: &mut Parts) {
     let mut recalls = Vec::new();
     for (id, holdings) in prefetching {
         let size = holdings.prefetched[0].size();
-        if !kinds.iter().any(|other| size.fits(other.free())) {
+        let is_mixed = parts.workers[id].has_mixed_prefetch;
+        if !is_mixed && !kinds.iter().any(|other| size.fits(other.free())) {
             continue;
         }
         let has_taker = |Attempt { waiting, .. }: &&Attempt| {
             let would_take = |other: &Worker| {
-                size.fits(other.free())
+                waiting.size().fits(other.free())
                     && suits(parts, other, waiting)
                     && kept_for(other).is_none_or(|wider| waiting.task.position < wider)
             };

@@ -104,7 +104,7 @@ fn adopt(parts: &mut Parts, hello: &Hello, mut task: Task, numbers: &[u32]) -> b
             world: None,
         },
     };
-    let mut attempt = Attempt::new(waiting, seat, parts.now(), false);
+    let mut attempt = Attempt::new(Box::new(waiting), seat, parts.now(), false);
     // The welcome that follows has it killed.
     if attempt.seat.other_members().iter().any(|it| parts.workers.get(it.worker).is_none()) {
         attempt.lost_member = Some(Departure::Early);

@@ -18,10 +18,13 @@ use crate::agent::calls::Call;
 use crate::api::Snapshot;
 use crate::net::connections::Connections;
 use crate::net::fence::Fence;
-use crate::net::inbox::Input;
+use crate::net::inbox::{Input, Traffic};
 use crate::net::ownership::Ownership;
 
 const SNAPSHOT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Between two jobs, the store sees whether the run is still ours.
+const RESULTS_A_JOB: usize = 256;
 
 /// Messages that wait for a terminal. Further ones are dropped, and counted.
 pub(super) const MESSAGE_BACKLOG: usize = 4096;
@@ -189,20 +192,41 @@ impl Core {
             Input::Events(events) => {
                 events.into_iter().for_each(|event| tell(&mut self.engine, now, event))
             }
-            Input::Traffic(traffic) => {
-                let permit = self.connections.take(traffic, |event| {
-                    if let Some(event) = self.stager.intercept(event) {
-                        tell(&mut self.engine, now, event);
-                    }
-                });
-                return permit.map(Job::Release);
-            }
-            Input::Send(worker, message) => self.connections.send(worker, &message),
+            Input::Traffic(traffic) => return self.take_traffic(now, traffic),
+            Input::Send(worker, message) => self.connections.send(worker, message),
             Input::Warn(text) => self.messages.say(Message::Warn(text)),
             Input::Look(look) => look(&self.engine),
             Input::Settle(reply) => {
                 self.must_publish = true;
                 return Some(Job::Visit(Box::new(|store| drop(reply.send(store.map(drop))))));
+            }
+        }
+        None
+    }
+
+    fn take_traffic(&mut self, now: Time, traffic: Traffic) -> Option<Job> {
+        let Core { engine, connections, stager, .. } = self;
+        let pass_on = |engine: &mut Engine, event| {
+            if let Some(event) = stager.intercept(event) {
+                tell(engine, now, event);
+            }
+        };
+        match traffic {
+            Traffic::Opened(id, hello, line) => {
+                let gathering = engine.gathering(&hello);
+                pass_on(engine, connections.opened(id, *hello, line, gathering)?);
+            }
+            Traffic::Messages(id, worker, batch) if connections.is_current(id, worker) => {
+                for message in batch.messages {
+                    pass_on(engine, Event::Received(worker, message));
+                }
+                return batch.permit.map(Job::Release);
+            }
+            Traffic::Messages(..) => {}
+            Traffic::Closed(id, worker) => pass_on(engine, connections.closed(id, worker)?),
+            Traffic::Read(blob, offset, taker) => {
+                let piece = self.gateways.source.clone().read(blob, offset);
+                tokio::task::spawn_local(async move { taker(piece.await) });
             }
         }
         None
@@ -221,7 +245,7 @@ impl Core {
             tracing::debug!(?action);
         }
         match action {
-            Action::Send(worker, message) => self.connections.send(worker, &message),
+            Action::Send(worker, message) => self.connections.send(worker, message),
             Action::Hangup(worker) => self.connections.hang_up(worker),
             Action::Load { queue, after, limit } => {
                 self.loads.push(Job::Load { queue, after, limit })
@@ -230,6 +254,12 @@ impl Core {
             Action::Foresee(ending, horizon) => self.loads.push(Job::Foresee(ending, horizon)),
             Action::ListInputs(copying) => self.stager.list_inputs(copying),
             Action::Deliver(copying, outputs) => self.stager.deliver(copying, outputs),
+            Action::Record(Record::Result(result)) => match self.jobs.last_mut() {
+                Some(Job::Results(results)) if results.len() < RESULTS_A_JOB => {
+                    results.push(result)
+                }
+                _ => self.jobs.push(Job::Results(vec![result])),
+            },
             Action::Record(record) => {
                 if let Record::Worker(worker) = &record
                     && worker.left.is_some()

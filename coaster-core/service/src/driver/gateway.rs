@@ -42,8 +42,7 @@ impl Gateways {
             if site.ssh.is_none() {
                 return Ok(Gateway::Near(Rc::new(Agent::new(site, dir, surroundings.clone())?)));
             }
-            let remote =
-                Remote::new(SiteId(index), settings, &record.job_prefix, key, &inbox, &source)?;
+            let remote = Remote::new(SiteId(index), settings, &record.job_prefix, key, &inbox)?;
             Ok(Gateway::Far(Rc::new(remote)))
         };
         let all = record.sites.iter().enumerate().map(open).collect::<Result<_>>()?;
@@ -60,14 +59,7 @@ pub async fn capacity_of(settings: &Settings) -> Result<SiteCapacity> {
     }
     let ((inbox, _inputs), name) =
         (Inbox::new(OUTPUT_IN_FLIGHT), format!("survey-{:06x}-", fastrand::u32(..1 << 24)));
-    let remote = Remote::new(
-        SiteId(0),
-        settings,
-        &name,
-        &Key::generate_pem()?,
-        &inbox,
-        &FileSource::new()?,
-    )?;
+    let remote = Remote::new(SiteId(0), settings, &name, &Key::generate_pem()?, &inbox)?;
     let gateway = Gateway::Far(Rc::new(remote));
     let capacity = gateway.prepare().await;
     gateway.dismiss(false).await;

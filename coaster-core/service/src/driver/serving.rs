@@ -2,7 +2,7 @@
 //! that a client always reads its own writes.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,8 @@ use coaster_engine::{Ending, Event};
 use coaster_protocol::link::{self, Link};
 use coaster_protocol::{TaskId, ToWorker};
 use rustc_hash::FxHashSet;
-use tokio::task::spawn_blocking;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::{spawn_blocking, spawn_local};
 
 use super::opening::Note;
 use super::store_thread::{Job, Writer, takes_no_more};
@@ -73,7 +74,7 @@ impl Handle {
         + Send
         + 'static,
     ) -> Result<TaskId> {
-        let (dir, (reply, replied)) = (self.dir.clone(), tokio::sync::oneshot::channel());
+        let (dir, (reply, replied)) = (self.dir.clone(), oneshot::channel());
         let gather = move || {
             let draft = batches
                 .try_fold(Draft::default(), |draft, tasks| draft.add(&origin, &tasks?, dir.path()));
@@ -177,15 +178,29 @@ impl Handle {
     }
 }
 
+/// A site, the socket on which an ssh is about to run, and where the answer goes.
+type Login = (String, Option<PathBuf>, oneshot::Sender<Result<Reply>>);
+
 pub(super) struct Server {
-    pub(super) handle: Handle,
-    pub(super) remotes: Vec<Rc<Remote>>,
+    handle: Handle,
+    /// Remote sites belong to the loop's thread. A client has one request under way.
+    logins: mpsc::Sender<Login>,
 }
 
 impl Server {
+    pub(super) fn new(handle: Handle, remotes: Vec<Rc<Remote>>) -> Server {
+        let (logins, mut requests) = mpsc::channel::<Login>(1);
+        spawn_local(async move {
+            while let Some((site, socket, reply)) = requests.recv().await {
+                let _ = reply.send(login(&remotes, &site, socket.as_deref()).map_err(refused));
+            }
+        });
+        Server { handle, logins }
+    }
+
     /// With a `refusal`, that is the answer to the first request, and the last.
     pub(super) async fn serve(
-        self: Rc<Self>,
+        self: Arc<Self>,
         mut link: Link,
         refusal: Option<Problem>,
     ) -> io::Result<()> {
@@ -268,16 +283,23 @@ impl Server {
                 let count = core.writer.rerun(failures, tasks).await?;
                 core.settle().await.map(|()| Reply::Requeued(count))
             }
-            Request::Login(site, socket) => self.login(&site, socket.as_deref()).map_err(refused),
+            Request::Login(site, socket) => {
+                let (reply, replied) = oneshot::channel();
+                let _ = self.logins.send((site, socket, reply)).await;
+                replied.await.unwrap_or_else(|_| Err(unanswered()))
+            }
         }
     }
+}
 
-    fn login(&self, name: &str, socket: Option<&Path>) -> coaster_engine::problem::Result<Reply> {
-        let names = || self.remotes.iter().map(|remote| remote.name());
-        let remote = self.remotes.iter().find(|remote| remote.name().eq_ignore_ascii_case(name));
-        let remote = remote.ok_or_else(|| unknown("remote site", name, names()))?;
-        let argv =
-            socket.filter(|_| !remote.is_connected()).map(|socket| remote.accept_login(socket));
-        Ok(Reply::Login((argv.transpose()?, remote.is_connected())))
-    }
+fn login(
+    remotes: &[Rc<Remote>],
+    name: &str,
+    socket: Option<&Path>,
+) -> coaster_engine::problem::Result<Reply> {
+    let names = || remotes.iter().map(|remote| remote.name());
+    let remote = remotes.iter().find(|remote| remote.name().eq_ignore_ascii_case(name));
+    let remote = remote.ok_or_else(|| unknown("remote site", name, names()))?;
+    let argv = socket.filter(|_| !remote.is_connected()).map(|socket| remote.accept_login(socket));
+    Ok(Reply::Login((argv.transpose()?, remote.is_connected())))
 }

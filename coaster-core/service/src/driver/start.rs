@@ -2,7 +2,6 @@
 //! and joining the loop to its threads.
 
 use std::collections::BTreeSet;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -28,8 +27,8 @@ use super::store_thread;
 use crate::api::Snapshot;
 use crate::messages::say;
 use crate::net::fence::{Loss, abdicate};
-use crate::net::listener::Reception;
 use crate::net::ownership::Ownership;
+use crate::net::reception::Reception;
 use crate::relay::prompts;
 use crate::store::{RunDir, Store};
 
@@ -193,7 +192,7 @@ impl Prepared {
             Gateway::Far(remote) => Some(remote.clone()),
             Gateway::Near(_) => None,
         });
-        let server = Rc::new(Server { handle: handle.clone(), remotes: remotes.collect() });
+        let server = Arc::new(Server::new(handle.clone(), remotes.collect()));
         let client =
             Box::new(move |link, refusal| drop(spawn_local(server.clone().serve(link, refusal))));
         let watched = inbox.clone();
@@ -201,7 +200,7 @@ impl Prepared {
             Loss::Superseded => abdicate(),
             // At its next commit the store finds it out for itself, and ends the run.
             Loss::Gone => drop(spawn_local(async move { watched.settle().await })),
-        });
+        })?;
         let Signals { interrupt, terminate } = Signals::catch()?;
         let on_signal = [
             (interrupt, Event::End(Ending::Interrupted)),

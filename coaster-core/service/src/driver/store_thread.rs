@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::task::{QueueKey, Turn};
-use coaster_engine::{Ending, Event, Record};
+use coaster_engine::{Ending, Event, Record, TaskResult};
 use coaster_protocol::{TaskId, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
 use tokio::time::timeout_at;
@@ -30,6 +30,7 @@ type Edit = Box<dyn FnOnce(&mut Store) -> Result<()> + Send>;
 
 pub(super) enum Job {
     Record(Record),
+    Results(Vec<TaskResult>),
     Commit {
         mark: u64,
         is_urgent: bool,
@@ -223,6 +224,9 @@ impl StoreThread {
                     self.bytes += chunk.bytes.len();
                 }
                 self.attempt(|store| store.record(record));
+            }
+            Job::Results(results) => {
+                self.attempt(|store| store.add_results(results.into_iter()));
             }
             Job::Commit { mark, is_urgent } => {
                 self.mark = Some(mark);

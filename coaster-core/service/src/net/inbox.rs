@@ -1,39 +1,41 @@
 //! The one queue into an owner's loop. Whoever finds it full waits, and so in the end does TCP.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
+use bstr::BString;
 use coaster_engine::problem::Result;
 use coaster_engine::{Engine, Event};
-use coaster_protocol::{FromWorker, Hello, Report, ToWorker, WorkerId};
-use serde::{Deserialize, Serialize};
+use coaster_protocol::files::{self, Blob};
+use coaster_protocol::relay::{ConnectionId, Line, OutputBudget, output_in};
+use coaster_protocol::{FromWorker, Hello, ToWorker, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-use super::queues::{Outlet, post};
+use super::queues::post;
 
 /// A relay passes every worker's hello on before the loop has begun. Room costs nothing unused.
 const CAPACITY: usize = 1 << 18;
 
-/// Writes that may wait for one worker.
-const WORKER_BACKLOG: usize = 4096;
-
-/// A worker may be on its second connection before the first is seen to have broken.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct ConnectionId(u64);
-
-impl ConnectionId {
-    pub(crate) fn next() -> ConnectionId {
-        static LAST: AtomicU64 = AtomicU64::new(0);
-        ConnectionId(LAST.fetch_add(1, Ordering::Relaxed))
-    }
-}
+/// Batches of workers' messages that may wait for the loop.
+const TURNS: usize = 128;
 
 pub(crate) enum Traffic {
-    Opened(ConnectionId, Box<Hello>, Outlet<Vec<u8>>),
-    /// The permit is to be dropped once their output is written.
-    Messages(ConnectionId, WorkerId, Vec<FromWorker>, Option<OwnedSemaphorePermit>),
+    Opened(ConnectionId, Box<Hello>, Box<dyn Line>),
+    Messages(ConnectionId, WorkerId, Batch),
     Closed(ConnectionId, WorkerId),
+    /// A relay wants a piece of an input, from this offset.
+    Read(Arc<Blob>, u64, PieceTaker),
 }
+
+pub(crate) type PieceTaker = Box<dyn FnOnce(files::Result<BString>) + Send>;
+
+pub(crate) struct Batch {
+    pub(crate) messages: Vec<FromWorker>,
+    /// To be dropped once their output is written.
+    pub(crate) permit: Option<OwnedSemaphorePermit>,
+    _turn: Turn,
+}
+
+type Turn = Option<OwnedSemaphorePermit>;
 
 pub(crate) enum Input {
     Event(Event),
@@ -51,15 +53,16 @@ pub(crate) enum Input {
 #[derive(Clone)]
 pub(crate) struct Inbox {
     sender: mpsc::Sender<Input>,
-    /// Bytes of output that may be received and not yet passed on, and their limit.
-    budget: (Arc<Semaphore>, u32),
+    budget: OutputBudget,
+    turns: Arc<Semaphore>,
 }
 
 impl Inbox {
     pub(crate) fn new(output_in_flight: u32) -> (Inbox, mpsc::Receiver<Input>) {
         let (sender, inputs) = mpsc::channel(CAPACITY);
-        let budget = (Arc::new(Semaphore::new(output_in_flight as usize)), output_in_flight);
-        (Inbox { sender, budget }, inputs)
+        let (budget, turns) =
+            (OutputBudget::new(output_in_flight), Arc::new(Semaphore::new(TURNS)));
+        (Inbox { sender, budget, turns }, inputs)
     }
 
     pub(crate) async fn send(&self, input: Input) {
@@ -95,14 +98,14 @@ impl Inbox {
         answered.await.ok()
     }
 
-    /// Returns the new connection, and the frames that are to be written to it.
-    pub(crate) async fn opened(
-        &self,
-        hello: Box<Hello>,
-    ) -> (ConnectionId, mpsc::Receiver<Vec<u8>>) {
-        let (id, (outlet, frames)) = (ConnectionId::next(), Outlet::new(WORKER_BACKLOG));
-        self.send(Input::Traffic(Traffic::Opened(id, hello, outlet))).await;
-        (id, frames)
+    pub(crate) async fn opened(&self, hello: Box<Hello>, line: Box<dyn Line>) -> ConnectionId {
+        let id = ConnectionId::next();
+        self.send(Input::Traffic(Traffic::Opened(id, hello, line))).await;
+        id
+    }
+
+    pub(crate) async fn turn(&self) -> Turn {
+        self.turns.clone().acquire_owned().await.ok()
     }
 
     pub(crate) async fn received(
@@ -110,16 +113,16 @@ impl Inbox {
         id: ConnectionId,
         worker: WorkerId,
         messages: Vec<FromWorker>,
+        mut turn: Turn,
     ) {
-        let sizes = messages.iter().map(|message| match message {
-            FromWorker::Report(Report::Output(chunk)) => chunk.bytes.len(),
-            _ => 0,
-        });
-        let permit = match sizes.sum::<usize>().min(self.budget.1 as usize) {
-            0 => None,
-            bytes => self.budget.0.clone().acquire_many_owned(bytes as u32).await.ok(),
-        };
-        self.send(Input::Traffic(Traffic::Messages(id, worker, messages, permit))).await;
+        // Output may wait long for the disk, and must not keep other workers' heartbeats out.
+        turn.take_if(|_| output_in(&messages) > 0);
+        let batch = Batch { permit: self.budget.room_for(&messages).await, messages, _turn: turn };
+        self.send(Input::Traffic(Traffic::Messages(id, worker, batch))).await;
+    }
+
+    pub(crate) async fn read(&self, blob: Arc<Blob>, offset: u64, taker: PieceTaker) {
+        self.send(Input::Traffic(Traffic::Read(blob, offset, taker))).await;
     }
 
     pub(crate) async fn closed(&self, id: ConnectionId, worker: WorkerId) {

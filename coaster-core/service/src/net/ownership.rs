@@ -1,6 +1,7 @@
 //! Owning a run: the owner file that leads workers and commands to us, and its heartbeat.
 
 use std::fs::File;
+use std::net::TcpListener;
 use std::time::{Duration, SystemTime};
 
 use coaster_engine::problem::{At, Problem, Result};
@@ -8,12 +9,12 @@ use coaster_engine::site::Site;
 use coaster_engine::text::brief;
 use coaster_protocol::access::{Access, Owner, OwnerState, host_name, kernel};
 use coaster_protocol::link::Key;
-use tokio::net::TcpListener;
+use coaster_protocol::threads::Thread;
 use tokio::sync::oneshot;
 
 use super::fence::{Fence, Loss};
-use super::listener::Reception;
 use super::presence::{Vacancy, just_taken};
+use super::reception::Reception;
 use super::socket::{addresses, listen};
 use crate::store::{RunDir, Store};
 
@@ -28,6 +29,7 @@ pub(crate) struct Ownership {
     /// The last owner was not seen to end.
     may_have_rival: bool,
     listener: Option<TcpListener>,
+    threads: Option<[Thread; 2]>,
     lost: Option<oneshot::Receiver<Loss>>,
 }
 
@@ -78,6 +80,7 @@ impl Ownership {
             fence,
             may_have_rival: vacancy.last_beat.is_some(),
             listener: Some(listener),
+            threads: None,
             lost: Some(lost),
         })
     }
@@ -90,18 +93,19 @@ impl Ownership {
     }
 
     /// `on_loss` is called if the run stops being ours.
-    pub(crate) fn listen(&mut self, reception: Reception, on_loss: impl FnOnce(Loss) + 'static) {
+    pub(crate) fn listen(
+        &mut self,
+        reception: Reception,
+        on_loss: impl FnOnce(Loss) + 'static,
+    ) -> Result<()> {
         self.owner.reason = None;
         if let Some(listener) = self.listener.take() {
-            tokio::task::spawn_local(super::listener::accept(
-                listener,
-                self.key.clone(),
-                reception,
-            ));
+            self.threads = Some(reception.open(listener, self.key.clone())?);
         }
         if let Some(notice) = self.lost.take() {
             tokio::task::spawn_local(async { notice.await.map(on_loss) });
         }
+        Ok(())
     }
 
     pub(crate) fn give_reason(&mut self, problem: &Problem) {

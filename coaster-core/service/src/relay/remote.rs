@@ -10,10 +10,10 @@ use std::time::Duration;
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::site::{SchedulerKind, Site};
 use coaster_engine::{Event, SiteId};
-use coaster_protocol::files::Transfer;
+use coaster_protocol::HEARTBEAT;
 use coaster_protocol::link::Reader;
-use coaster_protocol::transfer::FileSource;
-use coaster_protocol::{HEARTBEAT, WorkerId};
+use coaster_protocol::relay::{Outgoing, TRUNK_BACKLOG, pump};
+use coaster_protocol::threads::{Outlet, Receiver};
 use tokio::io::AsyncRead;
 use tokio::sync::{Notify, OnceCell, mpsc, oneshot};
 use tokio::task::spawn_local;
@@ -21,15 +21,13 @@ use tokio::time::{sleep, timeout};
 
 use super::prompts;
 use super::ssh::{self, Connection, Failure};
-use super::wire::{FromRelay, LINK_BACKLOG, LINK_SILENCE, Outgoing, Setup, ToRelay, pump};
+use super::wire::{FromRelay, LINK_SILENCE, Setup, ToRelay};
 use crate::agent::calls::{Call, Response};
 use crate::config::Settings;
-use crate::net::inbox::{ConnectionId, Inbox};
-use crate::net::queues::Outlet;
+use crate::net::inbox::Inbox;
+use crate::net::trunk::Trunk;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// Frames for a worker are passed on in parts of this size.
-const PART: usize = 1 << 20;
 
 const RECONNECTING: &str = "its tasks go on while coaster reconnects";
 const NO_SCHEDULER: &str = "no scheduler was found there, so tasks run on the host itself\n  \
@@ -37,13 +35,15 @@ const NO_SCHEDULER: &str = "no scheduler was found there, so tasks run on the ho
 
 type Sender = Outlet<Outgoing<ToRelay>>;
 
+/// What is to be written to a link, and the workers behind it.
+type Traffic = (Receiver<Outgoing<ToRelay>>, Trunk<ToRelay>);
+
 pub(crate) struct Remote {
     id: SiteId,
     site: Site,
     finds_scheduler: bool,
     setup: Setup,
     inbox: Inbox,
-    source: FileSource,
     first_login: OnceCell<Result<()>>,
     /// Where `coaster login` hands in its connection.
     logins: RefCell<Option<mpsc::Sender<Connection>>>,
@@ -61,7 +61,6 @@ impl Remote {
         run: &str,
         key: &str,
         inbox: &Inbox,
-        source: &FileSource,
     ) -> Result<Remote> {
         Ok(Remote {
             id,
@@ -73,7 +72,6 @@ impl Remote {
                 site: serde_json::to_string(settings)?,
             },
             inbox: inbox.clone(),
-            source: source.clone(),
             first_login: OnceCell::new(),
             logins: RefCell::default(),
             sender: RefCell::default(),
@@ -154,13 +152,13 @@ impl Remote {
     }
 
     fn send(&self, message: ToRelay) -> bool {
-        self.sender.borrow().as_ref().is_some_and(|sender| sender.send((message, None)))
+        self.sender.borrow().as_ref().is_some_and(|sender| sender.send((vec![message], None)))
     }
 
-    fn open_queue(&self) -> mpsc::Receiver<Outgoing<ToRelay>> {
-        let (sender, queue) = Outlet::new(LINK_BACKLOG);
-        self.sender.replace(Some(sender));
-        queue
+    fn open_queue(&self) -> Traffic {
+        let (sender, queue) = Outlet::new(TRUNK_BACKLOG);
+        self.sender.replace(Some(sender.clone()));
+        (queue, Trunk::new(self.inbox.clone(), sender))
     }
 
     async fn connect(&self, is_attended: bool) -> Result<Connection, Failure> {
@@ -177,7 +175,7 @@ impl Remote {
 
     async fn keep_up(
         self: Rc<Self>,
-        mut link: Option<(Connection, mpsc::Receiver<Outgoing<ToRelay>>)>,
+        mut link: Option<(Connection, Traffic)>,
         mut logins: mpsc::Receiver<Connection>,
     ) {
         let (mut is_surveyed, mut pause) = (link.is_some(), None);
@@ -187,17 +185,14 @@ impl Remote {
         let wait_for_login =
             format!("no further login is tried; run `coaster login --site {}`", self.site.name);
         loop {
-            if let Some((mut connection, queue)) = link.take() {
-                let mut workers = HashMap::new();
-                let Err(error) = self.carry(&mut connection, queue, &mut workers).await;
+            if let Some((mut connection, (queue, mut trunk))) = link.take() {
+                let Err(error) = self.carry(&mut connection, queue, &mut trunk).await;
                 drop((self.sender.take(), self.calls.take()));
                 if self.is_dismissed.get() {
                     return self.closed.notify_one();
                 }
                 report(error.at("the ssh connection broke"), RECONNECTING).await;
-                for (id, worker) in workers.into_values() {
-                    self.inbox.closed(id, worker).await;
-                }
+                trunk.close().await;
                 pause = Some(Duration::from_millis(250));
             }
             let attempt = match timeout(pause.unwrap_or(Duration::MAX), logins.recv()).await {
@@ -231,12 +226,12 @@ impl Remote {
         }
     }
 
-    /// Returns when the link breaks. `workers` maps the relay's connections to ours.
+    /// Returns when the link breaks.
     async fn carry(
         &self,
         connection: &mut Connection,
-        mut queue: mpsc::Receiver<Outgoing<ToRelay>>,
-        workers: &mut HashMap<ConnectionId, (ConnectionId, WorkerId)>,
+        mut queue: Receiver<Outgoing<ToRelay>>,
+        trunk: &mut Trunk<ToRelay>,
     ) -> Result<Infallible> {
         let (reader, mut writer) = tokio::io::split(&mut connection.stream);
         let ping = async {
@@ -246,7 +241,7 @@ impl Remote {
             }
         };
         tokio::select! {
-            broken = self.listen(Reader::new(reader), workers) => broken,
+            broken = self.listen(Reader::new(reader), trunk) => broken,
             _ = pump(&mut queue, &mut writer) => Err(Problem::new("ssh has ended")),
             never = ping => never,
         }
@@ -255,9 +250,8 @@ impl Remote {
     async fn listen(
         &self,
         mut reader: Reader<impl AsyncRead + Unpin>,
-        workers: &mut HashMap<ConnectionId, (ConnectionId, WorkerId)>,
+        trunk: &mut Trunk<ToRelay>,
     ) -> Result<Infallible> {
-        let sender = self.sender.borrow().clone().ok_or(Problem::new("no link"))?;
         loop {
             let message = timeout(LINK_SILENCE, reader.receive())
                 .await
@@ -268,39 +262,9 @@ impl Remote {
                         let _ = answer.send(response);
                     }
                 }
-                FromRelay::Opened(theirs, hello) => {
-                    let worker = hello.worker;
-                    let (ours, frames) = self.inbox.opened(hello).await;
-                    workers.insert(theirs, (ours, worker));
-                    spawn_local(forward(theirs, frames, sender.clone()));
-                }
-                FromRelay::Messages(theirs, messages) => {
-                    let Some(&(ours, worker)) = workers.get(&theirs) else { continue };
-                    self.inbox.received(ours, worker, messages).await;
-                }
-                FromRelay::Closed(theirs) => {
-                    let Some((ours, worker)) = workers.remove(&theirs) else { continue };
-                    self.inbox.closed(ours, worker).await;
-                }
-                FromRelay::Transfer(Transfer::Fetch { id, blob, offset }) => {
-                    let (read, sender) = (self.source.clone().read(blob, offset), sender.clone());
-                    spawn_local(async move {
-                        let piece = Transfer::Piece { id, bytes: read.await };
-                        sender.send((ToRelay::Transfer(piece), None))
-                    });
-                }
-                FromRelay::Transfer(_) | FromRelay::Pong => {}
+                FromRelay::Workers(message) => trunk.take(message).await,
+                FromRelay::Pong => {}
             }
         }
     }
-}
-
-async fn forward(connection: ConnectionId, mut frames: mpsc::Receiver<Vec<u8>>, sender: Sender) {
-    while let Some(bytes) = frames.recv().await {
-        for (index, part) in bytes.chunks(PART).enumerate() {
-            let is_whole = (index + 1) * PART >= bytes.len();
-            sender.send((ToRelay::Frames(connection, part.into(), is_whole), None));
-        }
-    }
-    sender.send((ToRelay::Hangup(connection), None));
 }

@@ -2,7 +2,7 @@
 //! commands, carries the workers' messages and caches inputs. It decides nothing about tasks.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,23 +10,21 @@ use std::time::Duration;
 use coaster_engine::problem::{At, Result};
 use coaster_engine::site::Site;
 use coaster_engine::{JobRef, JobState, Listing, Poll};
-use coaster_protocol::files::Transfer;
-use coaster_protocol::link::{self, Link};
-use coaster_protocol::transfer::{Cache, Fetcher};
-use coaster_protocol::{FromWorker, ToWorker};
+use coaster_protocol::link::Link;
+use coaster_protocol::relay::{Exchange, TRUNK_BACKLOG, pump};
+use coaster_protocol::threads::Outlet;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::wire::{FromRelay, LINK_BACKLOG, LINK_SILENCE, Outgoing, ToRelay, pump};
+use super::wire::{FromRelay, LINK_SILENCE, ToRelay};
 use crate::agent::calls::{Call, Response};
 use crate::agent::{Agent, installed_scheduler};
 use crate::config::Settings;
-use crate::net::inbox::{ConnectionId, Inbox, Input, Traffic};
-use crate::net::listener::Reception;
+use crate::net::inbox::{Inbox, Input, Traffic};
 use crate::net::ownership::Ownership;
 use crate::net::presence::Vacancy;
-use crate::net::queues::Outlet;
+use crate::net::reception::Reception;
 use crate::place::private_tempdir;
 use crate::scheduler::Surroundings;
 use crate::store::RunDir;
@@ -34,18 +32,10 @@ use crate::store::RunDir;
 /// Output that waits for the link. It is little, since all else must queue behind it.
 const OUTPUT_IN_FLIGHT: u32 = 512 << 10;
 
-type ToCore = Rc<RefCell<Option<Outlet<Outgoing<FromRelay>>>>>;
-
-/// A worker's writer, and the start of frames for it whose end is yet to come.
-type ToWorkerLink = (Outlet<Vec<u8>>, Vec<u8>);
-
 struct Relay {
     dir: RunDir,
     agent: Agent,
-    to_core: ToCore,
-    workers: RefCell<HashMap<ConnectionId, ToWorkerLink>>,
-    fetcher: Rc<Fetcher<()>>,
-    cache: Cache,
+    exchange: Rc<Exchange<FromRelay>>,
     /// The ids and names of our jobs, to cancel them if the core never returns.
     jobs: RefCell<(BTreeSet<String>, BTreeSet<String>)>,
 }
@@ -58,17 +48,11 @@ fn read_site(dir: &RunDir) -> Result<Site> {
     Ok(Site { scheduler: found.unwrap_or(site.scheduler), ..site })
 }
 
-fn tell(to_core: &ToCore, message: Outgoing<FromRelay>) {
-    if let Some(outlet) = &*to_core.borrow() {
-        outlet.send(message);
-    }
-}
-
 pub async fn serve(path: &Path) -> Result<()> {
     let _ = rustix::process::setsid();
     // Dropped last, since the core takes the link's end to mean that all is cleared away.
     let mut core = None;
-    let (dir, to_core) = (RunDir::at(path)?, ToCore::default());
+    let dir = RunDir::at(path)?;
     let site = read_site(&dir)?;
     let scratch = private_tempdir().at("cannot make a cache")?;
     let mut ownership = Ownership::claim(
@@ -76,21 +60,9 @@ pub async fn serve(path: &Path) -> Result<()> {
         Vacancy::confirm(&dir).await?,
         &[Site { ssh: None, ..site.clone() }],
     )?;
-    let sender = to_core.clone();
-    let fetcher = Rc::new(Fetcher::new(move |(), transfer| {
-        tell(&sender, (FromRelay::Transfer(transfer), None))
-    }));
-    let cache = Cache::new(scratch.path().to_owned(), site.cache_size.0, fetcher.clone());
+    let exchange = Exchange::new(scratch.path().to_owned(), site.cache_size.0);
     let agent = Agent::new(site, &dir, Surroundings::now())?;
-    let relay = Rc::new(Relay {
-        dir,
-        agent,
-        to_core,
-        workers: RefCell::default(),
-        fetcher,
-        cache,
-        jobs: RefCell::default(),
-    });
+    let relay = Rc::new(Relay { dir, agent, exchange, jobs: RefCell::default() });
     let ((inbox, mut inputs), carrier) = (Inbox::new(OUTPUT_IN_FLIGHT), relay.clone());
     spawn_local(async move {
         while let Some(Input::Traffic(traffic)) = inputs.recv().await {
@@ -103,7 +75,7 @@ pub async fn serve(path: &Path) -> Result<()> {
     let reception =
         Reception { inbox, client: Box::new(move |link, _| drop(cores.try_send(link))) };
     let notice = superseded.clone();
-    ownership.listen(reception, move |_| notice.notify_one());
+    ownership.listen(reception, move |_| notice.notify_one())?;
     let keeps_logs = loop {
         let attend = async {
             if let Some(link) = &mut core
@@ -112,7 +84,7 @@ pub async fn serve(path: &Path) -> Result<()> {
                 return keeps_logs;
             }
             core = None;
-            relay.to_core.take();
+            relay.exchange.detach();
             sleep(relay.agent.site().orphan_timeout.0).await;
             relay.cancel_all().await;
             true
@@ -136,48 +108,34 @@ pub async fn serve(path: &Path) -> Result<()> {
 impl Relay {
     /// Serves one core until it dismisses us, and returns whether to keep the logs.
     async fn attend(self: &Rc<Self>, Link { reader, writer }: &mut Link) -> Result<bool> {
-        let (sender, mut queue) = Outlet::new(LINK_BACKLOG);
-        self.to_core.replace(Some(sender));
-        // What they sent since the last link broke is lost. They dial again, and say where they stand.
-        self.workers.take();
-        self.fetcher.ask_again(());
+        let (sender, mut queue) = Outlet::new(TRUNK_BACKLOG);
+        self.exchange.attach(sender.clone());
         let listen = async {
             loop {
+                let mut for_workers = Vec::new();
                 for message in timeout(LINK_SILENCE, reader.receive_batch()).await?? {
-                    if let ToRelay::Dismiss { keeps_logs } = message {
-                        return Ok(keeps_logs);
+                    match message {
+                        ToRelay::Workers(message) => for_workers.push(message),
+                        ToRelay::Call(id, call) => {
+                            let (relay, asker) = (self.clone(), sender.clone());
+                            spawn_local(async move {
+                                let response = relay.answer(call).await;
+                                asker.send((vec![FromRelay::Response(id, response)], None))
+                            });
+                        }
+                        ToRelay::Ping => drop(sender.send((vec![FromRelay::Pong], None))),
+                        ToRelay::Dismiss { keeps_logs } => {
+                            self.exchange.obey(for_workers);
+                            return Ok(keeps_logs);
+                        }
                     }
-                    self.obey(message);
                 }
+                self.exchange.obey(for_workers);
             }
         };
         tokio::select! {
             dismissed = listen => dismissed,
             broken = pump(&mut queue, writer) => Err(broken.err().unwrap_or(std::io::ErrorKind::BrokenPipe.into()).into()),
-        }
-    }
-
-    fn obey(self: &Rc<Self>, message: ToRelay) {
-        match message {
-            ToRelay::Call(id, call) => {
-                let (relay, asker) = (self.clone(), self.to_core.borrow().clone());
-                spawn_local(async move {
-                    let response = relay.answer(call).await;
-                    asker.map(|asker| asker.send((FromRelay::Response(id, response), None)))
-                });
-            }
-            ToRelay::Frames(connection, bytes, is_whole) => {
-                if let Some((writer, frames)) = self.workers.borrow_mut().get_mut(&connection) {
-                    frames.extend(bytes.iter());
-                    if is_whole {
-                        writer.send(std::mem::take(frames));
-                    }
-                }
-            }
-            ToRelay::Hangup(connection) => drop(self.workers.borrow_mut().remove(&connection)),
-            ToRelay::Transfer(Transfer::Piece { id, bytes }) => self.fetcher.answered(id, bytes),
-            ToRelay::Ping => tell(&self.to_core, (FromRelay::Pong, None)),
-            ToRelay::Transfer(_) | ToRelay::Dismiss { .. } => {}
         }
     }
 
@@ -209,45 +167,16 @@ impl Relay {
         response
     }
 
-    fn carry(self: &Rc<Self>, traffic: Traffic) {
-        let message = match traffic {
-            Traffic::Opened(connection, hello, writer) => {
-                self.workers.borrow_mut().insert(connection, (writer, Vec::new()));
-                (FromRelay::Opened(connection, hello), None)
+    fn carry(&self, traffic: Traffic) {
+        match traffic {
+            Traffic::Opened(id, hello, line) => self.exchange.opened(id, hello, line),
+            Traffic::Messages(id, _, it) => self.exchange.received(id, it.messages, it.permit),
+            Traffic::Closed(id, _) => self.exchange.closed(id),
+            Traffic::Read(blob, offset, taker) => {
+                let exchange = self.exchange.clone();
+                spawn_local(async move { taker(exchange.read(&blob, offset).await) });
             }
-            Traffic::Messages(connection, _, mut messages, permit) => {
-                for message in messages.extract_if(.., |message| {
-                    matches!(message, FromWorker::Transfer(Transfer::Fetch { .. }))
-                }) {
-                    let FromWorker::Transfer(Transfer::Fetch { id, blob, offset }) = message else {
-                        continue;
-                    };
-                    let relay = self.clone();
-                    spawn_local(async move {
-                        let (bytes, mut frame) =
-                            (relay.cache.read(&blob, offset).await, Vec::new());
-                        link::encode(
-                            &ToWorker::Transfer(Transfer::Piece { id, bytes }),
-                            &mut frame,
-                        );
-                        relay
-                            .workers
-                            .borrow()
-                            .get(&connection)
-                            .map(|(writer, _)| writer.send(frame))
-                    });
-                }
-                if messages.is_empty() {
-                    return;
-                }
-                (FromRelay::Messages(connection, messages), permit)
-            }
-            Traffic::Closed(connection, _) => {
-                self.workers.borrow_mut().remove(&connection);
-                (FromRelay::Closed(connection), None)
-            }
-        };
-        tell(&self.to_core, message);
+        }
     }
 
     async fn cancel_all(&self) {

@@ -9,16 +9,13 @@ use bstr::BString;
 use coaster_engine::site::{SchedulerKind, Site};
 use coaster_engine::text::{quote, quote_all, typable};
 use coaster_engine::{Trace, end_margin};
-use coaster_protocol::PilotId;
 use coaster_protocol::variables::{BEFORE_SETUP, INHERITED, LAUNCHERS, Names, SESSION};
+use coaster_protocol::{EXIT_MARKER, PilotId};
 
-use super::common::launchers::{SSH, Shape};
+use super::common::launchers::{IN_PLACE, SSH, Shape};
 use super::common::{CARRIED_PROGRAM, Directives, Request, Scheduler, node_script_name};
 use super::launch::{launch, read_end};
 use super::list::{current_job, named};
-
-/// The last line of a pilot's log. A scheduler may deliver a job's own output too late to help.
-const EXIT_MARKER: &str = "coaster: pilot exited with code ";
 
 /// Follows the command that starts the worker. A signal ends a wait early.
 pub(super) const PASS_SIGNALS_ON: &str = r#" &
@@ -26,6 +23,10 @@ pid=$!
 trap 'kill "$pid"' HUP INT TERM USR1 USR2
 while wait "$pid"; code=$?; kill -0 "$pid" 2>/dev/null; do :; done
 exit "$code""#;
+
+/// In the job's own shell, the worker ends the log. If it cannot be started, the shell must live to.
+const TAKE_OVER: &str = r#"[ -z "${coaster_in_place-}" ] || { coaster_options+=(--pilot-age "$SECONDS"); export -n BASHOPTS; shopt -s execfail; }
+"#;
 
 /// Bash and the job have their own of these.
 const NOT_RESTORED: Names = Names(
@@ -75,7 +76,7 @@ pub fn job_script(scheduler: &dyn Scheduler, request: &Request, paths: &Paths) -
     let deadline = format!("deadline=$((now + {}))", (*walltime - end_margin(*walltime)).as_secs());
     let mut launch =
         launch(site, scheduler, Some(Shape { nodes: order.nodes, cores: request.cores }));
-    if dialect.signals_script_alone {
+    if dialect.signals_script_alone && launch != IN_PLACE {
         launch += PASS_SIGNALS_ON;
     }
     script + &body(site, paths, &pilot, &deadline, &launch)
@@ -98,14 +99,23 @@ fn body(site: &Site, paths: &Paths, pilot: &str, deadline: &str, launch: &str) -
     } else {
         (String::new(), format!("$PWD/{}", node_script_name(site)))
     };
+    // A script that has a worker below it outlasts signals, to log its end. One that is to become the
+    // worker dies of them, even within `setup`, and bash then tells it no code.
+    let last_words = |code| format!("echo \"{EXIT_MARKER}{code} after $SECONDS s\"");
+    let traps = match launch {
+        IN_PLACE => format!(
+            "trap 'code=$?; [[ $code != 0 || $BASH_COMMAND = exit* ]] || code=143; {}' EXIT",
+            last_words("$code")
+        ),
+        _ => format!("trap '{}' EXIT\ntrap : INT TERM USR1 USR2", last_words("$?")),
+    };
     format!(
         "# If the user exported one of these names, tasks must not get our value.\n\
          unset pilot now deadline node_script cores hosts host slots counts count times run total i started failed pid code \
          job value end names memories chunks chunk binding\n\
          pilot={pilot}\n\
          exec {log}2>&1\n\
-         trap 'echo \"{EXIT_MARKER}$? after $SECONDS s\"' EXIT\n\
-         trap : INT TERM USR1 USR2\n\
+         {traps}\n\
          printf -v now '%(%s)T' -1\n\
          {deadline}\n\
          node_script={node_script}\n\
@@ -184,6 +194,7 @@ pub(crate) fn node_script(site: &Site, paths: &Paths) -> String {
         let _ = writeln!(script, "{}", note_names(site));
     }
     script += &setup_lines(site);
+    script += TAKE_OVER;
     if is_apart {
         let (program, patience) = (CARRIED_PROGRAM, site.orphan_timeout.0.as_secs());
         return format!(

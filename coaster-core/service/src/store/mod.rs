@@ -129,7 +129,9 @@ impl Store {
     /// Commits what was loaded, and makes every later commit safe against a crash.
     pub fn start_journal(&mut self) -> Result<()> {
         self.commit()?;
-        let pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
+        // Tasks of many shapes are read a shape at a time, and so each page again and again.
+        let pragmas =
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -8192";
         self.db.execute_batch(pragmas).at(self.dir.database().display())
     }
 

@@ -17,7 +17,7 @@ impl Store {
         let seconds = |time: Option<Time>| time.map(Time::seconds);
         match record {
             Record::Output(worker, chunk) => self.add_output(worker, &chunk)?,
-            Record::Result(result) => self.add_result(result)?,
+            Record::Result(result) => self.add_results([result].into_iter())?,
             Record::Attempt(attempt) => self.add_attempt(attempt)?,
             Record::Ending(ending) => self.set_meta("ending", &ending)?,
             Record::Started(worker, attempt) => self.write(
@@ -138,32 +138,35 @@ impl Store {
         self.db.prepare(sql)?.query_and_then([], read)?.collect()
     }
 
-    fn add_result(&mut self, result: TaskResult) -> Result<()> {
-        let TaskResult { task: TaskId(task), state, error, attempts, last } = result;
-        let (worker, outcome) = last.map(|(worker, outcome)| (worker.0, outcome)).unzip();
-        let mut printout = None;
-        if outcome.as_ref().is_some_and(|outcome| outcome.has_output) {
-            self.last_printout += 1;
-            printout = Some(self.last_printout);
-            self.write("INSERT INTO printouts (id, task) VALUES (?, ?)", params![printout, task])?;
-        }
-        if let Some(outcome) = outcome.as_ref().filter(|_| state == State::Failed) {
-            self.note_mishap(task, attempts, outcome)?;
-        }
-        let (code, signal, started, ended, cpu, rss) = measures(outcome.as_ref());
-        let (name, warning) = (state.name(), outcome.and_then(|outcome| outcome.warning));
-        self.write(
+    /// Several at once save looking their statement up.
+    pub(crate) fn add_results(&mut self, results: impl Iterator<Item = TaskResult>) -> Result<()> {
+        self.begin()?;
+        let mut insert = self.db.prepare_cached(
             "INSERT INTO results (task, state, attempts, error, worker, exit_code, signal, started,
                  ended, cpu_seconds, max_rss_bytes, printout, warning)
              VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (
+        )?;
+        for TaskResult { task: TaskId(task), state, error, attempts, last } in results {
+            let (worker, outcome) = last.as_ref().map(|(worker, it)| (worker.0, it)).unzip();
+            let mut printout = None;
+            if outcome.is_some_and(|outcome| outcome.has_output) {
+                self.last_printout += 1;
+                printout = Some(self.last_printout);
+                self.write("INSERT INTO printouts (id, task) VALUES (?, ?)", (printout, task))?;
+            }
+            if let Some(outcome) = outcome.filter(|_| state == State::Failed) {
+                self.note_mishap(task, attempts, outcome)?;
+            }
+            let (code, signal, started, ended, cpu, rss) = measures(outcome);
+            let (name, warning) = (state.name(), outcome.and_then(|it| it.warning.as_ref()));
+            insert.execute((
                 task, name, attempts, error, worker, code, signal, started, ended, cpu, rss,
                 printout, warning,
-            ),
-        )?;
-        self.tally.queued -= 1;
-        *self.tally.of(state) += 1;
-        self.graph.note_end(task, state);
+            ))?;
+            self.tally.queued -= 1;
+            *self.tally.of(state) += 1;
+            self.graph.note_end(task, state);
+        }
         Ok(())
     }
 

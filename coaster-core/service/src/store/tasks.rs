@@ -1,6 +1,7 @@
 //! The backlog on disk: adding tasks, and loading them for the engine a window at a time.
 
 use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use bstr::{BString, ByteSlice};
@@ -288,6 +289,8 @@ impl Store {
         most_bytes: usize,
     ) -> Result<Vec<Task>> {
         let (bytes, mut last_bundle) = (Cell::new(0), None::<Arc<Bundle>>);
+        // Tasks of one shape mostly ask for the very same, which is then parsed and kept once.
+        let mut only_wants = None::<(String, Rc<Requirements>)>;
         let mut select = self.db.prepare_cached(&format!(
             "SELECT id, submission, command, extra, h.attempts, failures, losses, shape, turn + id - first
              FROM {source} LEFT JOIN histories h ON h.task = id
@@ -301,9 +304,17 @@ impl Store {
             if before > most_bytes {
                 return Ok(None);
             }
-            let mut extra = Extra::parse(extra)?;
-            let own = (extra.requirements != Requirements::default())
-                .then(|| Box::new(std::mem::take(&mut extra.requirements)));
+            let is_repeat = extra.is_some() && extra == only_wants.as_ref().map(|it| &*it.0);
+            let (text, mut extra) = (extra, Extra::parse(extra.filter(|_| !is_repeat))?);
+            let mut own = (extra.requirements != Requirements::default())
+                .then(|| Rc::new(std::mem::take(&mut extra.requirements)));
+            if is_repeat {
+                own = only_wants.as_ref().map(|it| it.1.clone());
+            } else if let (Some(text), Some(own)) = (text, &own)
+                && extra == Extra::default()
+            {
+                only_wants = Some((text.to_owned(), own.clone()));
+            }
             let (id, is_bundled) = (TaskId(row.get(0)?), extra.is_bundled);
             let mut program = extra.into_program(command(stored));
             if is_bundled {
@@ -324,10 +335,20 @@ impl Store {
         });
         let rows: Vec<_> = rows?.map_while(Result::transpose).collect::<Result<_>>()?;
         drop(select);
+        let mut last = None::<(SubmissionId, Rc<Requirements>, Arc<Requirements>)>;
         let tasks =
             rows.into_iter().map(|(id, (queue, turn), submission, program, own, history)| {
                 let (context, defaults) = self.submission(submission)?;
-                let requirements = own.map(|own| Arc::new(own.or(&defaults))).unwrap_or(defaults);
+                let requirements = match (own, &last) {
+                    (None, _) => defaults,
+                    (Some(own), Some(it)) if it.0 == submission && Rc::ptr_eq(&it.1, &own) => {
+                        it.2.clone()
+                    }
+                    (Some(own), _) => {
+                        let whole = Arc::new(own.or(&defaults));
+                        last.insert((submission, own, whole)).2.clone()
+                    }
+                };
                 let position = self.cache.position(queue, turn);
                 Ok(Task { id, queue, position, requirements, program, context, history })
             });

@@ -50,7 +50,7 @@ pub(super) enum Report {
 
 /// The command that starts one. Its ranks follow it.
 pub(super) fn command(access: &Path, port: u16) -> Result<Vec<OsString>> {
-    let addresses = coaster_service::own_addresses(None)?.join(",");
+    let addresses = coaster_protocol::listener::own_addresses(None)?.join(",");
     // The last comma keeps the word from being empty, which some launchers would drop.
     let rest = [SUBCOMMAND, ROLE, &port.to_string(), &host_name(), &format!("{addresses},")]
         .map(OsString::from);

@@ -12,7 +12,7 @@ use bstr::BString;
 use tokio::sync::watch;
 
 use super::source::read_piece;
-use super::{Fetcher, PIECE, blocking};
+use super::{Fetcher, PIECE, blocking, close_for_exec};
 use crate::files::{Blob, Result};
 
 const MAX_ITEMS: usize = 10_000;
@@ -95,7 +95,8 @@ impl Cache {
             let file = fetcher
                 .download((), &blob, path, |have| drop(progress.send_replace(Ok(Some(have)))))
                 .await;
-            let closed = blocking(|| file.map(drop)).await;
+            let path = path.clone();
+            let closed = blocking(move || file.map(|file| close_for_exec(file, &path))).await;
             drop(progress.send_replace(closed.map(|()| Some(blob.size))));
         });
         item

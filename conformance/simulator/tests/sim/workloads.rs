@@ -186,3 +186,30 @@ fn fractions_fill_each_gpu_and_a_whole_one_gets_its_turn() {
         run(&of(place, [uneven(6), wanting(Gpus::Whole(1), Batch::new(1, SECOND)), uneven(200)]));
     assert!(first_start(&outcome, 1) <= MINUTE, "{outcome:?}");
 }
+
+fn brief_tasks_of_three_widths() -> [Batch; 3] {
+    [1, 2, 4].map(|cores| with_cores(cores, Batch::new(4000, SECOND / 1000)))
+}
+
+#[test]
+fn brief_tasks_of_mixed_widths_do_not_each_wait_for_a_round_trip() {
+    let mut scenario =
+        Scenario { is_shuffled: true, ..of(ONE_NODE, brief_tasks_of_three_widths()) };
+    scenario.places[0].latency = SECOND / 100;
+    let outcome = run(&scenario);
+    let starts = outcome.starts[0].clone().unwrap();
+    // They are 1.75 s of work, and 37 s with a round trip after each.
+    assert!(*starts.end() - *starts.start() < 3 * SECOND, "{outcome:?}");
+}
+
+#[test]
+fn long_tasks_among_brief_ones_of_mixed_widths_leave_no_other_node_idle() {
+    let [narrow, ..] = brief_tasks_of_three_widths();
+    let long = Batch::new(3, 4 * SECOND);
+    let batches = [narrow, with_cores(16, Batch::new(400, SECOND / 1000)), long];
+    let places = ("slurm nodes.cores=16", "max_pilots=3 pilot_time=2h");
+    for seed in 0..10 {
+        let outcome = run(&Scenario { seed, is_shuffled: true, ..of(places, batches.clone()) });
+        assert_eq!(outcome.tasks.done, 4403);
+    }
+}

@@ -63,6 +63,7 @@ pub struct Site {
     pub env: BTreeMap<String, String>,
     pub address: Option<String>,
     pub ports: Option<Ports>,
+    pub workers_per_relay: Option<u32>,
 
     pub ssh: Option<String>,
     pub ssh_command: Vec<String>,
@@ -168,6 +169,7 @@ impl Default for Site {
             env: BTreeMap::new(),
             address: None,
             ports: None,
+            workers_per_relay: None,
             ssh: None,
             ssh_command: vec!["ssh".to_owned()],
             remote_command: None,

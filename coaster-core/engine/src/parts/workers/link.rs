@@ -158,13 +158,14 @@ impl Workers {
         &mut self,
         is_out_of_reach: impl Fn(SiteId) -> bool,
         is_awaited: impl Fn(WorkerId) -> bool,
+        is_store_behind: bool,
         effects: &mut Effects,
     ) -> Pulse {
         let (now, mut pulse) = (effects.now(), Pulse::default());
         // If the core itself was stopped, the workers' silence says nothing about them.
         let was_asleep = now > self.next_heartbeat + HEARTBEAT;
         self.next_heartbeat = now + HEARTBEAT;
-        for (&id, Worker { link, site, pace, last_result, .. }) in &mut self.all {
+        for (&id, Worker { link, site, pace, last_result, room, .. }) in &mut self.all {
             if was_asleep || is_out_of_reach(*site) {
                 link.forgive(now);
             }
@@ -174,6 +175,10 @@ impl Workers {
             } else if link.broken_since.is_none() {
                 link.pinged.get_or_insert(now);
                 effects.send(id, ToWorker::Ping);
+                // Its pace still holds if it only waits for its turn.
+                if is_store_behind && room.is_empty() {
+                    *last_result = now;
+                }
                 if now >= *last_result + HEARTBEAT && pace.take().is_some() {
                     pulse.stalled.push(id);
                 }

@@ -46,6 +46,8 @@ pub(crate) struct Worker {
     pub(crate) guests: Vec<(WorkerId, TaskId)>,
     /// How many attempts it holds ahead.
     pub(crate) prefetched: usize,
+    /// Those may differ in size from the ones that run.
+    pub(crate) has_mixed_prefetch: bool,
     /// Recalls that it has yet to answer.
     pub(crate) recalls: u32,
     /// A moving mean of its tasks' times, while they keep ending.
@@ -78,6 +80,7 @@ impl Worker {
             is_doomed: false,
             is_apart: false,
             prefetched: 0,
+            has_mixed_prefetch: false,
             recalls: 0,
             pace: None,
             streak: 0,
@@ -139,6 +142,9 @@ pub(crate) struct Workers {
     quarantined: BTreeSet<WorkerId>,
     /// Those that something has happened to since the last dispatch.
     needs_dispatch: Vec<WorkerId>,
+    /// The last that got tasks before the window ran dry.
+    last_served: Option<WorkerId>,
+    last_result: Time,
     next_heartbeat: Time,
 }
 
@@ -180,6 +186,15 @@ impl Workers {
 
     pub(crate) fn next_open(&self, after: Bound<WorkerId>) -> Option<WorkerId> {
         self.open.range((after, Bound::Unbounded)).next().copied()
+    }
+
+    /// Where a round of the open workers broke off, if the last one did.
+    pub(crate) fn take_last_served(&mut self) -> Option<WorkerId> {
+        self.last_served.take()
+    }
+
+    pub(crate) fn note_last_served(&mut self, id: WorkerId) {
+        self.last_served = Some(id);
     }
 
     /// Ends a dispatch to the worker, and returns whether it is still open.
@@ -242,6 +257,12 @@ impl Workers {
         let worker = self.worker(id);
         worker.pace = Some(worker.pace.map_or(wall, |pace| (pace * 7 + wall) / 8));
         worker.last_result = now;
+        self.last_result = now;
+    }
+
+    /// Of any worker.
+    pub(crate) fn last_result(&self) -> Time {
+        self.last_result
     }
 
     pub(super) fn insert(&mut self, worker: Worker) {
@@ -294,10 +315,15 @@ impl Workers {
         }
     }
 
+    pub(super) fn note_mixed_prefetch(&mut self, id: WorkerId) {
+        self.worker(id).has_mixed_prefetch = true;
+    }
+
     pub(super) fn count_prefetched(&mut self, id: WorkerId, change: isize) {
-        let prefetched = &mut self.worker(id).prefetched;
+        let Worker { prefetched, has_mixed_prefetch, .. } = self.worker(id);
         let before = std::mem::replace(prefetched, prefetched.saturating_add_signed(change));
         if *prefetched == 0 {
+            *has_mixed_prefetch = false;
             self.prefetching.remove(&id);
         } else if before == 0 {
             self.prefetching.insert(id);

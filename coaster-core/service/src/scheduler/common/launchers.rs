@@ -6,8 +6,8 @@ use coaster_engine::text::quote_all;
 
 pub(crate) const NODE: &str = r#"/bin/bash "$node_script" "$pilot" "$deadline""#;
 
-/// The same on this node. Hundreds of pilots may start at once, so they start few processes.
-const THIS_NODE: &str = r#". "$node_script" "$pilot" "$deadline""#;
+/// The same in the job's own shell, which so becomes the worker. Hundreds of pilots may start at once.
+pub(crate) const IN_PLACE: &str = r#"coaster_in_place=1; . "$node_script" "$pilot" "$deadline""#;
 
 /// What a configuration that was written for interactive logins must not do to ours. The first
 /// lets an older ssh pass over those that it does not know.
@@ -54,5 +54,5 @@ fn ssh() -> String {
 
 /// A pilot of one node needs no launcher.
 pub(crate) fn on_one_node_or(shape: Option<Shape>, launch: impl Fn() -> String) -> String {
-    if shape.is_some_and(|shape| shape.nodes == 1) { format!("({THIS_NODE})") } else { launch() }
+    if shape.is_some_and(|shape| shape.nodes == 1) { IN_PLACE.to_owned() } else { launch() }
 }

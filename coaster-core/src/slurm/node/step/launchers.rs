@@ -91,6 +91,7 @@ impl Abroad {
     ) -> Result<Abroad> {
         let listener =
             coaster_service::listen(orders.seats.iter().any(|(seat, _)| seat.node > 0), &[], None)?;
+        let listener = tokio::net::TcpListener::from_std(listener)?;
         let deputy = deputy::command(&job.access, listener.local_addr()?.port())?;
         let folder = tempfile::tempdir_in(job_folder)?;
         let files = WorldFiles::write(folder.path(), &world(orders), &job.launching)?;

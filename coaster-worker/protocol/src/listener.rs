@@ -3,19 +3,18 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, RawFd};
 use std::rc::Rc;
 use std::time::Duration;
 
-use coaster_engine::problem::Problem;
-use coaster_protocol::link::{Caller, Key, Link};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::connections::serve_worker;
-use super::inbox::Inbox;
+use crate::link::{Caller, Key, Stream};
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(20);
 /// With so many callers in their handshakes, a new one takes the place of the oldest.
@@ -24,20 +23,72 @@ const MOST_STRANGERS: usize = 256;
 const FAIR_CHANCE: Duration = Duration::from_millis(300);
 /// Open files that callers never get, for the store and the scheduler's commands.
 const RESERVED_FILES: u64 = 128;
-/// And those that workers never get, so that a run can always be watched and ended.
-const FILES_FOR_COMMANDS: u64 = 8;
 
-/// What a core or a relay does with its callers.
-pub(crate) struct Reception {
-    pub(crate) inbox: Inbox,
-    /// Also gets why the client cannot stay, if it cannot.
-    pub(crate) client: Box<dyn Fn(Link, Option<Problem>)>,
+/// A caller that has shown the key.
+pub struct Arrival {
+    pub caller: Caller,
+    pub stream: Stream,
+}
+
+impl Arrival {
+    /// Whether so many more files, out of the limit, could be opened beside it.
+    pub fn leaves_files(&self, spare: impl Fn(u64) -> u64) -> bool {
+        let limit = most_files();
+        leaves_spare(self.stream.file(), spare(limit), limit)
+    }
+}
+
+pub fn most_files() -> u64 {
+    getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX)
+}
+
+/// On all addresses or on loopback, in whichever of IPv4 and IPv6 the host has.
+pub fn bind_anywhere(is_public: bool, port: u16) -> io::Result<std::net::TcpListener> {
+    let [first, second]: [IpAddr; 2] = match is_public {
+        true => [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
+        false => [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()],
+    };
+    match bind((first, port).into()) {
+        Err(error) if error.kind() != io::ErrorKind::AddrInUse => bind((second, port).into()),
+        bound => bound,
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_nonblocking(true)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    Ok(socket.into())
+}
+
+/// Of the interface of that name, or else of all that lead to other hosts.
+pub fn own_addresses(name: Option<&str>) -> io::Result<Vec<String>> {
+    let mut own = if_addrs::get_if_addrs().map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot list this host's addresses: {error}"))
+    })?;
+    own.retain(|interface| match name {
+        // Such an address means nothing without the name of the caller's own interface.
+        _ if interface.ip().is_ipv6() && interface.is_link_local() => false,
+        Some(name) => interface.name == name,
+        None => !interface.is_loopback() && !interface.is_link_local(),
+    });
+    Ok(own.iter().map(|interface| interface.ip().to_string()).collect())
 }
 
 type Strangers = VecDeque<(Instant, JoinHandle<io::Result<()>>)>;
 
-pub(crate) async fn accept(listener: TcpListener, key: Key, reception: Reception) {
-    let reception = Rc::new(reception);
+pub async fn accept(
+    listener: std::net::TcpListener,
+    key: Key,
+    receive: impl Fn(Arrival) + 'static,
+) {
+    let listener = TcpListener::from_std(listener).expect("a new runtime can watch one socket");
+    let receive = Rc::new(receive);
     let mut strangers = Strangers::new();
     loop {
         let Ok((socket, _)) = listener.accept().await else {
@@ -45,7 +96,7 @@ pub(crate) async fn accept(listener: TcpListener, key: Key, reception: Reception
             continue;
         };
         if let Ok(Some(socket)) = make_room(socket, &mut strangers).await {
-            let greeting = spawn_local(greet(socket, key.clone(), reception.clone()));
+            let greeting = spawn_local(greet(socket, key.clone(), receive.clone()));
             strangers.push_back((Instant::now(), greeting));
         }
     }
@@ -90,30 +141,11 @@ fn is_within_limit(file: RawFd) -> bool {
             && setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).is_ok())
 }
 
-async fn greet(socket: TcpStream, key: Key, reception: Rc<Reception>) -> io::Result<()> {
-    let file = socket.as_raw_fd();
+async fn greet(socket: TcpStream, key: Key, receive: Rc<impl Fn(Arrival)>) -> io::Result<()> {
     let handshake = async {
-        let mut link = key.accept(socket).await?;
-        io::Result::Ok((link.reader.receive().await?, link))
+        let mut stream = key.admit(socket).await?;
+        io::Result::Ok(Arrival { caller: stream.caller().await?, stream })
     };
-    let (caller, link) = timeout(HANDSHAKE_LIMIT, handshake).await??;
-    let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
-    match caller {
-        // The last eighth is for workers and for commands that return at once.
-        Caller::Waiter if !leaves_spare(file, limit / 8, limit) => {
-            let problem = Problem::new(format!(
-                "too many clients wait on the service, which may open {limit} files (`ulimit -n`)"
-            ))
-            .remedy(
-                "submit without --wait, or several tasks at once, or serve under a higher limit",
-            );
-            (reception.client)(link, Some(problem));
-        }
-        Caller::Client | Caller::Waiter => (reception.client)(link, None),
-        Caller::Worker(_) if !leaves_spare(file, FILES_FOR_COMMANDS.min(limit / 16), limit) => {}
-        Caller::Worker(hello) => {
-            drop(spawn_local(serve_worker(*hello, link, reception.inbox.clone())))
-        }
-    }
+    receive(timeout(HANDSHAKE_LIMIT, handshake).await??);
     Ok(())
 }
