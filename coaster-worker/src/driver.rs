@@ -6,6 +6,7 @@ use std::path::Path;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ use crate::files::{Files, Outputs};
 use crate::log::log;
 use crate::mpi;
 use crate::pinning::Pinner;
-use crate::process::guardian::EndSignals;
+use crate::process::guardian::{EndSignals, end_flag};
 use crate::process::{Ends, Launcher, NoStart, Order, Stop, ranks};
 use crate::session::{Dialler, News, Session};
 use crate::shared::Shared;
@@ -48,7 +49,7 @@ struct Driver<'a> {
 type End = Result<Outcome, StartFailure>;
 
 pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
-    let mut signals = EndSignals::new()?;
+    let (mut signals, is_ending) = (EndSignals::new()?, end_flag()?);
     // In this, it is polled only when it was woken.
     let mut ending = FuturesUnordered::from_iter([signals.next()]);
     let children = Ends::new()?;
@@ -107,9 +108,14 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
         // The session and the timer come after the attempts, whose output they must see.
         tokio::select! {
             biased;
-            // A task may answer the same signal by exiting 0, with its work cut short.
             Some(()) = ending.next() => shared.state().leave(),
-            () = children.next() => launcher.families.borrow_mut().reap(),
+            () = children.next() => {
+                launcher.families.borrow_mut().reap();
+                // A task may answer the same signal by exiting 0, with its work cut short.
+                if is_ending.load(Ordering::SeqCst) {
+                    shared.state().leave();
+                }
+            }
             Some((slot, end)) = attempts.next() => match end {
                 Ok(outcome) => shared.state().finished(shared.now(), slot, outcome),
                 Err(failure) => shared.state().start_failed(shared.now(), slot, failure),

@@ -94,6 +94,7 @@ impl Options {
             layouts: Vec::new(),
             acknowledged: 0,
             route: Route::Open,
+            number: 0,
         };
         Config { hello, orphan_timeout: Duration::from_secs(self.orphan_timeout), epoch }
     }

@@ -61,7 +61,7 @@ fn serial_time(directory: &Path) {
 }
 
 fn blocked_start(directory: &Path) {
-    // It is found on `PATH`, or the core would be the first to read it.
+    // It is on the tasks' `PATH` alone, or the core would be the first to read it.
     fs::create_dir(directory.join("bin")).unwrap();
     fs::copy("/bin/true", directory.join("bin/slow")).unwrap();
     write_tasks(directory, &[("/bin/true", 500), ("slow", 1), ("/bin/true", 2500)]);
@@ -70,9 +70,7 @@ fn blocked_start(directory: &Path) {
         perl.args(["-e", SLOW_FILE_SYSTEM]).current_dir(directory).stdout(Stdio::piped());
         let mut perl = perl.spawn().unwrap();
         BufReader::new(perl.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
-        seconds(
-            coaster(directory, "run -j 4 --dir blocked tasks").env("PATH", "bin:/usr/bin:/bin"),
-        );
+        seconds(&mut coaster(directory, "run -j 4 --set env.PATH=bin --dir blocked tasks"));
         assert!(perl.wait().unwrap().success());
         let rows = coaster(directory, "results blocked").output().unwrap().stdout;
         fs::remove_dir_all(directory.join("blocked")).unwrap();

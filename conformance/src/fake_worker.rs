@@ -100,6 +100,7 @@ fn hello(number: u32, route: Route) -> Box<Hello> {
         layouts: Vec::new(),
         acknowledged: 0,
         route,
+        number: 0,
     })
 }
 

@@ -58,7 +58,8 @@ impl Engine {
             Event::Foreseen(tasks) => outlook::foreseen(parts, &tasks),
             Event::InputClosed => lifecycle.close_input(),
             Event::Loaded { queue, tasks } => {
-                backlog.loaded(queue, tasks.into_iter().map(|task| sites.resolve(task)));
+                let mut last = None;
+                backlog.loaded(queue, tasks.into_iter().map(|task| sites.resolve(task, &mut last)));
                 if workers.open().next().is_none() {
                     effects.review_soon();
                 }
@@ -149,6 +150,11 @@ impl Engine {
     /// Why no site could hold such a task.
     pub fn misfit(&self, wanted: &task::Requirements) -> Option<problem::Problem> {
         misfits::misfit(&self.0, wanted)
+    }
+
+    /// Whether a later hello has overtaken this one, which must then be dropped with its link.
+    pub fn is_outdated(&self, hello: &Hello) -> bool {
+        self.0.workers.get(hello.worker).is_some_and(|worker| worker.has_spoken_since(hello))
     }
 
     /// Present if this worker should come through a relay.

@@ -66,6 +66,7 @@ impl Story {
     fn connect(&mut self, worker: i64, cores: u32, holding: Vec<AttemptId>) {
         self.tell(Event::Connected(Hello {
             route: coaster_protocol::Route::Open,
+            number: 0,
             worker: WorkerId(worker),
             pilot: Some(PilotId(worker as u32)),
             node: format!("node{worker}"),

@@ -69,6 +69,7 @@ impl Story {
     fn connect(&mut self, worker: WorkerId, pilot: u32) {
         self.tell(Event::Connected(Hello {
             route: coaster_protocol::Route::Open,
+            number: 0,
             worker,
             pilot: Some(PilotId(pilot)),
             node: format!("node{}", worker.0),

@@ -25,8 +25,8 @@ use crate::{Address, Hello, VERSION};
 /// Above the largest task or environment that Linux would start.
 pub const MAX_FRAME: usize = 8 << 20;
 
-/// What a link reads at once, in bytes. A core has thousands, and each worker's reports are few.
-const SMALL_READ: usize = 2 << 10;
+/// What a link reads at once, in bytes.
+const USUAL_READ: usize = 8 << 10;
 const LARGE_READ: usize = 64 << 10;
 
 const CERTIFICATE_NAME: &str = "coaster";
@@ -113,10 +113,7 @@ impl Key {
     pub async fn connect(&self, socket: TcpStream) -> io::Result<Link> {
         socket.set_nodelay(true)?;
         let name = ServerName::try_from(CERTIFICATE_NAME).map_err(io::Error::other)?;
-        let mut link =
-            Link::from(Stream::open(self.connector.connect(name, socket).await?.into()).await?);
-        link.reader.capacity = 4 * SMALL_READ;
-        Ok(link)
+        Stream::open(self.connector.connect(name, socket).await?.into()).await.map(Link::from)
     }
 }
 
@@ -152,7 +149,7 @@ impl Stream {
 impl From<Stream> for Link {
     fn from(Stream(stream): Stream) -> Link {
         let (reader, writer) = tokio::io::split(*stream);
-        Link { reader: Reader::with_capacity(reader, SMALL_READ), writer }
+        Link { reader: Reader::new(reader), writer }
     }
 }
 
@@ -180,12 +177,12 @@ pub struct Reader<R> {
 
 impl<R: AsyncRead + Unpin> Reader<R> {
     pub fn new(source: R) -> Self {
-        Reader::with_capacity(source, 4 * SMALL_READ)
+        Reader::with_capacity(source, USUAL_READ)
     }
 
     pub fn with_capacity(source: R, capacity: usize) -> Self {
         let codec = LengthDelimitedCodec::builder().max_frame_length(MAX_FRAME).new_codec();
-        Reader { frames: FramedRead::with_capacity(source, codec, capacity), capacity }
+        Reader { frames: FramedRead::with_capacity(source, codec, 0), capacity }
     }
 
     pub fn read_much_at_once(&mut self) {
@@ -203,6 +200,10 @@ impl<R: AsyncRead + Unpin> Reader<R> {
             // Or the rest of the buffer would cut the next batch in two.
             self.frames.read_buffer_mut().reserve(self.capacity);
         }
+        self.next_frame().await
+    }
+
+    async fn next_frame<T: DeserializeOwned>(&mut self) -> io::Result<T> {
         let frame = self.frames.next().await.ok_or(io::ErrorKind::UnexpectedEof)??;
         postcard::from_bytes(&frame).map_err(invalid)
     }
@@ -210,14 +211,35 @@ impl<R: AsyncRead + Unpin> Reader<R> {
     /// Waits for one message, and takes those that came with it.
     pub async fn receive_batch<T: DeserializeOwned>(&mut self) -> io::Result<Vec<T>> {
         let first = self.receive().await?;
-        self.batch_with(first)
+        self.take_whole_frames(vec![first])
+    }
+
+    /// Waits with next to no buffer, for a core that has thousands of links. [`Reader::batch_with`]
+    /// takes what came with this message.
+    pub async fn receive_first<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        if self.frames.read_buffer().is_empty() {
+            std::mem::take(self.frames.read_buffer_mut());
+        }
+        self.next_frame().await
     }
 
     pub fn batch_with<T: DeserializeOwned>(&mut self, first: T) -> io::Result<Vec<T>> {
-        let mut batch = Vec::with_capacity((1 + self.frames.read_buffer().len() / 24).min(64));
-        batch.push(first);
+        let mut batch = self.take_whole_frames(vec![first])?;
+        self.frames.read_buffer_mut().reserve(self.capacity);
+        match self.next_frame().now_or_never() {
+            Some(Ok(message)) => batch.push(message),
+            Some(Err(error)) if error.kind() == io::ErrorKind::InvalidData => return Err(error),
+            // The next call finds the end again, once these are dealt with.
+            Some(Err(_)) | None => {}
+        }
+        self.take_whole_frames(batch)
+    }
+
+    fn take_whole_frames<T: DeserializeOwned>(&mut self, mut batch: Vec<T>) -> io::Result<Vec<T>> {
+        // A result takes about so many bytes.
+        batch.reserve((self.frames.read_buffer().len() / 24).min(64));
         while self.has_whole_frame()
-            && let Some(message) = self.receive().now_or_never()
+            && let Some(message) = self.next_frame().now_or_never()
         {
             batch.push(message?);
         }

@@ -315,6 +315,8 @@ pub struct Hello {
     /// How many reports precede the first one on this connection.
     pub acknowledged: u64,
     pub route: Route,
+    /// Counts its hellos, since a relay that hung may pass an old one on after a newer.
+    pub number: u32,
 }
 
 /// Where a core or a relay listens.
@@ -333,6 +335,8 @@ pub enum Redirect {
         cache_size: u64,
     },
     Join(Address),
+    /// Directly, since the relay that it waited for did not open.
+    Direct,
 }
 
 /// How a worker has come.

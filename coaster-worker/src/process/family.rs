@@ -191,7 +191,8 @@ impl Families {
     }
 
     fn adopt(&mut self, pid: Pid) {
-        if !self.by_child.contains_key(&pid) {
+        // A child shows in a list a moment before its pid is known, and may have passed for a stranger.
+        if self.by_child.get(&pid).is_none_or(|family| family.strong_count() == 0) {
             self.note_births();
         }
         if self.by_child.contains_key(&pid) {

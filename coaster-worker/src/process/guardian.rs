@@ -2,6 +2,8 @@
 //! ends, however it ends, and kills them all.
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use coaster_protocol::Exit;
 use futures_util::future::select_all;
@@ -11,17 +13,24 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{sys, tree};
 
 /// The signals by which schedulers and people announce a pilot's end.
-pub(crate) struct EndSignals([tokio::signal::unix::Signal; 5]);
+const END_SIGNALS: [i32; 5] =
+    [libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2];
+
+/// Is set by their very handler, and so before the runtime hears of them.
+pub(crate) fn end_flag() -> io::Result<Arc<AtomicBool>> {
+    let flag = Arc::default();
+    for number in END_SIGNALS {
+        signal_hook::flag::register(number, Arc::clone(&flag))?;
+    }
+    Ok(flag)
+}
+
+pub(crate) struct EndSignals(Vec<tokio::signal::unix::Signal>);
 
 impl EndSignals {
     pub(crate) fn new() -> io::Result<Self> {
-        Ok(EndSignals([
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::hangup())?,
-            signal(SignalKind::user_defined1())?,
-            signal(SignalKind::user_defined2())?,
-        ]))
+        let signals = END_SIGNALS.into_iter().map(|number| signal(SignalKind::from_raw(number)));
+        signals.collect::<io::Result<_>>().map(EndSignals)
     }
 
     pub(crate) async fn next(&mut self) {

@@ -38,12 +38,10 @@ pub struct Dialler {
 enum Way {
     /// Wherever the core sends us.
     Open,
-    /// As the core has just said.
+    /// As the core has said, or directly once that was of no use.
     Told(Redirect),
     /// A relay that has answered before.
     Through(Address),
-    /// The relay that we were sent to was of no use.
-    Direct,
 }
 
 impl Dialler {
@@ -118,10 +116,11 @@ impl Dialler {
 
     async fn through_relay(&self, core: &Address, key: &Key) -> Option<(Link, Route)> {
         let way = self.way.borrow().clone();
+        let direct = Way::Told(Redirect::Direct);
         let (address, fallback) = match way {
-            Way::Open | Way::Direct => return None,
-            Way::Told(Redirect::Host { cache_size }) => (self.host(key, cache_size), Way::Direct),
-            Way::Told(Redirect::Join(address)) => (Ok(address), Way::Direct),
+            Way::Open | Way::Told(Redirect::Direct) => return None,
+            Way::Told(Redirect::Host { cache_size }) => (self.host(key, cache_size), direct),
+            Way::Told(Redirect::Join(address)) => (Ok(address), direct),
             // If it has died, the core finds us another.
             Way::Through(address) => (Ok(address), Way::Open),
         };

@@ -17,7 +17,7 @@ use coaster_protocol::dial::dial_at;
 use coaster_protocol::link::{self, Caller, Key, Link};
 use coaster_protocol::listener::{Arrival, accept, bind_anywhere, own_addresses};
 use coaster_protocol::relay::{
-    ConnectionId, Exchange, OutputBudget, TRUNK_BACKLOG, Up, WORKER_BACKLOG, carry, pump,
+    ConnectionId, Exchange, OutputBudget, Place, TRUNK_BACKLOG, Up, WORKER_BACKLOG, carry, pump,
 };
 use coaster_protocol::threads::{Outlet, Thread};
 use coaster_protocol::{Address, HEARTBEAT, KILL_GRACE};
@@ -61,7 +61,7 @@ impl Relay {
             let _ = DirBuilder::new().recursive(true).mode(0o700).create(&cache);
             let hub = Rc::new(Hub {
                 key: key.clone(),
-                exchange: Exchange::new(cache, cache_size),
+                exchange: Exchange::new(cache, cache_size, Place::ComputeNode),
                 budget: OutputBudget::new(OUTPUT_IN_FLIGHT),
                 members: count,
                 dialling: Mutex::new(()),
@@ -96,7 +96,7 @@ impl Hub {
                 self.exchange.received(id, messages, permit);
             }
         };
-        carry(writer, outgoing, read).await;
+        carry(writer, outgoing, std::pin::pin!(read)).await;
         self.exchange.closed(id);
         self.members.send_modify(|count| *count -= 1);
         Ok(())

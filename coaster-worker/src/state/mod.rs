@@ -162,6 +162,7 @@ impl Worker {
 impl Worker {
     /// Returns the first message for the new link.
     pub fn connected(&mut self, now: Duration, route: Route) -> Hello {
+        self.config.hello.number += 1;
         self.contact.connect(now, route.is_relayed());
         self.outbox.rewind();
         if !matches!(self.phase, Phase::Serving) {
@@ -228,6 +229,7 @@ impl Worker {
             }
             ToWorker::Redirect(_) => {
                 self.forget_link();
+                self.contact.lose(now);
                 self.contact.redial();
                 self.commands.push_back(Command::Dial);
             }

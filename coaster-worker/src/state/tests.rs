@@ -35,6 +35,7 @@ impl Story {
     fn dialling(time_left: Option<Duration>) -> Story {
         let hello = Hello {
             route: Route::Open,
+            number: 0,
             worker: WorkerId(1),
             pilot: None,
             site: None,

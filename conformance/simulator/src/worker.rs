@@ -99,6 +99,7 @@ impl World<'_> {
         let grant = Size { slots: cores, cores, memory: share.memory_mb << 20, gpus };
         let hello = Hello {
             route: coaster_protocol::Route::Open,
+            number: 0,
             worker: id_of(index),
             pilot: Some(pilot),
             site: None,

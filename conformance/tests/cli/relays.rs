@@ -52,6 +52,18 @@ fn workers_bring_their_tasks_and_their_relay_to_the_next_core() {
 }
 
 #[test]
+fn a_relay_keeps_no_input_that_is_beyond_its_cache() {
+    let run =
+        "coaster run --set workers_per_relay=4 --set cache_size=1M --set staging=copy --input {}";
+    let task = "'cmp {} ~/{} && stat -c %s ~/tmp/*/relay/*; :' ::: small large small large";
+    let (_, said) = on_slurm(&format!(
+        "mkdir tmp; head -c 1000 /dev/urandom >small; head -c 2M /dev/urandom >large
+        TMPDIR=~/tmp {run} {FOUR_NODES} --set 'setup=export TMPDIR=~/tmp' -- {task} 2>/dev/null | sort -u"
+    ));
+    assert_eq!(said, "1000 ");
+}
+
+#[test]
 fn a_relay_whose_disk_takes_nothing_passes_inputs_on_all_the_same() {
     let script = format!(
         "{HELPERS} mkdir tmp; head -c 300K /dev/urandom >big; export TMPDIR=~/tmp

@@ -5,10 +5,10 @@ use serde_json::json;
 use crate::support::Sandbox;
 
 /// Whoever runs `slow` waits in the kernel, as on a file system that hangs, until `go` exists or
-/// the script ends. `blocked` is made once somebody does. It is on `PATH`, since the core would read
-/// a task's `./slow` first.
-const HANGING_FILE: &str = r#"cp /bin/true ../bin/slow
-perl -e 'open my $file, "<", "../bin/slow" or die; $SIG{IO} = sub { open my $sign, ">", "blocked" };
+/// the script ends. `blocked` is made once somebody does. Only `$far` puts it on tasks' `PATH`, since
+/// the core reads the programs that it can find.
+const HANGING_FILE: &str = r#"mkdir far; cp /bin/true far/slow; far="--set env.PATH=far:$PATH"
+perl -e 'open my $file, "<", "far/slow" or die; $SIG{IO} = sub { open my $sign, ">", "blocked" };
     fcntl $file, 1024, 1 or die $!; open my $sign, ">", "ready";
     select undef, undef, undef, 0.02 until -e "go"' &
 trap 'touch go; wait' EXIT; await '[ -e ready ]'
@@ -20,7 +20,7 @@ fn starts_that_hang_hold_up_no_other() {
     // More of them than a worker has threads at first.
     sandbox.write("tasks", "slow\n".repeat(40) + "await 'coaster status | grep \"41 running\"'; await '[ -e blocked ]'; echo on; touch go\n");
     assert_eq!(
-        sandbox.ok(&format!("{HANGING_FILE} coaster run -j 41 --timeout 30s tasks")),
+        sandbox.ok(&format!("{HANGING_FILE} coaster run $far -j 41 --timeout 30s tasks")),
         "on\n"
     );
 }
@@ -33,7 +33,7 @@ fn a_start_that_hangs_can_be_cancelled_and_times_out() {
         "{\"command\": \"slow\"}\n{\"command\": \"slow\", \"timeout\": \"1s\"}\n",
     );
     sandbox.ok(&format!(
-        "{HANGING_FILE} coaster run --detach -j 2 t.jsonl; await '[ -e blocked ]'
+        "{HANGING_FILE} coaster run $far --detach -j 2 t.jsonl; await '[ -e blocked ]'
         coaster cancel --task 1; coaster stop; :"
     ));
     assert_eq!(sandbox.column("state"), ["cancelled", "failed"]);
@@ -68,7 +68,7 @@ fn a_program_that_was_just_copied_runs_while_others_start() {
 
 #[test]
 fn a_pilot_of_one_node_becomes_its_worker_and_still_logs_its_end() {
-    let task = "'guardian=$(ps -o ppid= $PPID); ps -o comm= $(ps -o ppid= $guardian)'";
+    let task = "'guardian=$(ps -o ppid= $PPID); ps -o args= $(ps -o ppid= $guardian) | cut -c1-8'";
     let script = format!(
         "coaster run --scheduler slurm --dir r -- {task}; await 'grep exited r/pilots/1.log'"
     );

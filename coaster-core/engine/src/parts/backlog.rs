@@ -257,7 +257,7 @@ impl Backlog {
     fn change<T>(&mut self, id: QueueId, change: impl FnOnce(&mut TaskQueue) -> T) -> T {
         let queue = self.queues.entry(id).or_default();
         let head = |queue: &TaskQueue| {
-            queue.window.front().map(|first| (first.task.position, first.needs))
+            queue.window.front().map(|first| (first.task.position, *first.needs))
         };
         let (before, old_len) = (head(queue), queue.len());
         let was_dry = queue.is_dry();

@@ -1,5 +1,6 @@
 //! A task in the engine's hands, with what this core has learnt of it.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use coaster_protocol::{Command, PilotId, Size};
@@ -41,7 +42,8 @@ pub(crate) struct Mishaps {
 #[derive(Debug)]
 pub(crate) struct Waiting {
     pub(crate) task: Task,
-    pub(crate) needs: Needs,
+    /// Like tasks share them.
+    pub(crate) needs: Rc<Needs>,
     pub(crate) mishaps: Option<Box<Mishaps>>,
 }
 

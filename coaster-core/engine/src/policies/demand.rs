@@ -36,7 +36,7 @@ pub(super) fn demand(parts: &Parts, site: SiteId, capacity: &SiteCapacity) -> De
         ..Demand::default()
     };
     for (id, first) in parts.backlog.heads() {
-        let (needs, footprint) = (first.needs, first.needs.footprint);
+        let (needs, footprint) = (*first.needs, first.needs.footprint);
         let would_order =
             |state: &SiteState| state.could_hold(&needs) && !first.has_lacked_room_at(state.id);
         let holders = parts.sites.iter().filter(|other| would_order(other));

@@ -96,7 +96,8 @@ fn adopt(parts: &mut Parts, hello: &Hello, mut task: Task, numbers: &[u32]) -> b
     let is_it =
         |(attempt, _): &&(AttemptId, Layout)| *attempt == AttemptId { task: task.id, number };
     let layout = hello.layouts.iter().find(is_it).map(|(_, layout)| layout);
-    let (waiting, capacity) = (parts.sites.resolve(task), parts.workers[id].record.capacity);
+    let (waiting, capacity) =
+        (parts.sites.resolve(task, &mut None), parts.workers[id].record.capacity);
     let seat = match layout {
         Some(Layout::World(world)) => Seat::in_world(world.clone()),
         _ => Seat {

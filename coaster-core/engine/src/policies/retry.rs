@@ -2,6 +2,7 @@
 //! the task is known to have spends none, but each kind is bounded, since it may be the cause after
 //! all.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use coaster_protocol::{AttemptId, HEARTBEAT, Outcome, TaskId, Trouble, WorkerId};
@@ -174,7 +175,7 @@ fn outlasted(
     attempt: &mut Attempt,
     ran: Duration,
 ) -> Option<String> {
-    let needs = &mut attempt.waiting.needs;
+    let needs = Rc::make_mut(&mut attempt.waiting.needs);
     let usable =
         parts.sites.iter().filter(|state| state.stopped.is_none() && state.could_hold(needs));
     let limits = usable.map(|state| state.capacity.as_ref().and_then(|it| it.pilot_time));

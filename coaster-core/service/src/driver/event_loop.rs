@@ -212,6 +212,7 @@ impl Core {
             }
         };
         match traffic {
+            Traffic::Opened(_, hello, _) if engine.is_outdated(&hello) => {}
             Traffic::Opened(id, hello, line) => {
                 let gathering = engine.gathering(&hello);
                 pass_on(engine, connections.opened(id, *hello, line, gathering)?);

@@ -35,22 +35,16 @@ impl Directory {
         line: Box<dyn Line>,
         gathering: Option<Gathering>,
     ) -> Option<Box<dyn Line>> {
-        let redirect = |line: Box<dyn Line>, to| line.send(vec![ToWorker::Redirect(to)]);
-        let filling = |it: &&mut Filling| it.host == hello.worker;
-        let own = gathering.and_then(|it| self.filling.get_mut(&it.crowd)).filter(filling);
-        let waiting = self.opening.remove(&hello.worker).map_or(Vec::new(), |(_, lines)| lines);
-        match (&hello.route, own) {
-            (Route::Hosting(address), own) => {
-                waiting
-                    .into_iter()
-                    .for_each(|line| redirect(line, Redirect::Join(address.clone())));
-                if let Some(own) = own {
-                    own.address = Some(address.clone());
-                }
-            }
-            // It has no relay after all, so those who wait for it are hung up on, and ask again.
-            (_, Some(_)) => self.forget(hello.worker),
-            (_, None) => {}
+        let address = if let Route::Hosting(address) = &hello.route { Some(address) } else { None };
+        if let Some((_, waiting)) = self.opening.remove(&hello.worker) {
+            let way = address.cloned().map_or(Redirect::Direct, Redirect::Join);
+            waiting.into_iter().for_each(|line| redirect(line, way.clone()));
+        }
+        let filling = gathering.and_then(|it| self.filling.get_mut(&it.crowd));
+        match (filling.filter(|relay| relay.host == hello.worker), address) {
+            (Some(own), Some(address)) => own.address = Some(address.clone()),
+            (Some(_), None) => self.forget(hello.worker),
+            (None, _) => {}
         }
         let (Route::Open, Some(Gathering { crowd, size, cache_size })) = (&hello.route, gathering)
         else {
@@ -79,8 +73,13 @@ impl Directory {
 
     pub(super) fn give_up_on_the_late(&mut self) {
         let is_late = |_: &_, (since, _): &mut (Instant, _)| since.elapsed() >= PATIENCE;
-        for (host, _) in Vec::from_iter(self.opening.extract_if(is_late)) {
+        for (host, (_, waiting)) in Vec::from_iter(self.opening.extract_if(is_late)) {
+            waiting.into_iter().for_each(|line| redirect(line, Redirect::Direct));
             self.forget(host);
         }
     }
+}
+
+fn redirect(line: Box<dyn Line>, to: Redirect) {
+    line.send(vec![ToWorker::Redirect(to)]);
 }

@@ -64,17 +64,21 @@ fn too_many_waiters() -> Problem {
 
 async fn serve_worker(hello: Box<Hello>, Link { mut reader, writer }: Link, inbox: Inbox) {
     let (worker, (line, outgoing)) = (hello.worker, Outlet::new(WORKER_BACKLOG));
-    let id = inbox.opened(hello, Box::new(line)).await;
-    let read = async {
+    let id = Box::pin(inbox.opened(hello, Box::new(line))).await;
+    let read = std::pin::pin!(async {
         loop {
             // Until its turn, a batch waits as bytes, which take a tenth of the room.
-            let first = reader.receive().await?;
-            let turn = inbox.turn().await;
-            inbox.received(id, worker, reader.batch_with(first)?, turn).await;
+            let (first, reader, inbox) = (reader.receive_first().await?, &mut reader, &inbox);
+            let pass_on = Box::pin(async move {
+                let turn = inbox.turn().await;
+                inbox.received(id, worker, reader.batch_with(first)?, turn).await;
+                io::Result::Ok(())
+            });
+            pass_on.await?;
         }
-    };
+    });
     carry(writer, outgoing, read).await;
-    inbox.closed(id, worker).await;
+    Box::pin(inbox.closed(id, worker)).await;
 }
 
 async fn serve_relay(Link { mut reader, mut writer }: Link, inbox: Inbox) {

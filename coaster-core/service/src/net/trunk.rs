@@ -1,9 +1,13 @@
 //! The upper end of a relay's link, which makes the workers behind it look like any others.
 
+use std::pin::pin;
+
+use coaster_engine::Event;
 use coaster_protocol::relay::{ConnectionId, Down, Line, Outgoing, Up};
 use coaster_protocol::threads::Outlet;
-use coaster_protocol::{ToWorker, WorkerId};
+use coaster_protocol::{FromWorker, HEARTBEAT, ToWorker, WorkerId};
 use rustc_hash::FxHashMap;
+use tokio::time::timeout;
 
 use super::inbox::Inbox;
 
@@ -30,8 +34,13 @@ impl<T: From<Down> + Send + 'static> Trunk<T> {
                 self.workers.insert(theirs, (inbox.opened(hello, Box::new(line)).await, worker));
             }
             Up::Messages(theirs, messages) => {
-                if let Some(&(ours, worker)) = self.workers.get(&theirs) {
-                    inbox.received(ours, worker, messages, inbox.turn().await).await;
+                let Some(&(ours, worker)) = self.workers.get(&theirs) else { return };
+                let mut passed = pin!(inbox.received(ours, worker, messages, inbox.turn().await));
+                // While one worker's output waits for the disk, the others cannot be heard.
+                while timeout(HEARTBEAT, &mut passed).await.is_err() {
+                    for &(_, worker) in self.workers.values() {
+                        inbox.tell(Event::Received(worker, FromWorker::Pong)).await;
+                    }
                 }
             }
             Up::Closed(theirs) => {

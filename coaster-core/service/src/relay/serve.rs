@@ -11,7 +11,7 @@ use coaster_engine::problem::{At, Result};
 use coaster_engine::site::Site;
 use coaster_engine::{JobRef, JobState, Listing, Poll};
 use coaster_protocol::link::Link;
-use coaster_protocol::relay::{Exchange, TRUNK_BACKLOG, pump};
+use coaster_protocol::relay::{Exchange, Place, TRUNK_BACKLOG, pump};
 use coaster_protocol::threads::Outlet;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::spawn_local;
@@ -60,7 +60,7 @@ pub async fn serve(path: &Path) -> Result<()> {
         Vacancy::confirm(&dir).await?,
         &[Site { ssh: None, ..site.clone() }],
     )?;
-    let exchange = Exchange::new(scratch.path().to_owned(), site.cache_size.0);
+    let exchange = Exchange::new(scratch.path().to_owned(), site.cache_size.0, Place::LoginNode);
     let agent = Agent::new(site, &dir, Surroundings::now())?;
     let relay = Rc::new(Relay { dir, agent, exchange, jobs: RefCell::default() });
     let ((inbox, mut inputs), carrier) = (Inbox::new(OUTPUT_IN_FLIGHT), relay.clone());

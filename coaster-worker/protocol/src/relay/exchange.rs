@@ -18,18 +18,27 @@ use crate::{FromWorker, Hello, ToWorker};
 
 const MOST_UNCACHEABLE: usize = 10_000;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    /// Its link is slow, so its cache may exceed its size by what tasks wait for.
+    LoginNode,
+    /// Its `$TMPDIR` is also its tasks', and may be memory. What does not fit is passed on.
+    ComputeNode,
+}
+
 /// `T` is what the trunk carries towards the core.
 pub struct Exchange<T> {
     trunk: RefCell<Option<Outlet<Outgoing<T>>>>,
     workers: RefCell<FxHashMap<ConnectionId, Box<dyn Line>>>,
     fetcher: Rc<Fetcher<()>>,
     cache: Cache,
-    /// Inputs that the cache failed to get. This host's full disk must not fail others' tasks.
+    place: Place,
+    /// Inputs that the cache could not take. This host's full disk must not fail others' tasks.
     uncacheable: RefCell<FxHashSet<[u8; 16]>>,
 }
 
 impl<T: From<Up> + 'static> Exchange<T> {
-    pub fn new(cache: PathBuf, cache_size: u64) -> Rc<Exchange<T>> {
+    pub fn new(cache: PathBuf, cache_size: u64, place: Place) -> Rc<Exchange<T>> {
         Rc::new_cyclic(|exchange: &Weak<Exchange<T>>| {
             let exchange = exchange.clone();
             let fetcher = Rc::new(Fetcher::new(move |(), request| {
@@ -44,6 +53,7 @@ impl<T: From<Up> + 'static> Exchange<T> {
                 workers: RefCell::default(),
                 cache: Cache::new(cache, cache_size, fetcher.clone()),
                 fetcher,
+                place,
                 uncacheable: RefCell::default(),
             }
         })
@@ -123,13 +133,16 @@ impl<T: From<Up> + 'static> Exchange<T> {
         if self.uncacheable.borrow().contains(&blob.seal) {
             return None;
         }
-        let piece = self.read(blob, offset).await;
+        let has_room = self.place == Place::LoginNode || self.cache.has_room_for(blob);
+        let piece = if has_room { self.read(blob, offset).await.ok() } else { None };
         let mut uncacheable = self.uncacheable.borrow_mut();
         if uncacheable.len() >= MOST_UNCACHEABLE {
             uncacheable.clear();
         }
-        uncacheable.extend(piece.is_err().then_some(blob.seal));
-        piece.ok()
+        if piece.is_none() && uncacheable.insert(blob.seal) {
+            self.cache.forget(blob);
+        }
+        piece
     }
 
     /// A piece of an input, through the cache.

@@ -4,12 +4,13 @@
 mod exchange;
 
 use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bstr::BString;
-pub use exchange::Exchange;
+pub use exchange::{Exchange, Place};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -104,20 +105,21 @@ pub fn output_in(messages: &[FromWorker]) -> usize {
     sizes.sum()
 }
 
-/// Writes to a worker while `read` reads from it, until either end hangs up.
+/// Writes to a worker while `read` reads from it, until either end hangs up. Each step is boxed, so
+/// that a link that waits takes little memory.
 pub async fn carry(
     mut writer: impl AsyncWrite + Unpin,
     mut outgoing: Receiver<Vec<ToWorker>>,
-    read: impl Future<Output = io::Result<()>>,
+    read: Pin<&mut impl Future<Output = io::Result<()>>>,
 ) {
     let write = async {
         while let Some(first) = outgoing.recv().await {
             let frames = gather(first, || outgoing.try_recv());
-            timeout(SILENCE, link::write(&mut writer, &frames)).await??;
+            Box::pin(timeout(SILENCE, link::write(&mut writer, &frames))).await??;
         }
         // Closing on unread data would reset the connection, and lose our last words.
-        timeout(SILENCE, writer.shutdown()).await??;
-        sleep(Duration::from_secs(2)).await;
+        Box::pin(timeout(SILENCE, writer.shutdown())).await??;
+        Box::pin(sleep(Duration::from_secs(2))).await;
         io::Result::Ok(())
     };
     tokio::select! {

@@ -87,7 +87,7 @@ impl Cache {
         let failed = items.insert(blob.seal, item.clone()).map_or(0, |failed| failed.size);
         self.bytes.set(self.bytes.get() - failed + blob.size);
         if self.bytes.get() > self.limit || items.len() > MAX_ITEMS {
-            self.evict(&mut items);
+            self.evict(&mut items, 0);
         }
         let (fetcher, blob, arriving) = (self.fetcher.clone(), blob.clone(), item.clone());
         tokio::task::spawn_local(async move {
@@ -102,8 +102,24 @@ impl Cache {
         item
     }
 
+    /// Whether the blob is here, or would leave the cache within its limit.
+    pub fn has_room_for(&self, blob: &Blob) -> bool {
+        let mut items = self.items.borrow_mut();
+        let fits = || self.bytes.get().saturating_add(blob.size) <= self.limit;
+        if !items.contains_key(&blob.seal) && !fits() && blob.size <= self.limit {
+            self.evict(&mut items, blob.size);
+        }
+        items.contains_key(&blob.seal) || fits()
+    }
+
+    /// Frees the disk of what a failed download has left.
+    pub fn forget(&self, blob: &Blob) {
+        let size = self.items.borrow_mut().remove(&blob.seal).map_or(0, |item| item.size);
+        self.bytes.update(|bytes| bytes - size);
+    }
+
     /// Goes well below the limits, so that sorting is rare.
-    fn evict(&self, items: &mut HashMap<[u8; 16], Rc<Item>>) {
+    fn evict(&self, items: &mut HashMap<[u8; 16], Rc<Item>>, coming: u64) {
         let now = Instant::now();
         let unused = items
             .iter()
@@ -112,7 +128,7 @@ impl Cache {
             unused.map(|(seal, item)| (item.wanted_until.get(), *seal)).collect();
         unused.sort_unstable();
         for (_, seal) in unused {
-            if self.bytes.get() > self.limit / 8 * 7 || items.len() > MAX_ITEMS / 8 * 7 {
+            if self.bytes.get() + coming > self.limit / 8 * 7 || items.len() > MAX_ITEMS / 8 * 7 {
                 self.bytes.set(self.bytes.get() - items.remove(&seal).map_or(0, |item| item.size));
             }
         }

@@ -8,6 +8,7 @@ mod watch;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::Index;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -181,14 +182,16 @@ impl Sites {
         Needs { footprint: wanted.footprint(), time: wanted.time, named_sites }
     }
 
-    pub(crate) fn resolve(&self, task: Task) -> Waiting {
+    /// `last` has the needs of the task before.
+    pub(crate) fn resolve(&self, task: Task, last: &mut Option<Rc<Needs>>) -> Waiting {
         let mut needs = self.needs(&task.requirements);
         // Copies would reach only the node that runs its command.
         if needs.footprint.is_mpi() && task.program.files.is_some() {
             let sharing = self.bits(|site| site.staging() == Staging::Shared);
             needs.named_sites = Some(needs.named_sites.unwrap_or(u64::MAX) & sharing);
         }
-        Waiting { task, needs, mishaps: None }
+        last.take_if(|last| **last != needs);
+        Waiting { task, needs: last.get_or_insert_with(|| Rc::new(needs)).clone(), mishaps: None }
     }
 
     fn bits(&self, filter: impl Fn(&Site) -> bool) -> u64 {

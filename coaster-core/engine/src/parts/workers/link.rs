@@ -13,6 +13,8 @@ const RECONNECT_GRACE: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub(super) struct Link {
+    /// The number of its latest hello.
+    hello: u32,
     broken_since: Option<Time>,
     heard: Time,
     /// Its silence counts from then, if that is later.
@@ -48,6 +50,10 @@ impl Worker {
         self.link.broken_since.is_none()
     }
 
+    pub(crate) fn has_spoken_since(&self, hello: &Hello) -> bool {
+        hello.number < self.link.hello
+    }
+
     pub(crate) fn last_heard(&self) -> Time {
         self.link.heard
     }
@@ -77,6 +83,7 @@ impl Workers {
         worker.is_apart = hello.is_apart;
         worker.context = None;
         worker.link = Link {
+            hello: hello.number,
             broken_since: None,
             heard: now,
             pinged: Some(now),
