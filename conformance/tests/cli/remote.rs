@@ -260,12 +260,13 @@ fn stop_outwaits_a_core_that_is_slow_to_close() {
 fn a_relay_on_a_node_fetches_through_the_one_on_the_login_node() {
     let sandbox =
         installed("max_nodes = 3\nmax_pilots = 1\ncores_per_node = 1\nworkers_per_relay = 3");
-    let task = "cd ~; barrier 3; cd - >/dev/null; wc -c <big; grep -hx relay /proc/$PPID/task/*/comm; : {}";
+    let task = "touch ~/at.{}; until [ $(ls ~/at.* | wc -l) = 3 ]; do sleep 0.05; done
+        wc -c <big; grep -shx relay /proc/$PPID/task/*/comm | uniq";
     let script = format!(
         "head -c 1M /dev/urandom >big; coaster run --input big --range 1-3 -- '{task}' | sort; echo $(($(wc -c <sent) >> 20))"
     );
     assert_eq!(
-        sandbox.on("slurm", &script).exits(0).stdout,
+        sandbox.on("slurm --set nodes.count=3", &script).exits(0).stdout,
         "1048576\n1048576\n1048576\nrelay\n1\n"
     );
 }

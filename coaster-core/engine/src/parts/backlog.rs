@@ -84,6 +84,7 @@ pub(crate) struct Backlog {
     /// Some worker that was passed over may now find a task.
     needs_dispatch: bool,
     may_need_load: BTreeSet<QueueKey>,
+    last_load: Time,
     /// Taken out while they may have been on their way from the store.
     withdrawn: FxHashSet<Turn>,
     /// How long each queue's tasks have taken: a count and a moving mean.
@@ -166,6 +167,10 @@ impl Backlog {
         self.awaits_outlook = false;
     }
 
+    pub(crate) fn last_load(&self) -> Time {
+        self.last_load
+    }
+
     pub(crate) fn request_loads(&mut self, workers: usize, effects: &mut Effects) {
         if self.may_need_load.is_empty() {
             return;
@@ -179,6 +184,7 @@ impl Backlog {
             let target = (by_count.min(by_bytes) / shares).max(SMALLEST_WINDOW);
             if !queue.is_loading && queue.in_store > 0 && queue.window.len() <= target / 2 {
                 queue.is_loading = true;
+                self.last_load = effects.now();
                 let limit = (target - queue.window.len()).min(queue.in_store as usize);
                 effects.push(Action::Load { queue: key, after: queue.loaded_up_to, limit });
             }

@@ -13,8 +13,8 @@ const MOST_IN_ALL: usize = 32_768;
 const MOST_PER_WORKER: usize = 1024;
 const SMALLEST_SHARE: usize = 40;
 
-/// Only a crowd of workers gets beyond this.
-const GLUT: u64 = MOST_IN_ALL as u64 * 5 / 4;
+/// While loads are held back, one is let through after so long without a result.
+const LULL: Duration = Duration::from_millis(100);
 
 /// A task is brief if a slot gets through so many within the horizon.
 const BRIEF_TURNS: u32 = 8;
@@ -27,11 +27,11 @@ pub(crate) fn balance(parts: &mut Parts, changed: Vec<WorkerId>) {
     }
 }
 
-/// With so much ahead already, the links or the workers set the pace, and more would only fill the
-/// core's memory. So the backlog's windows are not refilled, for as long as results keep coming.
+/// Only a crowd gets beyond [`MOST_IN_ALL`]. The links or the workers then set the pace, and more would
+/// only fill the core's memory. So the backlog's windows are not refilled while results keep coming.
 pub(crate) fn holds_loads_back(parts: &mut Parts) -> bool {
-    let until = parts.workers.last_result() + 2 * LINGER;
-    let is_holding = parts.attempts.counts().prefetched > GLUT && parts.now() < until;
+    let until = parts.workers.last_result().max(parts.backlog.last_load()) + LULL;
+    let is_holding = parts.attempts.counts().prefetched > MOST_IN_ALL as u64 && parts.now() < until;
     if is_holding {
         parts.effects.review_by(until);
     }
