@@ -210,16 +210,17 @@ fn describe(case: &str, rounds: &[Figures]) {
 }
 
 fn crowds(directory: &Path) {
-    let in_turn = |tasks, crowds: [(u32, &str); 2]| {
-        write_tasks(&directory.join("tasks"), tasks, "");
-        let run = |(workers, kind)| dispatch(directory, "tasks", tasks, workers, kind);
+    let in_turn = |crowds: [(u64, u32, &str); 2]| {
+        let file = |tasks| format!("tasks-{tasks}");
+        crowds.iter().for_each(|it| write_tasks(&directory.join(file(it.0)), it.0, ""));
+        let run = |(tasks, workers, kind)| dispatch(directory, &file(tasks), tasks, workers, kind);
         let rounds = [(); ROUNDS].map(|()| crowds.map(run));
-        for (index, (workers, kind)) in crowds.iter().enumerate() {
+        for (index, (tasks, workers, kind)) in crowds.iter().enumerate() {
             describe(format!("{tasks}x{workers} {kind}").trim(), &rounds.map(|it| it[index]));
         }
         rounds
     };
-    let rounds = in_turn(3_000_000, [(10, ""), (10_000, "")]);
+    let rounds = in_turn([(3_000_000, 10, ""), (3_000_000, 10_000, "")]);
     hold(
         "  its share of the rate of ten",
         rounds.map(|[few, many]| many.rate / few.rate),
@@ -230,7 +231,8 @@ fn crowds(directory: &Path) {
     let slowdowns = rounds.map(|[_, many]| many.slowest_status / many.status_at_rest);
     hold("  its slowest status, over that at rest", slowdowns, 1, ..=10.0);
 
-    let rounds = in_turn(10_000_000, [(10_000, "trunks"), (100_000, "trunks")]);
+    // As many tasks for each worker, since its going has a cost of its own.
+    let rounds = in_turn([(1_000_000, 10_000, "trunks"), (10_000_000, 100_000, "trunks")]);
     let growth = rounds.map(|[few, many]| many.cost / few.cost);
     hold("  its cost a task, over that of 10,000", growth, 2, ..=FLAT);
 }

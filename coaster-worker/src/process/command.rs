@@ -35,15 +35,17 @@ pub(super) fn start(
     env: &mut Environment,
     plan: &Plan,
 ) -> Result<(), Failure> {
+    // Called by its name alone, bash would search `PATH` for itself. The last word is its `$0`.
+    let bash = BASH.to_bytes();
     let (direct, through_bash): (_, Vec<&[u8]>) = match command {
         Command::Shell(line) => {
             let words = plain_words(line).filter(|words| !bash_has_a_say(words[0], env));
-            (words, vec![b"bash", b"-c", b"--", line])
+            (words, vec![bash, b"-c", b"--", line, b"bash"])
         }
         Command::Argv(argv) => {
             let words: Vec<&[u8]> = argv.iter().map(|word| word.as_slice()).collect();
-            let bash = [&[&b"bash"[..], b"-c", b"\"$@\"", b"bash"], &words[..]].concat();
-            (Some(words), bash)
+            let through_bash = [&[bash, b"-c", b"\"$@\"", b"bash"], &words[..]].concat();
+            (Some(words), through_bash)
         }
     };
     let direct = direct.and_then(|words| {
