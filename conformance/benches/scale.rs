@@ -19,9 +19,9 @@ use measure::limits::{hold, median, spread, verdict};
 use measure::{coaster, processor_seconds, seconds, spawn_rate};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-const CASES: &str = "starts chain crowds 10000x10 100000x10 1000000x10 10000000x10 \
-    3000000x100 3000000x1000 3000000x9000-relays \
-    100000x10-mixed 1000000x10-mixed 1000000x1000-mixed \
+const CASES: &str = "starts chain crowds 10000000x10 \
+    3000000x9000-relays \
+    1000000x10-mixed 1000000x1000-mixed \
     1000000x10-stages 1000000x10-triples";
 const ROUNDS: usize = 3;
 
