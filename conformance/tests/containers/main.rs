@@ -51,8 +51,7 @@ fn one_node_pilots_and_a_two_node_pilot(kind: Kind, scheduler: &str) {
     run_hellos(&cluster, "--set max_nodes=2 --set max_pilots=1");
     if let Kind::Slurm = kind {
         run_hellos(&cluster, "--set max_nodes=2 --set max_pilots=1 --set workers_per_relay=2");
-        let complaints =
-            cluster.sh("cat $(ls -dt coaster-*/ | head -1)pilots/*.log | grep -c relay");
+        let complaints = cluster.sh("cat coaster-runs/*/pilots/*.log | grep -c relay");
         assert_eq!((&*complaints.stdout, &*complaints.stderr), ("0\n", ""));
     }
 }
