@@ -1,4 +1,4 @@
-//! The state machine as the futures of the worker's one thread share it, with its clock and with
+//! The state machine as the futures of the worker's first thread share it, with its clock and with
 //! the file that holds its spool.
 
 use std::cell::{RefCell, RefMut};

@@ -64,21 +64,7 @@ impl Story {
     }
 
     fn connect(&mut self, worker: i64, cores: u32, holding: Vec<AttemptId>) {
-        self.tell(Event::Connected(Hello {
-            route: coaster_protocol::Route::Open,
-            number: 0,
-            worker: WorkerId(worker),
-            pilot: Some(PilotId(worker as u32)),
-            node: format!("node{worker}"),
-            is_node_named: true,
-            is_apart: false,
-            site: None,
-            grant: Grant { cores: Some(cores), ..Grant::default() },
-            time_left: None,
-            holding,
-            layouts: Vec::new(),
-            acknowledged: 0,
-        }));
+        self.tell(Event::Connected(hello(worker, cores, holding)));
         self.tell(Event::Received(WorkerId(worker), FromWorker::Pong));
     }
 
@@ -106,6 +92,24 @@ impl Story {
             Action::Send(_, ToWorker::Run(assignment)) => Some(assignment.attempt.task.0),
             _ => None,
         })
+    }
+}
+
+fn hello(worker: i64, cores: u32, holding: Vec<AttemptId>) -> Hello {
+    Hello {
+        route: coaster_protocol::Route::Open,
+        number: 0,
+        worker: WorkerId(worker),
+        pilot: Some(PilotId(worker as u32)),
+        node: format!("node{worker}"),
+        is_node_named: true,
+        is_apart: false,
+        site: None,
+        grant: Grant { cores: Some(cores), ..Grant::default() },
+        time_left: None,
+        holding,
+        layouts: Vec::new(),
+        acknowledged: 0,
     }
 }
 
@@ -241,4 +245,12 @@ fn a_site_is_not_called_unneeded_before_the_tasks_are_read() {
     engine.handle(now, Event::Surveyed(SiteId(0), capacity.map(Box::new)));
     engine.advance(now);
     assert_eq!(engine.status().sites[0].waiting.as_deref(), Some("reading the tasks"));
+}
+
+#[test]
+fn a_hello_that_a_later_one_has_overtaken_is_outdated() {
+    let mut story = Story::with_worker(2);
+    let numbered = |number| Hello { number, ..hello(1, 2, [1, 2].map(first_attempt).into()) };
+    story.tell(Event::Connected(numbered(2)));
+    assert_eq!([1, 3].map(|number| story.engine.is_outdated(&numbered(number))), [true, false]);
 }

@@ -1,7 +1,7 @@
 //! Starting a process with a directory, a umask, limits and cores of its own.
 //!
 //! `posix_spawn` can give a child none of these, so its parent would have to take them on, and only
-//! one thread could start tasks. `std::process::Command` would `fork`, which costs twice as much.
+//! one thread could start tasks. `std::process::Command` would `fork`, which copies our page tables.
 //! So this does what `posix_spawn` does inside: the child borrows our memory until its `exec`, and
 //! the calling thread sleeps meanwhile. The child must therefore neither allocate nor lock.
 
