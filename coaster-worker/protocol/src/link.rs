@@ -129,7 +129,11 @@ impl Stream {
 
     /// Reads no byte beyond its frame.
     pub(crate) async fn caller(&mut self) -> io::Result<Caller> {
-        let mut frame = vec![0; MAX_FRAME.min(self.0.read_u32().await? as usize)];
+        let length = self.0.read_u32().await? as usize;
+        if length > MAX_FRAME {
+            return Err(invalid("frame size too big"));
+        }
+        let mut frame = vec![0; length];
         self.0.read_exact(&mut frame).await?;
         postcard::from_bytes(&frame).map_err(invalid)
     }
@@ -342,6 +346,16 @@ mod tests {
         let stranger = Key { connector: Arc::new(anonymous).into(), ..key() };
         assert!(meet(&ours, &stranger).await.0.is_err());
         assert!(meet(&stranger, &ours).await.1.is_err());
+    }
+
+    #[tokio::test]
+    async fn a_huge_first_frame_is_refused_by_its_header_too() {
+        let (key, listener) = (key(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let outgoing = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (incoming, _) = listener.accept().await.unwrap();
+        let (server, client) = tokio::join!(key.admit(incoming), key.connect(outgoing));
+        write(&mut client.unwrap().writer, &(MAX_FRAME as u32 + 1).to_be_bytes()).await.unwrap();
+        assert_eq!(server.unwrap().caller().await.unwrap_err().kind(), io::ErrorKind::InvalidData);
     }
 
     #[tokio::test]
