@@ -105,7 +105,7 @@ impl Hub {
     /// Returns whether there is a link to the core. One try counts for all who wait for it.
     async fn reach(self: &Rc<Self>, core: &Address) -> bool {
         let (asked, _turn) = (Instant::now(), self.dialling.lock().await);
-        let has_trunk = self.exchange.trunk().is_some();
+        let has_trunk = self.exchange.is_attached();
         if has_trunk || self.last_failure.get() > Some(asked) {
             return has_trunk;
         }

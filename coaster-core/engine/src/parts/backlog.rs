@@ -298,7 +298,6 @@ impl Backlog {
     /// Notes for which queue's first tasks a worker keeps room free, if for any.
     pub(crate) fn reserve(&mut self, worker: WorkerId, kept: Option<(QueueId, Keeper)>) {
         let before = match kept {
-            None if self.reservations.is_empty() => return,
             Some(kept) => self.reservations.insert(worker, kept),
             None => self.reservations.remove(&worker),
         };

@@ -70,8 +70,8 @@ impl<T: From<Up> + 'static> Exchange<T> {
         self.trunk.take();
     }
 
-    pub fn trunk(&self) -> Option<Outlet<Outgoing<T>>> {
-        self.trunk.borrow().clone()
+    pub fn is_attached(&self) -> bool {
+        self.trunk.borrow().is_some()
     }
 
     /// All its workers dial again, and say where they stand.

@@ -17,7 +17,7 @@ pub(crate) struct Reaped {
     pub(crate) max_rss: u64,
 }
 
-/// A file that can be read once a child has ended, at a third of the cost of a handler. It must be
+/// A file that can be read once a child has ended, in fewer system calls than a handler. It must be
 /// made before any thread, so that all have the signal blocked.
 pub(crate) fn child_signals() -> io::Result<OwnedFd> {
     // SAFETY: the set is initialised before use, and nothing else owns the new file.
