@@ -11,9 +11,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use coaster_protocol::access::Access;
-use coaster_protocol::{Job, KILL_GRACE, Outcome, ToWorker, Trouble};
+use coaster_protocol::{FromWorker, Job, KILL_GRACE, Outcome, ToWorker, Trouble};
+use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep, sleep};
@@ -26,7 +26,7 @@ use crate::log::log;
 use crate::mpi;
 use crate::pinning::Pinner;
 use crate::process::guardian::{EndSignals, end_flag};
-use crate::process::{Ends, Launcher, NoStart, Order, Stop, ranks};
+use crate::process::{Ends, Interpreters, Launcher, NoStart, Order, Stop, ranks, vitals};
 use crate::session::{Dialler, News, Session};
 use crate::shared::Shared;
 use crate::state::{Command, Start, StartFailure};
@@ -39,6 +39,7 @@ struct Driver<'a> {
     dialler: &'a Dialler,
     session: Session<'a>,
     launcher: &'a Launcher,
+    interpreters: &'a Interpreters,
     files: Files,
     bases: Bases,
     background_timeout: Duration,
@@ -62,6 +63,7 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
     let watched = launcher.clone();
     tokio::task::spawn_local(async move { watched.guard.watch(&watched.families).await });
     let shared = Rc::new(Shared::new(config));
+    let interpreters = Interpreters::default();
     let mut driver = Driver {
         shared: &shared,
         scratch,
@@ -69,6 +71,7 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
         dialler: &dialler,
         session: Session::Down,
         launcher: &launcher,
+        interpreters: &interpreters,
         files: Files::new(options.apart),
         bases: Bases::new(worker, options, scratch, access),
         background_timeout: Duration::ZERO,
@@ -127,7 +130,7 @@ pub(crate) async fn serve(options: &Options, scratch: &Path) -> io::Result<()> {
             () = poll_fn(|cx| poll_deadline(cx, timer.as_mut(), &shared)) => {
                 shared.state().advance(shared.now());
             }
-            () = shared.has_transfer.notified() => {}
+            () = shared.has_message.notified() => {}
         }
     }
 }
@@ -190,6 +193,12 @@ impl<'a> Driver<'a> {
                 tokio::task::spawn_local(ranks::end(mpi::mark(*first, *attempt)));
             }
             ToWorker::Notify(task, notice) => self.launcher.leashes.notify(*task, notice),
+            ToWorker::Examine(tasks) => {
+                let (vitals, shared) = (vitals::of(tasks, self.launcher), self.shared.clone());
+                tokio::task::spawn_local(
+                    async move { shared.say(FromWorker::Vitals(vitals.await)) },
+                );
+            }
             ToWorker::Ack(_) => self.shared.acknowledged.notify_waiters(),
             _ => {}
         }
@@ -214,37 +223,54 @@ impl<'a> Driver<'a> {
             self.files.outputs(ticket, &assignment.program, seat.directory.clone())
         });
         let order = Arc::new(Order { assignment: assignment.clone(), base: base.clone(), seat });
-        let (slot, (stop, stopped)) = (*slot, oneshot::channel());
+        let (slot, (stop, mut stopped)) = (*slot, oneshot::channel());
         self.stops.insert(slot, stop);
-        self.shared.state().started(start);
-        attend(order, outputs, stopped, self.background_timeout, self.launcher, self.shared)
-            .map(move |end| (slot, end))
+        let Driver { launcher, interpreters, shared, background_timeout, .. } = *self;
+        let warm = interpreters.claim(&order, context);
+        let context = assignment.program.call.as_ref().map(|_| context.clone());
+        shared.state().started(start);
+        async move {
+            let began = Instant::now();
+            let outcome = match context {
+                Some(context) => {
+                    let call =
+                        interpreters.call(warm, (&order, context), &mut stopped, launcher, shared);
+                    Box::pin(call).await
+                }
+                None => {
+                    attend(&order, outputs, stopped, background_timeout, launcher, shared).await
+                }
+            };
+            (slot, outcome.or_else(|no_start| end_without_start(no_start, began)))
+        }
     }
 }
 
 async fn attend(
-    order: Arc<Order>,
+    order: &Arc<Order>,
     outputs: Option<Box<Outputs>>,
     mut stop: Stop,
     background_timeout: Duration,
     launcher @ Launcher { families, guard, .. }: &Launcher,
     shared: &Shared,
-) -> End {
-    let began = Instant::now();
-    let process = match launcher.start(&order, &mut stop).await {
-        Ok(process) => process,
-        Err(NoStart::Failed(failure)) => return Err(failure),
-        Err(NoStart::Ended(trouble)) => {
-            let (trouble, wall) = (Some(trouble), began.elapsed());
-            let started = unix_time().saturating_sub(wall);
-            return Ok(Outcome { trouble, started, wall, ..Outcome::default() });
-        }
-    };
+) -> Result<Outcome, NoStart> {
+    let process = launcher.start(order, &mut stop).await?;
     let mut outcome = process.attend(&mut stop, background_timeout, families, guard, shared).await;
     if let Some(outputs) = outputs.filter(|_| outcome.succeeded()) {
         Box::pin(collect(*outputs, &mut outcome, stop)).await;
     }
     Ok(outcome)
+}
+
+fn end_without_start(no_start: NoStart, began: Instant) -> End {
+    match no_start {
+        NoStart::Failed(failure) => Err(failure),
+        NoStart::Ended(trouble) => {
+            let (trouble, wall) = (Some(trouble), began.elapsed());
+            let started = unix_time().saturating_sub(wall);
+            Ok(Outcome { trouble, started, wall, ..Outcome::default() })
+        }
+    }
 }
 
 /// A file system that hangs must not keep a task that is stopped from ending.

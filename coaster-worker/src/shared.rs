@@ -23,7 +23,7 @@ pub(crate) struct Shared {
     pub(crate) origin: Instant,
     spool: RefCell<Option<File>>,
     /// A spawned future has left something to send.
-    pub(crate) has_transfer: Notify,
+    pub(crate) has_message: Notify,
     pub(crate) acknowledged: Notify,
 }
 
@@ -33,7 +33,7 @@ impl Shared {
             state: RefCell::new(Worker::new(Duration::ZERO, config)),
             origin: Instant::now(),
             spool: RefCell::default(),
-            has_transfer: Notify::new(),
+            has_message: Notify::new(),
             acknowledged: Notify::new(),
         }
     }
@@ -47,8 +47,12 @@ impl Shared {
     }
 
     pub(crate) fn send_transfer(&self, transfer: Transfer) {
-        self.state().send_transfer(transfer);
-        self.has_transfer.notify_one();
+        self.say(FromWorker::Transfer(transfer));
+    }
+
+    pub(crate) fn say(&self, message: FromWorker) {
+        self.state().say(message);
+        self.has_message.notify_one();
     }
 
     pub(crate) async fn room_for_output(&self) {

@@ -294,6 +294,7 @@ fn frames() {
         files: None,
         streams: None,
         bundle: None,
+        call: None,
     };
     let mut seeds = vec![Vec::new(); 3];
     link::encode(

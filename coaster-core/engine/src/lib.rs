@@ -29,8 +29,8 @@ pub use parts::end_margin;
 use parts::{AfterCommit, Parts, Phase};
 pub use policies::progress::STALLED;
 use policies::{
-    closing, joining, membership, misfits, outlook, pilots, placement, planner, prefetch, progress,
-    quarantine, recovery, relays, results, retry, status,
+    activity, closing, joining, membership, misfits, outlook, pilots, placement, planner, prefetch,
+    progress, quarantine, reconfiguring, recovery, relays, results, retry, status,
 };
 
 pub struct Engine(Parts);
@@ -68,6 +68,7 @@ impl Engine {
             Event::Committed(mark) => committed(parts, mark),
             Event::StoreFailed(problem) => closing::store_failed(parts, problem),
             Event::Surveyed(site, found) => sites.surveyed(site, found.map(|it| *it), effects),
+            Event::Reconfigured(site, new) => reconfiguring::apply(parts, site, new.0, new.1),
             Event::Submitted(first, answer) => sites.submitted(first, answer, effects),
             Event::Polled(site, answer) => pilots::polled(parts, site, answer),
             Event::Inspected(site, traces) => pilots::inspected(parts, site, traces),
@@ -132,6 +133,21 @@ impl Engine {
         status::running_tasks(&self.0)
     }
 
+    /// Up to `most` of each kind of thing.
+    pub fn activity(&self, most: usize) -> Activity {
+        activity::activity(&self.0, self.running_tasks(), most)
+    }
+
+    /// Why a site cannot be given these keys.
+    pub fn objection(
+        &self,
+        id: SiteId,
+        site: &site::Site,
+        capacity: &site::SiteCapacity,
+    ) -> Option<problem::Problem> {
+        reconfiguring::objection(&self.0, id, site, capacity)
+    }
+
     /// Whether new tasks would be run.
     pub fn is_running(&self) -> bool {
         self.0.lifecycle.is_running()
@@ -140,6 +156,10 @@ impl Engine {
     /// Whether tasks may run that it has yet to hear of.
     pub fn is_recovering(&self) -> bool {
         self.0.lifecycle.is_recovering()
+    }
+
+    pub fn site(&self, id: SiteId) -> &site::Site {
+        &self.0.sites[id].site
     }
 
     /// Of the sites that have answered.

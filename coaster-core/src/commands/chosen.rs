@@ -92,3 +92,9 @@ pub(super) fn ids(named: &[Numbers]) -> Vec<TaskId> {
     ids.dedup();
     ids
 }
+
+/// The same as ranges.
+pub(super) fn ranges(named: &[Numbers]) -> Vec<RangeInclusive<u32>> {
+    let ids = ids(named);
+    ids.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| run[0].0..=run[run.len() - 1].0).collect()
+}

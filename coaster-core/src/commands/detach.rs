@@ -49,7 +49,10 @@ impl DetachArgs {
         if self.is_detached {
             rustix::process::setsid()?;
             if !is_quiet {
-                say("it goes on in the background; see `coaster status`");
+                say(format_args!(
+                    "it goes on in the background; see `coaster status {0}` or `coaster top {0}`",
+                    dir.word()
+                ));
             }
             log_to_run(dir)?;
             let _ = writeln!(io::stdout(), "{dir}");

@@ -1,4 +1,4 @@
-//! `coaster run --dry-run`: the first commands and pilots, shown instead of submitted.
+//! `--dry-run`: the first commands and pilots, shown instead of submitted.
 
 use std::sync::mpsc::{Receiver, channel};
 
@@ -13,7 +13,7 @@ use coaster_service::intake::{NewTask, Target};
 use super::{Exit, print};
 use crate::input::Tasks;
 
-const COMMANDS_SHOWN: u64 = 10;
+pub(super) const COMMANDS_SHOWN: u64 = 10;
 
 /// The commands come as the tasks are read.
 pub(super) fn first_commands(tasks: Tasks) -> (Tasks, Receiver<String>) {
@@ -46,14 +46,10 @@ fn as_it_will_run(NewTask { name, after, program, .. }: &NewTask) -> String {
     printable(&(command_line(&program.command) + &notes))
 }
 
-pub(super) async fn dry_run(
-    opening: Opening,
-    commands: Receiver<String>,
-    dir: &RunDir,
-) -> Result<Exit> {
+pub(super) async fn dry_run(opening: Opening, commands: Vec<String>, dir: &RunDir) -> Result<Exit> {
     let (tasks, plans) = opening.plan(dir).await?;
     let mut text = format!("{}. Nothing was submitted.\n", count(tasks, "task"));
-    text.extend(commands.try_iter().map(|command| format!("  {command}\n")));
+    text.extend(commands.iter().map(|command| format!("  {command}\n")));
     if tasks > COMMANDS_SHOWN {
         text += &format!("  … and {} more\n", tasks - COMMANDS_SHOWN);
     }

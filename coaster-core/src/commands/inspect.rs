@@ -1,45 +1,57 @@
-//! Which run a command means, and `coaster status` and `report`.
+//! `coaster status`, `top` and `report`.
 
+use std::io::IsTerminal;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use coaster_engine::Status;
-use coaster_engine::problem::{At, Problem, Result};
-use coaster_engine::text::{count, printable, printable_json};
-use coaster_service::api::{Run, RunDir, RunState, RunStatus, is_live};
+use coaster_engine::problem::{At, Result};
+use coaster_engine::text::{brief, count, printable, printable_json};
+use coaster_service::api::{Account, RunDir, RunState, RunStatus};
 use futures_util::future::join_all;
+use serde_json::{Value, json};
 
+use super::which::Which;
 use super::{Exit, abandoned, print, say};
+use crate::phrases::{self, cost, date, roughly};
 
-#[derive(clap::Args)]
-pub(super) struct Which {
-    /// The run's directory [default: the newest under ./coaster-runs]
-    run: Option<PathBuf>,
+/// The counts come from memory, and must not wait for a disk that hangs.
+const DISK_PATIENCE: Duration = Duration::from_secs(3);
+
+/// What `status --json`, `list --json` and the API say of a run.
+pub(super) fn as_json(dir: &RunDir, status: &RunStatus, account: Option<&Account>) -> Value {
+    let RunStatus { state, reason, job_prefix, status: Status { tasks, sites, time_left } } =
+        status;
+    let sites = sites.iter().map(|site| {
+        let own = account.and_then(|it| it.sites.iter().find(|own| own.name == site.name));
+        let mut site = json!(site);
+        site["scheduler"] = json!(own.map(|own| &own.scheduler));
+        site["core_hours"] = json!(own.map(|own| own.core_hours));
+        site
+    });
+    let start = account.and_then(|it| it.start.as_ref());
+    json!({
+        "run": dir.to_string(), "state": state, "reason": reason, "job_prefix": job_prefix,
+        "tasks": tasks, "sites": Value::from_iter(sites), "seconds_left": time_left.map(|it| it.as_secs()),
+        "started": account.map(|it| it.created), "ended": account.map(|it| it.ended),
+        "core_hours": account.map(Account::core_hours), "command": start.map(|it| &it.command),
+        "directory": start.map(|it| &it.directory), "host": start.map(|it| &it.host),
+    })
 }
 
-impl Which {
-    pub(super) fn dir(&self) -> Result<RunDir> {
-        RunDir::find(self.run.as_deref())
+fn history(account: &Account) -> String {
+    let mut text = format!("\nstarted {}", date(account.created));
+    if let Some(start) = &account.start {
+        text += &format!(
+            " on {}, in {}\n  by: {}",
+            start.host,
+            start.directory,
+            brief(&start.command, 300)
+        );
     }
-
-    pub(super) async fn open(&self) -> Result<Run> {
-        Ok(Run::open(self.dir()?).await?)
-    }
-
-    /// For commands that change a run, where a guess could end the wrong one.
-    pub(super) async fn open_only_live(&self) -> Result<Run> {
-        let if_live = async |dir: RunDir| is_live(&dir).await.then_some(dir);
-        let all = if self.run.is_none() { RunDir::all() } else { Vec::new() };
-        let live =
-            Vec::from_iter(join_all(all.into_iter().map(if_live)).await.into_iter().flatten());
-        match &live[..] {
-            [] => self.open().await,
-            [only] => Ok(Run::open(only.clone()).await?),
-            several => {
-                let names: Vec<String> = several.iter().map(RunDir::to_string).collect();
-                Err(Problem::new("several runs are live")
-                    .remedy(format!("name one of {}", names.join(", "))))
-            }
-        }
+    text + &match account.ended {
+        Some(time) => format!("\nended {}, and took {}", date(time), cost(account)),
+        None => format!("\nit has taken {}", cost(account)),
     }
 }
 
@@ -54,21 +66,22 @@ pub(super) struct StatusArgs {
 
 pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
     let mut run = arguments.which.open().await?;
-    let RunStatus { state, reason, job_prefix, status: Status { tasks, sites } } =
-        run.status().await?;
+    let status = run.status().await?;
+    let account =
+        tokio::time::timeout(DISK_PATIENCE, run.account()).await.ok().and_then(Result::ok);
+    let mut json = as_json(&run.dir, &status, account.as_ref());
+    let RunStatus { state, reason, status: Status { tasks, sites, time_left }, .. } = status;
     let left: u32 = sites.iter().map(|site| site.pilots.queued + site.pilots.running).sum();
     let is_stale = state == RunState::Dead || (!run.is_live() && left > 0);
     let warning = async |dir: RunDir| Some((dir.to_string(), abandoned::warning(&dir).await?));
     let (dead_runs, warnings): (Vec<_>, Vec<_>) =
         join_all(run.dir.neighbours().into_iter().map(warning)).await.into_iter().flatten().unzip();
-    let json = serde_json::json!({
-        "run": run.dir.to_string(), "state": state, "reason": reason, "job_prefix": job_prefix, "tasks": tasks, "sites": sites,
-        "stale": is_stale, "dead_runs": dead_runs,
-    });
+    json["stale"] = is_stale.into();
+    json["dead_runs"] = dead_runs.into();
     if arguments.json {
         return print(printable_json(&format!("{json}\n")));
     }
-    let mut text = format!("{}: {}", run.dir, json["state"].as_str().unwrap_or_default());
+    let mut text = format!("{}: {}", run.dir, phrases::state(state));
     text.extend(reason.map(|reason| format!(": {reason}")));
     text += &format!(
         "\ntasks: {} queued, {} running, {} done, {} failed, {} cancelled",
@@ -77,6 +90,7 @@ pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
     if is_stale {
         text += " (stale: as its core last stored them)";
     }
+    text.extend(time_left.map(|time| format!("; about {} left", roughly(time.as_secs_f64()))));
     for site in sites.iter().filter(|_| run.is_live()) {
         text += &format!(
             "\nsite {}: {} running, {} queued; {} of {} in use",
@@ -88,8 +102,9 @@ pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
         );
         text.extend(site.waiting.iter().map(|why| format!("\n  {why}")));
     }
+    text.extend(account.as_ref().map(history));
     if !run.is_live() && (tasks.queued > 0 || left > 0) {
-        let dir = coaster_engine::text::quote(run.dir.to_string());
+        let dir = run.dir.word();
         text += &format!("\n`coaster resume {dir}` goes on with it");
         if left > 0 {
             text += &format!(
@@ -100,6 +115,23 @@ pub(super) async fn status(arguments: StatusArgs) -> Result<Exit> {
     }
     text.extend(warnings.iter().map(|warning| format!("\nwarning: {warning}")));
     print(printable(&text) + "\n")
+}
+
+#[derive(clap::Args)]
+pub(super) struct TopArgs {
+    #[command(flatten)]
+    which: Which,
+    /// Print one picture as text, $COLUMNS wide. That is the default without a terminal
+    #[arg(long)]
+    once: bool,
+}
+
+pub(super) async fn top(TopArgs { which, once }: TopArgs) -> Result<Exit> {
+    let run = which.open().await?;
+    if once || !std::io::stdout().is_terminal() {
+        return print(crate::top::picture(run).await?);
+    }
+    crate::top::watch(run).await.map(|()| Exit::Success)
 }
 
 #[derive(clap::Args)]

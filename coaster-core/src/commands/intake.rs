@@ -33,11 +33,11 @@ pub(super) struct Intake {
 }
 
 /// Whether the task, which has this number, may wait for one that has yet to be read.
-fn looks_ahead(task: &NewTask, number: u32) -> bool {
+pub(super) fn looks_ahead(task: &NewTask, number: u32) -> bool {
     task.after.iter().any(|it| !matches!(it.target, Target::Id(id) if id.0 < number))
 }
 
-fn awaits_the_end(source: &str, task: &NewTask) -> String {
+pub(super) fn awaits_the_end(source: &str, task: &NewTask) -> String {
     format!(
         "{source}{}: this task may wait for later ones, so from it on none starts until stdin ends",
         task.line

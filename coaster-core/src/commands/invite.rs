@@ -5,7 +5,7 @@ use coaster_engine::site::SchedulerKind;
 use coaster_service::config::Settings;
 use coaster_service::scheduler::invitation;
 
-use super::inspect::Which;
+use super::which::Which;
 use super::{Exit, print};
 
 pub(super) const EXAMPLES: &str = "\
@@ -25,8 +25,10 @@ pub(super) struct InviteArgs {
 pub(super) async fn invite(InviteArgs { which, site }: InviteArgs) -> Result<Exit> {
     let mut run = which.open_only_live().await?;
     if !run.is_live() {
-        return Err(Problem::new(format!("{} is not running", run.dir))
-            .remedy("start it with `coaster resume`, and then ask again"));
+        return Err(Problem::new(format!("{} is not running", run.dir)).remedy(format!(
+            "start it with `coaster resume {}`, and then ask again",
+            run.dir.word()
+        )));
     }
     let mut sites = run.sites().await?.iter().map(Settings::site).collect::<Result<Vec<_>>>()?;
     // A remote site's workers go to its relay.

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Read, Write};
-use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -11,12 +10,11 @@ use coaster_engine::State;
 use coaster_engine::problem::{At, Result};
 use coaster_service::api::{Row, Run};
 
-use super::tags::one_cell;
+use super::ends::Ends;
+use crate::phrases::one_cell;
 
 const HEADER: &str = "Seq\tHost\tStarttime\tJobRuntime\tSend\tReceive\tExitval\tSignal\tCommand";
 const STDOUT: &str = "/dev/stdout";
-/// So many ranges of ids go into one query.
-const RANGES: usize = 2000;
 
 #[derive(Clone)]
 pub(super) struct JoblogPath {
@@ -53,7 +51,8 @@ impl JoblogPath {
         if file.metadata().at(&place)?.len() == 0 {
             writeln!(file, "{HEADER}").at(&place)?;
         }
-        let unlogged = vec![1..=u32::MAX];
+        let mut unlogged = Ends::default();
+        unlogged.add(1..=u32::MAX);
         Ok(Joblog { file: BufWriter::new(file), place, unlogged, seen: 0, due: Instant::now() })
     }
 }
@@ -69,8 +68,7 @@ fn holds_other_text(path: &Path) -> bool {
 pub(super) struct Joblog {
     file: BufWriter<File>,
     place: String,
-    /// In order. Tasks end roughly in theirs, so these are few.
-    unlogged: Vec<RangeInclusive<u32>>,
+    unlogged: Ends,
     /// How many tasks were known to have finished at the last look.
     seen: u64,
     due: Instant,
@@ -84,22 +82,8 @@ impl Joblog {
 
     pub(super) async fn catch_up(&mut self, run: &mut Run, finished: u64) -> Result<()> {
         let began = Instant::now();
-        let mut ahead = std::mem::take(&mut self.unlogged);
-        ahead.reverse();
-        while !ahead.is_empty() {
-            let asked = Vec::from_iter(ahead.iter().rev().take(RANGES).cloned());
-            let (passed, ended) = (ahead.len() - asked.len(), run.ended_among(asked).await?);
-            if ended.is_empty() {
-                self.unlogged.extend(ahead.drain(passed..).rev());
-            }
+        while let Some(ended) = self.unlogged.next_page(run).await? {
             for (row, received) in ended {
-                let id = row.id.0;
-                while let Some(ids) = ahead.pop_if(|ids| *ids.start() <= id) {
-                    let (before, after) =
-                        (*ids.start()..=*ids.end().min(&(id - 1)), id + 1..=*ids.end());
-                    self.unlogged.extend(Some(before).filter(|ids| !ids.is_empty()));
-                    ahead.extend(Some(after).filter(|ids| !ids.is_empty()));
-                }
                 self.write(&row, received).at(&self.place)?;
             }
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use coaster_engine::problem::{Problem, Result};
 use coaster_service::relay::ssh::{self, Client};
 
-use super::inspect::Which;
+use super::which::Which;
 use super::{Exit, say};
 
 #[derive(clap::Args)]

@@ -1,11 +1,14 @@
 //! The command line: arguments and presentation only.
 
 mod abandoned;
+mod api;
 mod chosen;
 mod control;
 mod detach;
 mod drift;
 mod dry_run;
+mod ends;
+mod explain;
 mod halt;
 mod inspect;
 mod intake;
@@ -21,13 +24,17 @@ mod reporter;
 mod results;
 mod resume;
 mod run;
+mod runs;
 mod site_args;
 mod sites;
 mod slurm;
 mod start;
 mod submit;
+mod summary;
 mod tags;
 mod task_args;
+mod wait;
+mod which;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -65,12 +72,25 @@ enum Command {
     Run(Box<run::RunArgs>),
     /// Show how far a run has come, and what each site is doing
     Status(inspect::StatusArgs),
+    /// Watch a run: its tasks, pilots and nodes, and the output of the slowest and the failed
+    Top(inspect::TopArgs),
+    /// Say why a task waits, or what became of each of its attempts
+    Explain(explain::ExplainArgs),
+    /// List the runs in this directory, with their cost
+    List(runs::ListArgs),
     /// List each task's state, exit code, host, resource use and params
     Results(results::ResultsArgs),
     /// Print tasks' kept output
     Output(output::OutputArgs),
     /// Write a page that shows where the allocation went
     Report(inspect::ReportArgs),
+    /// Return when some tasks have ended, and exit 1 unless all succeeded
+    Wait(wait::WaitArgs),
+    /// Change a live run's max_pilots, queue or their like
+    #[command(after_help = control::SET_EXAMPLES)]
+    Set(control::SetArgs),
+    /// Remove old runs, but none that is live or has pilots
+    Clean(runs::CleanArgs),
     /// Cancel a run and its pilots, or some of its tasks
     Cancel(control::CancelArgs),
     /// Go on with a run that was stopped or whose core died, with its pilots and running tasks
@@ -78,7 +98,10 @@ enum Command {
     /// Start a run that stays open for tasks from `submit`
     Serve(Box<run::ServeArgs>),
     /// Add tasks to a service, and print their ids
+    #[command(override_usage = submit::USAGE)]
     Submit(Box<submit::SubmitArgs>),
+    /// Take tasks and give their results as JSON Lines, for programs such as the Python client
+    Api(api::ApiArgs),
     /// Run a command that finds sbatch, squeue and their like, which run its jobs as tasks
     #[command(after_help = slurm::EXAMPLES)]
     Slurm(Box<slurm::SlurmArgs>),
@@ -179,6 +202,13 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Stop(arguments) => block_on(control::stop(arguments)),
         Command::Run(arguments) => block_on(run::run(*arguments)),
         Command::Status(arguments) => block_on(inspect::status(arguments)),
+        Command::Top(arguments) => block_on(inspect::top(arguments)),
+        Command::Explain(arguments) => block_on(explain::explain(arguments)),
+        Command::List(arguments) => block_on(runs::list(arguments)),
+        Command::Clean(arguments) => block_on(runs::clean(arguments)),
+        Command::Wait(arguments) => block_on(wait::wait(arguments)),
+        Command::Set(arguments) => block_on(control::set(arguments)),
+        Command::Api(arguments) => block_on(api::api(arguments)),
         Command::Results(arguments) => block_on(results::results(arguments)),
         Command::Output(arguments) => block_on(output::output(arguments)),
         Command::Report(arguments) => block_on(inspect::report(arguments)),

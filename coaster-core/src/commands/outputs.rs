@@ -2,12 +2,16 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use bstr::BString;
+use bstr::{BString, ByteSlice};
 use coaster_engine::problem::Result;
 use coaster_protocol::{Stream, TaskId};
 use coaster_service::api::{Cursor, Piece, Run, Wanted};
 
-use super::reporter::tell_of_gaps;
+use super::say;
+use super::summary::tell_of_gaps;
+
+/// Of one of a task's streams in its row.
+const MAX_TEXT: usize = 1 << 20;
 
 pub(super) struct Outputs {
     wanted: Vec<Wanted>,
@@ -42,5 +46,30 @@ impl Outputs {
             attempt.task == of.task && of.attempt.is_none_or(|number| number == attempt.number)
         };
         Ok(self.pieces.pop_front_if(is_ours).map(|piece| piece.bytes))
+    }
+
+    /// All of one, as text. Absent if it is lost.
+    pub(super) async fn text(&mut self, run: &mut Run, of: Wanted) -> Result<Option<String>> {
+        let limit = if self.stream == Stream::Value { usize::MAX } else { MAX_TEXT };
+        let mut bytes = Vec::new();
+        while let Some(piece) = self.next_piece(run, of).await? {
+            if bytes.len() <= limit {
+                bytes.extend_from_slice(&piece);
+            }
+        }
+        if bytes.len() > limit {
+            bytes.truncate(limit);
+            bytes.extend(b"\n[coaster: cut here, at the 1M of --with-output]\n");
+            let (task, dir) = (of.task, run.dir.word());
+            let (name, option) = if self.stream == Stream::Stderr {
+                ("stderr", " --stderr")
+            } else {
+                ("stdout", "")
+            };
+            say(format_args!(
+                "warning: the {name} of task {task} is cut at 1M; `coaster output {dir} --task {task}{option}` has it all"
+            ));
+        }
+        Ok((!self.lost.contains(&of.task)).then(|| bytes.to_str_lossy().into_owned()))
     }
 }

@@ -39,7 +39,7 @@ const INSTEAD: [(&str, &str); 20] = [
     ),
     (
         "-u --ungroup --line-buffer --linebuffer --lb",
-        "output is printed when its task ends; `coaster output --task ID` shows it so far",
+        "output is printed when its task ends; `coaster output --task ID --follow` shows it as it comes",
     ),
     ("--wd --workdir", "begin the command with `cd DIR &&`, or give JSON tasks a `cwd`"),
     ("-P --max-procs", "write -j"),

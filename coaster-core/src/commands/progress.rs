@@ -1,27 +1,28 @@
 //! Progress on stderr: a live display on a terminal, and a plain line now and then elsewhere.
 
-use std::collections::VecDeque;
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use coaster_engine::Status;
-use coaster_engine::text::{brief, printable};
-use coaster_engine::units::Span;
+use coaster_engine::text::brief;
 use coaster_service::api::RunDir;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::say;
+use crate::pace::Pace;
+use crate::phrases::{counts, one_cell};
 
 /// Plain lines start this far apart, and thin out so that a long run's log stays short.
 const FIRST_LINE: Duration = Duration::from_secs(10);
 const SPARSEST_LINES: Duration = Duration::from_mins(10);
 
+const SHORTEST_BAR: usize = 6;
+
 pub(super) struct Progress {
     bar: Option<ProgressBar>,
     started: Instant,
     next_line: Option<Instant>,
-    /// Recent counts of finished tasks, for the rate.
-    samples: VecDeque<(Instant, u64)>,
+    pace: Pace,
 }
 
 impl Progress {
@@ -32,52 +33,27 @@ impl Progress {
         });
         let next_line =
             (!is_quiet && !std::io::stderr().is_terminal()).then(|| Instant::now() + FIRST_LINE);
-        Progress { bar, started: Instant::now(), next_line, samples: VecDeque::new() }
+        Progress { bar, started: Instant::now(), next_line, pace: Pace::default() }
     }
 
     pub(super) fn update(&mut self, status: &Status, dir: &RunDir) {
         let now = Instant::now();
         let (finished, total) = (status.tasks.finished(), status.tasks.total());
-        let pace = self.pace(now, status).map(|pace| format!(", {pace}")).unwrap_or_default();
+        let pace = self.pace.update(status);
         if let Some(bar) = &self.bar {
             bar.update(|state| {
                 state.set_len(total.max(1));
                 state.set_pos(finished);
             });
-            bar.set_prefix(format!("{finished}/{total}{pace}"));
-            bar.set_message(printable(&states(status)));
+            let size = rustix::termios::tcgetwinsize(std::io::stderr()).ok();
+            let width = size.map(|size| size.ws_col.into()).filter(|&width| width > 0);
+            bar.set_prefix(beside_the_bar(finished, total, pace, width.unwrap_or(80)));
+            bar.set_message(one_cell(&states(status)));
         } else if self.next_line.is_some_and(|due| now >= due) {
             self.next_line = Some(now + (now - self.started).min(SPARSEST_LINES));
+            let pace = String::from_iter(pace.iter().flatten().map(|part| format!(", {part}")));
             say(format_args!("{dir}: {}{pace}", states(status)));
         }
-    }
-
-    fn pace(&mut self, now: Instant, status: &Status) -> Option<String> {
-        let finished = status.tasks.finished();
-        // The wait in the queue says nothing of the rate.
-        if finished + status.tasks.running == 0 {
-            return None;
-        }
-        if self
-            .samples
-            .back()
-            .is_none_or(|&(time, count)| count < finished && (now - time).as_secs() >= 1)
-        {
-            self.samples.push_back((now, finished));
-        }
-        if self.samples.len() > 60 {
-            self.samples.pop_front();
-        }
-        let &(since, before) = self.samples.front().filter(|&&(_, before)| before < finished)?;
-        let rate = (finished - before) as f64 / (now - since).as_secs_f64().max(0.1);
-        let left = Span(Duration::from_secs(
-            ((status.tasks.total() - finished) as f64 / rate).ceil() as u64,
-        ));
-        Some(match rate {
-            10.0.. => format!("{rate:.0}/s, {left} left"),
-            0.1.. => format!("{rate:.1}/s, {left} left"),
-            _ => format!("{:.0}/h, {left} left", rate * 3600.0),
-        })
     }
 
     pub(super) fn suspend<T>(&self, write: impl FnOnce() -> T) -> T {
@@ -94,17 +70,31 @@ impl Progress {
     }
 }
 
-fn states(Status { tasks, sites }: &Status) -> String {
+/// The most that leaves a terminal so wide some room for the bar.
+fn beside_the_bar(
+    finished: u64,
+    total: u64,
+    [rate, left]: [Option<String>; 2],
+    width: usize,
+) -> String {
+    let share = Some(format!("{}%", 100 * finished / total.max(1)));
+    let counts = Some(format!("{finished}/{total}"));
+    let choices = [
+        [&counts, &rate, &left],
+        [&counts, &None, &left],
+        [&share, &None, &left],
+        [&share, &None, &None],
+    ];
+    let mut texts = choices
+        .into_iter()
+        .map(|parts| Vec::from_iter(parts.into_iter().flatten().cloned()).join(", "));
+    texts.find(|text| text.len() + 1 + SHORTEST_BAR <= width).unwrap_or_default()
+}
+
+fn states(Status { tasks, sites, .. }: &Status) -> String {
     let used: u32 = sites.iter().map(|site| site.slots.used).sum();
     let slots: u32 = sites.iter().map(|site| site.slots.total).sum();
-    let mut parts = vec![format!("{} done", tasks.done)];
-    let counts = [
-        (tasks.failed, "failed"),
-        (tasks.cancelled, "cancelled"),
-        (tasks.running, "running"),
-        (tasks.queued, "queued"),
-    ];
-    parts.extend(counts.iter().filter(|(n, _)| *n > 0).map(|(n, state)| format!("{n} {state}")));
+    let mut parts = vec![counts(*tasks)];
     parts.push(format!("{used}/{slots} slots"));
     let waiting = sites.iter().filter(|site| site.slots.total == 0);
     parts.extend(
@@ -113,4 +103,18 @@ fn states(Status { tasks, sites }: &Status) -> String {
         }),
     );
     parts.join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_narrow_terminal_loses_the_rate_first_and_then_the_counts() {
+        let pace = || ["12345/s", "11h22m left"].map(|part| Some(part.to_owned()));
+        let at = |width| beside_the_bar(1_000_000, 10_000_000, pace(), width);
+        assert_eq!(at(80), "1000000/10000000, 12345/s, 11h22m left");
+        assert_eq!(at(40), "1000000/10000000, 11h22m left");
+        assert_eq!(at(30), "10%, 11h22m left");
+    }
 }

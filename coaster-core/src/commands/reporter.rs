@@ -4,14 +4,11 @@
 use std::io::{self, IsTerminal};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use coaster_engine::problem::{Problem, Result};
-use coaster_engine::text::{brief, count, quote};
-use coaster_engine::units::Span;
 use coaster_engine::{Ending, Tally};
-use coaster_protocol::TaskId;
-use coaster_service::api::{Cursor, Page, PrintOrder, Row, Run, RunDir, Selection, Warnings};
+use coaster_service::api::{Cursor, Page, PrintOrder, Run, Selection};
 use coaster_service::driver::{Feed, Handle, Message};
 use coaster_service::relay::prompts;
 use tokio::sync::oneshot;
@@ -20,10 +17,9 @@ use tokio::time::sleep_until;
 use super::halt::Watch;
 use super::joblog::Joblog;
 use super::progress::Progress;
+use super::summary::{Summary, tell_of_gaps};
 use super::tags::PageWriter;
 use super::{detach, say};
-
-const FAILURES_NAMED: usize = 3;
 
 #[derive(Clone, Copy, Default, clap::Args)]
 pub(super) struct Style {
@@ -125,9 +121,10 @@ impl Printer {
         Feed { mut snapshots, mut messages, dropped, printed_before }: Feed,
     ) -> bool {
         if printed_before > 0 && self.style.prints() {
-            say(
-                "the output of tasks that ended earlier is not printed again; `coaster output` has it",
-            );
+            say(format_args!(
+                "the output of tasks that ended earlier is not printed again; `coaster output {}` has it",
+                self.run.dir.word()
+            ));
         }
         let mut finished = 0;
         loop {
@@ -270,13 +267,23 @@ impl Printer {
             return;
         }
         // Where the store has failed, the counts are not of what is kept.
-        if let Ok(failures) = self.run.rows(TaskId(0), true, FAILURES_NAMED).await {
-            say(summary(&self.run.dir, tally, self.started.elapsed(), &failures, &warnings));
+        let (ids, time) = (&self.selection.ids, self.started.elapsed());
+        let summary = Summary { ids, tally, time, warnings: &warnings, is_of_whole_run: true };
+        let (text, next) = summary.write(&mut self.run).await.unwrap_or_default();
+        // Its last words say how to go on with the tasks that have not run.
+        let is_complete = *ending == Ending::Complete;
+        if !text.is_empty() {
+            say(if is_complete { text + &next } else { text });
         }
-        let dir = quote(self.run.dir.to_string());
+        let dir = self.run.dir.word();
+        let failed = if tally.failed > 0 && !self.halt.has_succeeded(ending, tally) {
+            " --failed"
+        } else {
+            ""
+        };
         let resume = match self.core.has_lost_directory() {
             true => String::new(),
-            false => format!("\n  to go on:  coaster resume {dir}"),
+            false => format!("\n  to go on:  coaster resume {dir}{failed}"),
         };
         match ending {
             Ending::Complete => {}
@@ -293,66 +300,5 @@ impl Printer {
             Ending::Interrupted => say(format_args!("interrupted{resume}")),
             Ending::Cancelled => say("cancelled"),
         }
-    }
-}
-
-pub(super) fn summary(
-    dir: &RunDir,
-    tally: Tally,
-    time: Duration,
-    failures: &[Row],
-    warnings: &Warnings,
-) -> String {
-    let dir = quote(dir.to_string());
-    let parts = [
-        (tally.failed, "failed"),
-        (tally.cancelled, "cancelled"),
-        (tally.running, "running"),
-        (tally.queued, "not run"),
-    ];
-    let parts = parts.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!(", {n} {what}"));
-    let mut text = format!(
-        "{} of {} done{} in {}; the run is in {dir}",
-        tally.done,
-        count(tally.total(), "task"),
-        parts.collect::<String>(),
-        Span(time),
-    );
-    for row in failures.iter().take(FAILURES_NAMED).chain(&warnings.held_back) {
-        let what = brief(row.name.as_ref().unwrap_or(&row.command), 60);
-        text +=
-            &format!("\n  task {} ({what}): {}", row.id, row.error.as_deref().unwrap_or_default());
-    }
-    if let Some(first) = failures.first() {
-        text += &format!("\n  all failures:  coaster results {dir} --failed");
-        text += &format!("\n  one's stderr:  coaster output {dir} --task {} --stderr", first.id);
-    }
-    if let Some(row) = &warnings.first {
-        let have =
-            if warnings.count == 1 { "has a warning:" } else { "have a warning, the first:" };
-        text += &format!(
-            "\n  {} {have} task {} ({}): {}",
-            count(warnings.count, "task"),
-            row.id,
-            brief(row.name.as_ref().unwrap_or(&row.command), 60),
-            row.warning.as_deref().unwrap_or_default()
-        );
-    }
-    text
-}
-
-/// Names the tasks whose output is not whole. A cut is an error where all of it was promised.
-pub(super) fn tell_of_gaps(dir: &RunDir, page: &Page, weight_of_cut: &str) {
-    for task in &page.lost {
-        say(format_args!(
-            "error: output of task {task} is lost: output.log no longer holds what it wrote\n  \
-             help: `coaster resume {} --task {task}` runs it again",
-            quote(dir.to_string())
-        ));
-    }
-    for task in &page.cut {
-        say(format_args!(
-            "{weight_of_cut}: the output of task {task} is cut: what it wrote past --max-output was not kept"
-        ));
     }
 }

@@ -1,22 +1,26 @@
 //! `coaster resume`: a new core for a run whose last one has gone.
 
+use std::io::IsTerminal;
 use std::num::NonZeroU32;
 
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::task::Requirements;
-use coaster_engine::text::{count, quote};
+use coaster_engine::text::count;
 use coaster_engine::{Ending, Tally};
 use coaster_service::api::{Run, RunDir, RunRecord};
 use coaster_service::config::Settings;
 use coaster_service::driver::{Changes, Note, Opening, Prepared, Purpose, Vacant};
 use coaster_service::place;
 
-use super::inspect::Which;
+use super::dry_run::{COMMANDS_SHOWN, dry_run};
 use super::reporter::Style;
+use super::run::{host_service, say_that_it_is_open};
 use super::start::{CoreArgs, Invocation, More, host, prepare, unless_interrupted};
 use super::task_args::WantsArgs;
-use super::{Exit, SiteArgs, chosen, drift, say};
+use super::which::Which;
+use super::{Exit, chosen, drift, say};
 use crate::input::Numbers;
+use crate::phrases::one_cell;
 use crate::slurm::winding_down::may_have_jobs;
 
 #[derive(clap::Args)]
@@ -32,6 +36,9 @@ pub(super) struct ResumeArgs {
     /// Give the unfinished tasks this shell's environment, in place of the one they were submitted with
     #[arg(long)]
     current_env: bool,
+    /// Print the first tasks that would run, and the pilots; change nothing
+    #[arg(long, conflicts_with = "detach")]
+    dry_run: bool,
     #[command(flatten)]
     style: Style,
     #[command(flatten)]
@@ -41,7 +48,7 @@ pub(super) struct ResumeArgs {
 }
 
 pub(super) async fn resume(
-    ResumeArgs { which, failed, task, current_env, style, core, requirements }: ResumeArgs,
+    ResumeArgs { which, failed, task, current_env, dry_run: is_dry, style, core, requirements }: ResumeArgs,
 ) -> Result<Exit> {
     let dir = which.dir()?;
     let vacant = Vacant::confirm(&dir).await;
@@ -57,7 +64,7 @@ pub(super) async fn resume(
         requirements: requirements.requirements(),
     };
     let run = match vacant {
-        Err(is_live) if failed || !changes.repeated.is_empty() => {
+        Err(is_live) if !is_dry && (failed || !changes.repeated.is_empty()) => {
             let has_options = current_env
                 || !core.is_default()
                 || changes.requirements != Requirements::default();
@@ -80,16 +87,42 @@ pub(super) async fn resume(
         let retired = run.note(Note::Retired)?;
         return run.verify().map(|()| Exit::without(retired, tally));
     }
+    if is_dry {
+        return unless_interrupted(rehearse(run, &dir, &core, &changes), || ()).await;
+    }
+    let was_open = run.note(Note::IsService)? == Some(true)
+        && run.note(Note::IsStopping)? != Some(true)
+        && run.last_word()? != Some(Ending::Complete);
+    // A script that has put it in the foreground waits for it to end.
+    let is_attended = core.detach.is_detached || std::io::stderr().is_terminal();
     let has_jobs = may_have_jobs(&dir);
-    if run.note(Note::IsService)? == Some(true) && !has_jobs {
-        let dir = quote(dir.to_string());
+    let prepared = take_over(run, &core, &changes, current_env).await?;
+    if was_open && is_attended && !has_jobs {
+        say_that_it_is_open(&dir);
+        return host_service(prepared, More::Submissions, style, &core).await;
+    } else if was_open && !has_jobs {
         say(format_args!(
-            "this finishes the service's tasks and takes no more; `coaster serve --dir {dir}` keeps it open"
+            "the service takes tasks until none is left; `coaster resume {} --detach` keeps it open",
+            dir.word()
         ));
     }
-    let prepared = take_over(run, &core, &changes, current_env).await?;
-    let more = if has_jobs { More::Jobs(Box::pin(async {})) } else { More::Nothing };
+    let more = if has_jobs || was_open { More::Jobs(Box::pin(async {})) } else { More::Nothing };
     host(prepared, more, style, &core).await
+}
+
+async fn rehearse(run: Vacant, dir: &RunDir, core: &CoreArgs, changes: &Changes) -> Result<Exit> {
+    run.verify()?;
+    if run.may_have_pilots()? {
+        say("it would take over the pilots that it has, and order more only as they are needed");
+    }
+    let (record, _, _) = with_options(&run, core, changes)?;
+    let scratch = place::private_tempdir()?;
+    let opening = run.rehearse(record, changes, scratch.path())?;
+    // The files are open, and so nothing is left however this ends.
+    drop(scratch);
+    let rows = opening.unfinished_rows(COMMANDS_SHOWN as usize)?;
+    let commands = rows.iter().map(|row| one_cell(&format!("{}  # task {}", row.command, row.id)));
+    dry_run(opening, commands.collect(), dir).await
 }
 
 /// A service runs the tasks again itself. Any other run that `is_live` is left alone.
@@ -129,20 +162,8 @@ pub(super) fn reopen(
     takes_environment: bool,
 ) -> Result<Opening> {
     run.verify()?;
-    let (earlier, will_run) = (run.record()?, changes.purpose != Purpose::Cancel);
-    let mut invocation: Invocation =
-        run.note(Note::Invocation)?.ok_or(Problem::new("the run was never started"))?;
-    let jobs = core.jobs.or(earlier.max_running.and_then(NonZeroU32::new));
-    let mut record = RunRecord {
-        max_running: jobs.map(NonZeroU32::get),
-        max_failures: core.failure_limit().or(earlier.max_failures),
-        start_delay: core.start_delay(earlier.start_delay),
-        ..earlier
-    };
-    if will_run {
-        invocation.sites = core.sites.after(&invocation.sites)?;
-        record.sites = sites_now(&invocation.sites, &core.sites, &record.sites, jobs)?;
-    }
+    let (record, invocation, changed_keys) = with_options(&run, core, changes)?;
+    let will_run = changes.purpose != Purpose::Cancel;
     let (lacks_tasks, total) = (run.note(Note::AwaitsStdin)? == Some(true), run.tally()?.total());
     // A service's tasks have their submitters' environments, and a remote site's have none of ours.
     let keeps_environment = changes.purpose == Purpose::Finish
@@ -163,23 +184,57 @@ pub(super) fn reopen(
         drift::keep_environment(&mut opening)?;
     }
     opening.note(Note::Invocation, &invocation)?;
+    opening.note(Note::ChangedKeys, &changed_keys)?;
+    if changes.purpose == Purpose::Serve {
+        opening.note(Note::IsStopping, &false)?;
+    }
     Ok(opening)
 }
 
-fn sites_now(
-    all: &SiteArgs,
-    new: &SiteArgs,
-    stored: &[Settings],
-    jobs: Option<NonZeroU32>,
-) -> Result<Vec<Settings>> {
-    match all.file().filter(|file| !file.is_file() && new.sites.is_none()) {
-        None => all.runnable(jobs),
-        Some(file) => {
-            say(format_args!(
-                "warning: {} has gone, so the sites are as they were",
-                file.display()
-            ));
-            new.ready(new.choose(stored.to_vec())?, jobs)
-        }
+/// What the run goes on with, and those keys of `coaster set` that no new option replaces.
+fn with_options(
+    run: &Vacant,
+    core: &CoreArgs,
+    changes: &Changes,
+) -> Result<(RunRecord, Invocation, Vec<Settings>)> {
+    let earlier = run.record()?;
+    let mut invocation: Invocation =
+        run.note(Note::Invocation)?.ok_or(Problem::new("the run was never started"))?;
+    let mut changed: Vec<Settings> = run.note(Note::ChangedKeys)?.unwrap_or_default();
+    let jobs = core.jobs.or(earlier.max_running.and_then(NonZeroU32::new));
+    let mut record = RunRecord {
+        max_running: jobs.map(NonZeroU32::get),
+        max_failures: core.failure_limit().or(earlier.max_failures),
+        start_delay: core.start_delay(earlier.start_delay),
+        ..earlier
+    };
+    if changes.purpose == Purpose::Cancel {
+        return Ok((record, invocation, changed));
     }
+    let (new, mut given) = (&core.sites, Settings::default());
+    new.apply(&mut given)?;
+    let moves = new.sites.is_some() || given.keys.contains_key("scheduler");
+    changed
+        .iter_mut()
+        .for_each(|site| site.keys.retain(|key, _| !moves && !given.keys.contains_key(key)));
+    invocation.sites = new.after(&invocation.sites)?;
+    let (options, mut sites) =
+        match invocation.sites.file().filter(|file| !file.is_file() && new.sites.is_none()) {
+            None => (&invocation.sites, invocation.sites.chosen_for(jobs)?),
+            Some(file) => {
+                say(format_args!(
+                    "warning: {} has gone, so the sites are as they were",
+                    file.display()
+                ));
+                (new, new.choose(record.sites)?)
+            }
+        };
+    for change in &changed {
+        sites
+            .iter_mut()
+            .filter(|site| site.name == change.name)
+            .for_each(|site| site.keys.extend(change.keys.clone()));
+    }
+    record.sites = options.ready(sites, jobs)?;
+    Ok((record, invocation, changed))
 }

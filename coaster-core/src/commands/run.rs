@@ -4,8 +4,9 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::path::{Path, PathBuf};
 
 use coaster_engine::problem::Result;
+use coaster_engine::text::quote_all;
 use coaster_engine::units::Bytes;
-use coaster_service::api::{RunDir, RunRecord};
+use coaster_service::api::{RunDir, RunRecord, Start};
 use coaster_service::config::Settings;
 use coaster_service::driver::{Changes, Note, Opening, Prepared, Purpose, Vacant};
 use coaster_service::place;
@@ -18,6 +19,9 @@ use super::start::{CoreArgs, Invocation, More, host, prepare, unless_interrupted
 use super::task_args::{TaskArgs, WantsArgs};
 use super::{Exit, drift, intake, mend, say};
 use crate::input::Tasks;
+
+/// So much is kept of the command that started a run, which may list many files.
+const LONGEST_COMMAND: usize = 4096;
 
 #[derive(clap::Args)]
 pub(super) struct RunArgs {
@@ -65,6 +69,21 @@ fn new_record(core: &CoreArgs, keeping: &Keeping) -> Result<RunRecord> {
     })
 }
 
+fn start(core: &CoreArgs, invocation: &Invocation) -> Start {
+    let words = std::env::args_os().skip(1).filter(|word| word != "--host").map(|word| {
+        match word == "--is-detached" {
+            true => "--detach".to_owned(),
+            false => word.to_string_lossy().into_owned(),
+        }
+    });
+    let ours = || format!("coaster {}", quote_all(&Vec::from_iter(words)));
+    Start {
+        command: core.client.clone().unwrap_or_else(ours).chars().take(LONGEST_COMMAND).collect(),
+        directory: invocation.directory.display().to_string(),
+        host: coaster_protocol::access::host_name(),
+    }
+}
+
 /// A run that is refused or interrupted before it starts leaves nothing behind.
 async fn create(
     path: Option<&Path>,
@@ -76,6 +95,7 @@ async fn create(
     let preparing = async {
         let invocation = Invocation { directory: place::directory()?, sites: core.sites.pinned()? };
         opening.note(Note::Invocation, &invocation)?;
+        opening.note(Note::Start, &start(core, &invocation))?;
         let (opening, more) = fill(opening).await?;
         Ok((prepare(opening).await?, more))
     };
@@ -94,14 +114,9 @@ pub(super) async fn run(
         let (whole, commands) = first_commands(Tasks { is_stdin: false, ..tasks });
         let opening = Opening::for_dry_run(record)?;
         let planning = async {
-            dry_run(
-                intake::read(whole, requirements.requirements(), Vec::new(), opening)
-                    .await?
-                    .opening,
-                commands,
-                &dir,
-            )
-            .await
+            let read =
+                intake::read(whole, requirements.requirements(), Vec::new(), opening).await?;
+            dry_run(read.opening, commands.try_iter().collect(), &dir).await
         };
         return unless_interrupted(planning, || ()).await;
     }
@@ -120,19 +135,35 @@ pub(super) async fn run(
 
 #[derive(clap::Args)]
 pub(super) struct ServeArgs {
-    /// Keep the service here. If it holds one that has ended, that goes on
-    #[arg(long, value_name = "RUN")]
-    dir: PathBuf,
+    /// Keep the service here. If it holds one that has ended, that goes on [default: a new directory under ./coaster-runs]
+    run: Option<PathBuf>,
+    /// The same, as an option
+    #[arg(long, value_name = "RUN", conflicts_with = "run")]
+    dir: Option<PathBuf>,
+    /// The command line of the program whose own service this is.
+    #[arg(long, hide = true, require_equals = true)]
+    client: Option<String>,
     #[command(flatten)]
     keeping: Keeping,
     #[command(flatten)]
     pub(super) core: CoreArgs,
 }
 
-pub(super) async fn serve(ServeArgs { dir, keeping, mut core }: ServeArgs) -> Result<Exit> {
-    let prepared = open_service(Some(&dir), &keeping, &mut core).await?;
-    say(format_args!("{} takes tasks from `coaster submit`, until `coaster stop`", dir.display()));
-    host_service(prepared, More::Submissions, Style::default(), &core).await
+pub(super) async fn serve(
+    ServeArgs { run, dir, client, keeping, mut core }: ServeArgs,
+) -> Result<Exit> {
+    let style = Style { quiet: client.is_some(), ..Style::default() };
+    core.client = client;
+    let prepared = open_service(run.or(dir).as_deref(), &keeping, &mut core).await?;
+    if !style.quiet {
+        say_that_it_is_open(prepared.dir());
+    }
+    host_service(prepared, More::Submissions, style, &core).await
+}
+
+pub(super) fn say_that_it_is_open(dir: &RunDir) {
+    let dir = dir.word();
+    say(format_args!("{dir} takes tasks from `coaster submit {dir}`, until `coaster stop {dir}`"));
 }
 
 /// The one that `path` holds, or else a new one.

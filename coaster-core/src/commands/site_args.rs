@@ -7,7 +7,7 @@ use coaster_engine::problem::{At, Problem, Result, unknown};
 use coaster_engine::site::SchedulerKind;
 use coaster_engine::text::printable;
 use coaster_service::agent::installed_scheduler;
-use coaster_service::config::Settings;
+use coaster_service::config::{Policy, Settings};
 use coaster_service::scheduler::{self, current_job};
 
 #[derive(Clone, Default, PartialEq, clap::Args, serde::Serialize, serde::Deserialize)]
@@ -84,9 +84,20 @@ impl SiteArgs {
 
     /// The chosen sites with the overrides applied, whether they can run or not.
     pub fn chosen(&self) -> Result<Vec<Settings>> {
-        let mut site = Settings::named("local");
+        self.chosen_for(None)
+    }
+
+    /// With `jobs`, which is `-j`, a site that names no scheduler is this machine whatever the policy.
+    pub(super) fn chosen_for(&self, jobs: Option<NonZeroU32>) -> Result<Vec<Settings>> {
+        let (mut site, policy) = (Settings::named("local"), Policy::read()?);
+        let complete = |site: &mut Settings| {
+            if jobs.is_none() && !site.keys.contains_key("ssh") {
+                policy.choose_scheduler(site);
+            }
+        };
         self.apply(&mut site)?;
         let Some(path) = self.file() else {
+            complete(&mut site);
             site.name = if site.leaves_scheduler_open() {
                 "remote".to_owned()
             } else {
@@ -94,7 +105,9 @@ impl SiteArgs {
             };
             return self.choose(vec![site]);
         };
-        self.choose(crate::site_file::read(&path, &site)?)
+        let mut sites = self.choose(crate::site_file::read(&path, &site)?)?;
+        sites.iter_mut().for_each(complete);
+        Ok(sites)
     }
 
     pub(super) fn choose(&self, mut sites: Vec<Settings>) -> Result<Vec<Settings>> {
@@ -120,7 +133,7 @@ impl SiteArgs {
 
     /// The sites of a run. `jobs` is `-j`, which on this machine sets the slots.
     pub fn runnable(&self, jobs: Option<NonZeroU32>) -> Result<Vec<Settings>> {
-        self.ready(self.chosen()?, jobs)
+        self.ready(self.chosen_for(jobs)?, jobs)
     }
 
     pub(super) fn ready(
@@ -131,6 +144,7 @@ impl SiteArgs {
         if self.site.is_empty() {
             sites = without_unusable(sites);
         }
+        obey_policy(&mut sites)?;
         for settings in &mut sites {
             let is_remote = settings.keys.contains_key("ssh");
             if let (Some(jobs), SchedulerKind::Local, false) =
@@ -146,6 +160,17 @@ impl SiteArgs {
         }
         Ok(sites)
     }
+}
+
+/// A remote site obeys that of its own host.
+pub(super) fn obey_policy(sites: &mut [Settings]) -> Result<()> {
+    let policy = Policy::read()?;
+    for site in sites.iter_mut().filter(|site| !site.keys.contains_key("ssh")) {
+        if let Some(capped) = policy.apply(site)? {
+            super::say(format_args!("site {}: {capped}", site.name));
+        }
+    }
+    Ok(())
 }
 
 /// A Swift file often holds pools that are not meant to run. Each is an error only if it is named,

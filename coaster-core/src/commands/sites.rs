@@ -13,6 +13,7 @@ use coaster_service::config::Settings;
 use coaster_service::scheduler::{self, Queue, Surroundings};
 use serde_json::{Value, json};
 
+use super::site_args::obey_policy;
 use super::{Exit, SiteArgs, print};
 
 #[derive(clap::Subcommand)]
@@ -35,6 +36,9 @@ pub(super) enum SitesCommand {
         /// Describe this GRAM gateway, and not a scheduler of this host's
         #[arg(long, value_name = "CONTACT")]
         gateway: Option<String>,
+        /// Print a draft of the operator's policy file instead
+        #[arg(long)]
+        policy: bool,
     },
     /// Print a Swift sites.xml or swift.conf as a site file, with what was left behind
     Import { file: PathBuf },
@@ -44,15 +48,18 @@ pub(super) async fn sites(command: SitesCommand) -> Result<Exit> {
     match command {
         SitesCommand::Show { file, json, mut options } => {
             options.sites = file.or(options.sites);
-            let sites: Vec<Value> =
-                options.chosen()?.iter().map(describe).collect::<Result<_>>()?;
+            let mut sites = options.chosen()?;
+            obey_policy(&mut sites)?;
+            let sites: Vec<Value> = sites.iter().map(describe).collect::<Result<_>>()?;
             print(if json {
                 format!("{:#}\n", Value::from(sites))
             } else {
                 printable(&sites.iter().map(as_text).collect::<Vec<_>>().join("\n"))
             })
         }
-        SitesCommand::Detect { queue, gateway } => print(printable(&detect(queue, gateway).await?)),
+        SitesCommand::Detect { queue, gateway, policy } => {
+            print(printable(&detect(queue, gateway, policy).await?))
+        }
         SitesCommand::Import { file } => {
             let sites: Vec<String> = crate::site_file::read(&file, &Settings::default())?
                 .iter()
@@ -135,9 +142,13 @@ fn as_text(site: &Value) -> String {
     text
 }
 
-async fn detect(queue: Option<String>, gateway: Option<String>) -> Result<String> {
+async fn detect(queue: Option<String>, gateway: Option<String>, is_policy: bool) -> Result<String> {
     let behind_gateway = gateway.is_some().then(|| "gram".to_owned().into());
     let Some(scheduler) = behind_gateway.or_else(installed_scheduler) else {
+        if is_policy {
+            return Err(Problem::new("no scheduler was found")
+                .remedy("run this on the cluster's login node"));
+        }
         let hint = "# For a GRAM gateway: coaster sites detect --gateway HOST/jobmanager-NAME\n";
         let hint = if is_on_path("globusrun") { hint } else { "" };
         return Ok(format!(
@@ -158,15 +169,23 @@ async fn detect(queue: Option<String>, gateway: Option<String>) -> Result<String
     }
     let Survey { site, queue, queues, .. } = found?;
     let capacity = site.capacity(&queue.facts)?;
+    let (file, table) = if is_policy {
+        ("/etc/coaster/policy.toml", "defaults")
+    } else {
+        ("sites.toml", "site.cluster")
+    };
     let mut text =
-        "# Written by `coaster sites detect`. Save it as sites.toml.\n#\n# Queues:\n".to_owned();
+        format!("# Written by `coaster sites detect`. Save it as {file}.\n#\n# Queues:\n");
     // More is known of the one that is used.
     text.extend(
         queues.iter().map(|one| describe_queue(if one.name == queue.name { &queue } else { one })),
     );
-    let _ = writeln!(text, "\n[site.cluster]\nscheduler = {}", json!(site.scheduler));
+    let _ = writeln!(text, "\n[{table}]\nscheduler = {}", json!(site.scheduler));
     text.extend(site.gateway.iter().map(|gateway| format!("gateway = {}\n", json!(gateway))));
     text.extend((!queue.name.is_empty()).then(|| format!("queue = {}\n", json!(queue.name))));
+    if is_policy {
+        return Ok(text + &draft_limits(capacity.max_pilots));
+    }
     text.extend(site.pe.iter().map(|pe| {
         format!("pe = {}  # for pilots of several nodes, choose one that spans hosts\n", json!(pe))
     }));
@@ -189,6 +208,20 @@ async fn detect(queue: Option<String>, gateway: Option<String>) -> Result<String
         capacity.max_pilots,
     );
     Ok(text)
+}
+
+/// A user may choose another queue, so nothing that was found of this one is a default.
+fn draft_limits(max_pilots: u32) -> String {
+    format!(
+        "# setup = [\"module load python\"]\n\n\
+         # For each of a user's runs.\n\
+         [limits]\n\
+         max_pilots = {max_pilots}  # queued and running\n\
+         poll_interval = \"1m\"  # the least time between two status calls\n\
+         # max_queued_pilots = 10\n\
+         # max_submit_rate = 1  # calls a second\n\
+         # max_node_hours = 10000\n"
+    )
 }
 
 fn describe_queue(queue: &Queue) -> String {

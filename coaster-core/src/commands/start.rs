@@ -46,6 +46,9 @@ pub(super) struct CoreArgs {
     pub(super) detach: DetachArgs,
     #[command(flatten)]
     pub(super) sites: SiteArgs,
+    /// What started the run, if not this command.
+    #[arg(skip)]
+    pub(super) client: Option<String>,
 }
 
 impl CoreArgs {
@@ -181,8 +184,9 @@ pub(super) async fn host(
         ));
     }
     if printed.is_none() {
+        let dir = dir.word();
         last_words
-            .push("not all output was printed; `coaster output` has what was kept".to_owned());
+            .push(format!("not all output was printed; `coaster output {dir}` has what was kept"));
         last_words.into_iter().for_each(say_in_parting);
     } else if !last_words.is_empty() {
         tokio::select! {

@@ -8,6 +8,8 @@ use coaster_engine::problem::Result;
 use coaster_protocol::{AttemptId, Stream, TaskId};
 use coaster_service::api::{Page, Piece, Row, Run};
 
+use crate::phrases::one_cell;
+
 /// One stream of one task, which comes in pieces that need not end with its lines.
 #[derive(Default)]
 pub(super) struct Tagged {
@@ -80,6 +82,7 @@ impl PageWriter {
             }
             match stream {
                 Stream::Stdout => self.lines.write(&mut stdout, bytes)?,
+                Stream::Value => {}
                 Stream::Stderr => {
                     stdout.flush()?;
                     self.lines.write(&mut stderr, bytes)?;
@@ -111,9 +114,4 @@ fn tag(row: Row) -> String {
         false => Vec::from_iter(row.params.into_iter().map(|(_, value)| value)).join(" "),
     };
     one_cell(&text)
-}
-
-/// With tabs, line breaks and other control characters spelled out.
-pub(super) fn one_cell(text: &str) -> String {
-    coaster_engine::text::printable(text).replace('\n', "\\n")
 }

@@ -23,30 +23,30 @@ pub(super) struct TaskArgs {
     /// A command template with {} {.} {/} {//} {/.} {1} {#} {%}, then any `::: ITEM…` or `:::: FILE…`;
     /// `:::+` and `::::+` pair a list with the one before.
     /// One word is shell text; several are a program and its arguments
-    #[arg(last = true, value_name = "COMMAND", conflicts_with = "files")]
+    #[arg(last = true, value_name = "COMMAND")]
     template: Vec<OsString>,
     /// A task for each row of a CSV or TSV file with a header; {column} is its cell
-    #[arg(long, value_name = "FILE", conflicts_with = "files")]
+    #[arg(long, value_name = "FILE")]
     table: Option<PathBuf>,
     /// Take the template's items from numbers, such as 1-1000, 0-100:5 or 1-10,15
-    #[arg(long, value_name = "A-B", conflicts_with = "files")]
+    #[arg(long, value_name = "A-B")]
     range: Option<Numbers>,
     /// Pad the numbers of --range with zeros to so many digits
-    #[arg(long, value_name = "N", requires = "range", conflicts_with = "files")]
+    #[arg(long, value_name = "N", requires = "range")]
     #[arg(value_parser = value_parser!(u8).range(..=32))]
     pad: Option<u8>,
     /// Items in files and on stdin end in NUL, as from `find -print0`
-    #[arg(short = '0', long, conflicts_with = "files")]
+    #[arg(short = '0', long)]
     null: bool,
     /// Split each item at this regular expression, into {1}, {2} and so on
-    #[arg(short = 'C', long, value_name = "REGEX", conflicts_with = "files")]
+    #[arg(short = 'C', long, value_name = "REGEX")]
     #[arg(value_parser = parse_separator)]
     colsep: Option<Regex>,
     /// Files or folders that each task reads, such as {}. A remote site gets copies
-    #[arg(long, value_name = "TEMPLATE", num_args = 1.., conflicts_with = "files")]
+    #[arg(long, value_name = "TEMPLATE", num_args = 1..)]
     input: Vec<OsString>,
     /// Files or folders that each task must write, such as {.}.out. They are copied back
-    #[arg(long, value_name = "TEMPLATE", num_args = 1.., conflicts_with = "files")]
+    #[arg(long, value_name = "TEMPLATE", num_args = 1..)]
     output: Vec<OsString>,
     /// Read FILE as JSON Lines, whatever its name
     #[arg(long, conflicts_with = "template")]
@@ -107,6 +107,18 @@ pub(super) struct WantsArgs {
 }
 
 impl TaskArgs {
+    /// Takes a run's directory from before the task file.
+    pub(super) fn take_run(&mut self) -> Option<PathBuf> {
+        let names_run =
+            self.files.first().is_some_and(|first| first.is_dir()) || self.files.len() == 2;
+        (names_run || (!self.files.is_empty() && !self.template.is_empty()))
+            .then(|| self.files.remove(0))
+    }
+
+    pub(super) fn is_stdin(&self) -> bool {
+        self.files == [PathBuf::from("-")]
+    }
+
     /// Tags need the items to be kept.
     pub(super) fn source(mut self, keeps_items: bool) -> Result<Source> {
         if self.files.len() > 1 {
@@ -114,6 +126,24 @@ impl TaskArgs {
                 "put `--` before a command, as in `coaster run -- gzip {} ::: *.dat`, \
                  or join files with `cat`",
             ));
+        }
+        let for_templates = [
+            ("a COMMAND", !self.template.is_empty()),
+            ("--table", self.table.is_some()),
+            ("--range", self.range.is_some()),
+            ("--null", self.null),
+            ("--colsep", self.colsep.is_some()),
+            ("--input", !self.input.is_empty()),
+            ("--output", !self.output.is_empty()),
+        ];
+        if let (Some(file), Some((option, _))) =
+            (self.files.first(), for_templates.iter().find(|it| it.1))
+        {
+            return Err(Problem::new(format!(
+                "the task file {} cannot be used with {option}",
+                file.display()
+            ))
+            .remedy("give a file of commands, or else options and then `--` and a command"));
         }
         let input = if let Some(path) = self.files.pop() {
             Input::File { path, is_json: self.jsonl }

@@ -37,7 +37,17 @@ const KEYS: [&str; 23] = [
 ];
 
 pub(super) fn parse(line: &[u8], number: u64) -> Result<NewTask> {
-    let mut fields = Fields::parse(line)?;
+    let object = serde_json::from_slice(line).map_err(|error| {
+        let text = error.to_string();
+        let what = text.rsplit_once(" at line ").map_or(&*text, |(what, _)| what);
+        Problem::new(format!("broken JSON at column {}: {what}", error.column().max(1)))
+            .remedy(r#"write one whole object on each line, such as {"command": "echo hi"}"#)
+    })?;
+    task_of(object, number)
+}
+
+pub(crate) fn task_of(object: Map<String, Value>, number: u64) -> Result<NewTask> {
+    let mut fields = Fields::of(object)?;
     let command = match fields.take("command")? {
         Some(Value::String(line)) if !line.trim().is_empty() => Command::Shell(line.into()),
         Some(Value::Array(words)) if !words.is_empty() => {
@@ -90,13 +100,7 @@ pub(super) fn parse(line: &[u8], number: u64) -> Result<NewTask> {
 struct Fields(Map<String, Value>);
 
 impl Fields {
-    fn parse(line: &[u8]) -> Result<Fields> {
-        let object: Map<String, Value> = serde_json::from_slice(line).map_err(|error| {
-            let text = error.to_string();
-            let what = text.rsplit_once(" at line ").map_or(&*text, |(what, _)| what);
-            Problem::new(format!("broken JSON at column {}: {what}", error.column().max(1)))
-                .remedy(r#"write one whole object on each line, such as {"command": "echo hi"}"#)
-        })?;
+    fn of(object: Map<String, Value>) -> Result<Fields> {
         let mut fields = Map::new();
         for (key, value) in object {
             let lower = key.trim().to_lowercase();

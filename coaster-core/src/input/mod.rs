@@ -17,8 +17,10 @@ mod table;
 mod template;
 mod warnings;
 
+pub(crate) use json::task_of;
 pub(crate) use lines::beware_of_signals;
 pub use numbers::{Numbers, Steps};
+pub(crate) use outputs::Outputs as OutputCheck;
 pub use source::{Input, Source};
 pub use stream::{Reading, Tasks};
 pub use sweep::Sweep;

@@ -21,7 +21,7 @@ const MAX_LINKS: u32 = 40;
 
 const RUNS: &str = "coaster-runs";
 
-pub(super) struct Outputs {
+pub(crate) struct Outputs {
     warnings: Warnings,
     here: PathBuf,
     /// The one that the user named.
@@ -34,7 +34,7 @@ pub(super) struct Outputs {
 }
 
 impl Outputs {
-    pub(super) fn new(run: Option<&Path>, warnings: Warnings) -> Outputs {
+    pub(crate) fn new(run: Option<&Path>, warnings: Warnings) -> Outputs {
         let here = std::env::current_dir().unwrap_or_default();
         Outputs {
             warnings,
@@ -47,7 +47,7 @@ impl Outputs {
         }
     }
 
-    pub(super) fn check(&mut self, program: &Program, place: &dyn Fn() -> String) -> Result<()> {
+    pub(crate) fn check(&mut self, program: &Program, place: &dyn Fn() -> String) -> Result<()> {
         let declared = program.files.iter().flat_map(|files| &files.outputs);
         let streams = program.streams.iter().flat_map(|it| it.sinks());
         let cwd = program.cwd.as_ref().map_or(Path::new(""), |cwd| as_path(cwd));

@@ -14,7 +14,7 @@ use crate::files::{self, Entry, Transfer};
 use crate::shepherd::Bundle;
 
 /// Raised with every change to the messages. Both ends state it before anything else.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 
 /// How long a worker with tasks in hand may sit on results, to send them together.
 pub const LINGER: Duration = Duration::from_millis(20);
@@ -30,6 +30,9 @@ pub const RELAY_SILENCE: Duration = Duration::from_secs(30);
 
 /// The time between TERM and KILL.
 pub const KILL_GRACE: Duration = Duration::from_secs(5);
+
+/// The longest text that a call may return.
+pub const MAX_VALUE: u64 = 128 << 20;
 
 /// Begins the last line of a pilot's log, since a scheduler may deliver a job's own output too late to
 /// help. `CODE after SECONDS s` follows.
@@ -171,11 +174,14 @@ pub struct Program {
     pub streams: Option<Box<Streams>>,
     /// With one, a [shepherd](crate::shepherd) runs, and the command is only for show.
     pub bundle: Option<Arc<Bundle>>,
+    /// With one, the command is an interpreter, which is handed this and stays for further calls.
+    pub call: Option<Box<str>>,
 }
 
 impl Program {
     pub fn new(command: Command) -> Program {
-        Program { command, cwd: None, env: Vec::new(), files: None, streams: None, bundle: None }
+        let (cwd, env, files, streams, bundle, call) = Default::default();
+        Program { command, cwd, env, files, streams, bundle, call }
     }
 }
 
@@ -289,6 +295,8 @@ pub enum ToWorker {
     /// This many reports, counted from the worker's start, are on disk.
     Ack(u64),
     Ping,
+    /// Asks how these running tasks are doing.
+    Examine(Vec<TaskId>),
     /// Leave, as at the pilot's end.
     Dismiss,
 }
@@ -378,9 +386,22 @@ pub enum FromWorker {
     /// Answers a recall: these tasks will not start here.
     Returned(Vec<TaskId>),
     Pong,
+    /// Answers [`ToWorker::Examine`].
+    Vitals(Vec<Vitals>),
     Transfer(Transfer),
     /// The pilot is ending. Running tasks come back as cut off, and no other starts.
     Leaving,
+}
+
+/// Of a running task's processes on its first node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vitals {
+    pub task: TaskId,
+    /// Just now. A busy core is 100.
+    pub cpu_percent: u32,
+    pub memory: u64,
+    /// Since it last printed, if it has.
+    pub silence: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -394,6 +415,8 @@ pub enum Report {
 pub enum Stream {
     Stdout,
     Stderr,
+    /// What a call returned.
+    Value,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,11 +2,10 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-use coaster_protocol::{AttemptId, Exit, KILL_GRACE, Killer, Outcome, Stream, Trouble};
+use coaster_protocol::{Exit, KILL_GRACE, Killer, Outcome, Trouble};
 use rustix::process::Signal;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -32,8 +31,8 @@ const KILL_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Process {
     pub(super) family: Rc<Family>,
-    pub(super) attempt: AttemptId,
-    pub(super) pipes: [Option<OwnedFd>; 2],
+    /// Of stdout and stderr.
+    pub(super) captures: [Capture; 2],
     pub(super) started: Duration,
     pub(super) clock: Instant,
     pub(super) timeout: Option<Duration>,
@@ -44,12 +43,12 @@ pub(crate) struct Process {
     pub(super) warning: Option<String>,
     pub(super) leash: Option<Box<Leash>>,
     /// Given back when it has ended.
-    pub(super) _held: (Option<Pin>, Option<Box<WorldFiles>>),
+    pub(super) held: (Option<Pin>, Option<Box<WorldFiles>>),
 }
 
 /// How an attempt's processes came to end.
 #[derive(Default)]
-struct End {
+pub(super) struct End {
     trouble: Option<Trouble>,
     /// The names of those that outlasted the first for too long.
     leftovers: Option<BTreeSet<String>>,
@@ -58,38 +57,67 @@ struct End {
 impl Process {
     /// Passes the output on until the last of its processes has ended.
     pub(crate) async fn attend(
-        self,
+        mut self,
         stop: &mut oneshot::Receiver<Trouble>,
         background_timeout: Duration,
         families: &RefCell<Families>,
         guard: &Guard,
         shared: &Shared,
     ) -> Outcome {
-        let Process { family, clock, mut meter, pipes: [stdout, stderr], .. } = self;
-        let mut stdout = Capture::new(self.attempt, Stream::Stdout, stdout);
-        let mut stderr = Capture::new(self.attempt, Stream::Stderr, stderr);
-        let alarm = self.timeout.and_then(|timeout| clock.checked_add(timeout));
-        let End { mut trouble, leftovers } = if family.is_over() {
-            let out_of_memory = family.out_of_memory.take().map(Trouble::OutOfMemory);
-            End { trouble: stop.try_recv().ok().or(out_of_memory), leftovers: None }
-        } else {
+        let end = match self.end_at_first_sight(stop) {
+            Some(end) => end,
             // Boxed, so that a task that is over at first sight carries none of this.
-            Box::pin(async {
-                let pumps = async {
-                    tokio::join!(stdout.pump(shared), stderr.pump(shared));
-                    std::future::pending().await
-                };
-                tokio::select! {
-                    biased;
-                    end = watch(&family, &mut meter, families, stop, alarm, background_timeout) => end,
-                    never = pumps => never,
-                }
-            })
-            .await
+            None => Box::pin(self.follow(stop, background_timeout, families, shared)).await,
         };
+        self.conclude(end, stop, background_timeout, guard, shared).await
+    }
+
+    pub(super) fn end_at_first_sight(&self, stop: &mut oneshot::Receiver<Trouble>) -> Option<End> {
+        self.family.is_over().then(|| {
+            let out_of_memory = self.family.out_of_memory.take().map(Trouble::OutOfMemory);
+            End { trouble: stop.try_recv().ok().or(out_of_memory), leftovers: None }
+        })
+    }
+
+    pub(super) async fn follow(
+        &mut self,
+        stop: &mut oneshot::Receiver<Trouble>,
+        background_timeout: Duration,
+        families: &RefCell<Families>,
+        shared: &Shared,
+    ) -> End {
+        let alarm = self.timeout.and_then(|timeout| self.clock.checked_add(timeout));
+        let Process { family, meter, captures: [stdout, stderr], .. } = self;
+        let pumps = async {
+            let last_output = &family.last_output;
+            tokio::join!(stdout.pump(shared, last_output), stderr.pump(shared, last_output));
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            end = watch(family, meter, families, stop, alarm, background_timeout) => end,
+            never = pumps => never,
+        }
+    }
+
+    pub(super) async fn conclude(
+        &mut self,
+        End { mut trouble, leftovers }: End,
+        stop: &mut oneshot::Receiver<Trouble>,
+        background_timeout: Duration,
+        guard: &Guard,
+        shared: &Shared,
+    ) -> Outcome {
+        let Process {
+            ref family,
+            clock,
+            ref meter,
+            captures: [ref mut stdout, ref mut stderr],
+            ..
+        } = *self;
         // A job may answer the end of its time by asking for another go.
         if matches!(trouble, None | Some(Trouble::TimedOut)) {
-            trouble = self.leash.and_then(|leash| leash.last_word()).or(trouble);
+            trouble = self.leash.take().and_then(|leash| leash.last_word()).or(trouble);
         }
         let leftovers = leftovers.filter(|_| family.exit.get() == Some(Exit::Code(0)));
         let mut warning = leftovers.map(|names| {
@@ -109,7 +137,8 @@ impl Process {
             trouble = Some(Trouble::OutOfMemory(Killer::System));
         }
         if !matches!(trouble, Some(Trouble::OutOfMemory(_))) {
-            warning = warning.or_else(|| meter.warning(family.max_rss.get())).or(self.warning);
+            warning =
+                warning.or_else(|| meter.warning(family.max_rss.get())).or(self.warning.take());
         }
         let mut outcome = Outcome {
             exit: family.exit.get(),

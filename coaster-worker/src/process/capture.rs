@@ -1,5 +1,6 @@
 //! One stream of a task's output, on its way from a pipe to the outbox.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
@@ -12,7 +13,7 @@ use tokio::time::Instant;
 use crate::clock::until;
 use crate::shared::Shared;
 
-const CHUNK_SIZE: usize = 64 << 10;
+pub(super) const CHUNK_SIZE: usize = 64 << 10;
 
 /// How long a little output waits for more, so that a chatty task does not make a row per line.
 const OUTPUT_DELAY: Duration = Duration::from_secs(2);
@@ -37,24 +38,34 @@ impl Capture {
         Capture { attempt, stream, unwatched: pipe, watched: None, pending: Pending::default() }
     }
 
-    pub(super) async fn pump(&mut self, shared: &Shared) {
+    /// For an interpreter's next call, once it was drained.
+    pub(super) fn begin(&mut self, attempt: AttemptId) {
+        self.attempt = attempt;
+        self.pending.position = 0;
+    }
+
+    pub(super) async fn pump(&mut self, shared: &Shared, last_output: &Cell<Option<Instant>>) {
         // If this fails the pipe closes, and the task fails at its next write.
-        self.watched = self.unwatched.take().and_then(|pipe| {
-            rustix::fs::fcntl_setfl(&pipe, OFlags::NONBLOCK).ok()?;
-            Receiver::from_owned_fd_unchecked(pipe).ok()
-        });
+        if let Some(pipe) = self.unwatched.take()
+            && rustix::fs::fcntl_setfl(&pipe, OFlags::NONBLOCK).is_ok()
+        {
+            self.watched = Receiver::from_owned_fd_unchecked(pipe).ok();
+        }
         let Some(pipe) = &self.watched else { return };
         let mut due = None;
         loop {
             shared.room_for_output().await;
             let is_due = tokio::select! {
-                Ok(()) = pipe.readable() => match pipe.try_io(|| self.pending.read(pipe)) {
-                    Ok(1..) => self.pending.bytes.len() >= CHUNK_SIZE,
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
-                    _ => return,
-                },
-                () = until(due) => true,
-            };
+                            Ok(()) = pipe.readable() => match pipe.try_io(|| self.pending.read(pipe)) {
+                                Ok(1..) => {
+             last_output.set(Some(Instant::now()));
+             self.pending.bytes.len() >= CHUNK_SIZE
+            }
+                                Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                                _ => return,
+                            },
+                            () = until(due) => true,
+                        };
             if is_due {
                 self.pending.flush(self.attempt, self.stream, shared);
                 due = None;

@@ -12,12 +12,13 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_protocol::{Exit, Killer};
+use coaster_protocol::{Exit, Killer, TaskId};
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 use tokio::net::unix::pipe::Receiver;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use super::sys::{self, Birth};
 use super::tree;
@@ -25,6 +26,10 @@ use super::tree;
 pub(crate) struct Family {
     /// Of the task's first process, which leads its process group.
     pub(crate) birth: Arc<Birth>,
+    /// An interpreter's changes with each call.
+    pub(crate) task: Cell<TaskId>,
+    pub(crate) last_output: Cell<Option<Instant>>,
+    pub(crate) was_signalled: Cell<bool>,
     /// Its processes that are the worker's children. All others lie below these.
     heads: RefCell<Vec<Pid>>,
     pub(crate) exit: Cell<Option<Exit>>,
@@ -49,6 +54,7 @@ impl Family {
 
     pub(crate) fn signal(&self, signal: Signal) {
         let Some(root) = self.birth.pid() else { return };
+        self.was_signalled.set(true);
         let members = self.members();
         self.weigh(&members);
         // The group's id is ours only while it has a member. One call misses none that is new.
@@ -114,13 +120,16 @@ impl Families {
     }
 
     /// Also returns the limit that its first process must take on, as its mark.
-    pub(crate) fn found(&mut self, memory_share: u64) -> (Rc<Family>, Rlimit) {
+    pub(crate) fn found(&mut self, task: TaskId, memory_share: u64) -> (Rc<Family>, Rlimit) {
         let highest = self.limit.maximum.unwrap_or(u64::MAX).min(i64::MAX as u64);
         // A task may be another worker, whose marks should not be ours.
         self.mark =
             self.mark.checked_sub(1).unwrap_or_else(|| fastrand::u64(highest / 2..=highest));
         let family = Rc::new(Family {
             birth: Arc::default(),
+            task: Cell::new(task),
+            last_output: Cell::default(),
+            was_signalled: Cell::default(),
             heads: RefCell::default(),
             exit: Cell::default(),
             cpu: Cell::default(),

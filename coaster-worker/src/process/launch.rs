@@ -40,8 +40,8 @@ pub(super) struct Launch {
     pub(super) mark: Rlimit,
     pub(super) files: Option<Arc<Redirections>>,
     pub(super) null: Arc<File>,
-    /// With this, a shepherd runs in place of the command.
-    pub(super) leash_end: Option<OwnedFd>,
+    /// The stdin of a shepherd or an interpreter.
+    pub(super) socket: Option<OwnedFd>,
     pub(super) cpus: Option<Box<CpuSet>>,
     pub(super) lifeline: Option<Arc<Lifeline>>,
 }
@@ -80,10 +80,10 @@ impl Launch {
             umask: Mode::from_bits_truncate(base.umask),
             file_locks: self.mark,
             cpus: self.cpus.as_deref(),
-            stdio: [self.leash_end.as_ref().map_or(stdin, AsFd::as_fd), out, err],
+            stdio: [self.socket.as_ref().map_or(stdin, AsFd::as_fd), out, err],
             owned: self.lifeline.as_ref().map_or(&[], |lifeline| lifeline.ends()),
         };
-        let shepherd = self.leash_end.as_ref().map(|_| leash::command());
+        let shepherd = assignment.program.bundle.as_ref().map(|_| leash::command());
         let command = shepherd.as_ref().unwrap_or(&assignment.program.command);
         let (started, clock) = (unix_time(), Instant::now());
         command::start(spawner, command, &mut env, &plan).map_err(|failure| match failure {

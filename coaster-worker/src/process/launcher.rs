@@ -3,16 +3,18 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coaster_protocol::{Command, KILL_GRACE, Streams, Trouble};
+use coaster_protocol::{Command, KILL_GRACE, Stream, Streams, Trouble};
 use rustc_hash::FxHashMap;
 use rustix::process::{self, Resource, Signal};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::attempt::Process;
+use super::capture::Capture;
 use super::family::{Families, Family};
 use super::launch::{Launch, Launched, Order};
 use super::leash::Leashes;
@@ -42,6 +44,16 @@ pub(crate) enum NoStart {
     /// The worker's state decides whether to try again.
     Failed(StartFailure),
     Ended(Trouble),
+}
+
+/// What a process has in place of the usual.
+#[derive(Default)]
+pub(super) struct Wiring {
+    pub(super) files: Option<Arc<Redirections>>,
+    /// For its stdin.
+    pub(super) socket: Option<OwnedFd>,
+    /// One that outlasts its slot's.
+    pub(super) lifeline: Option<Arc<Lifeline>>,
 }
 
 pub(crate) struct Launcher {
@@ -95,7 +107,7 @@ impl Launcher {
         match &order.assignment.program.streams {
             // Few tasks have any, and the others need not carry its state.
             Some(streams) => Box::pin(self.start_redirected(order, streams, stop)).await,
-            None => self.spawn(order, None, stop).await,
+            None => self.spawn(order, Wiring::default(), stop).await,
         }
     }
 
@@ -121,7 +133,10 @@ impl Launcher {
         let files = Arc::new(opened.map_err(|why| NoStart::Ended(Trouble::Other(why)))?);
         let ready = Instant::now();
         loop {
-            match self.spawn(order, Some(files.clone()), stop).await {
+            match self
+                .spawn(order, Wiring { files: Some(files.clone()), ..Wiring::default() }, stop)
+                .await
+            {
                 Ok(mut process) => {
                     process.timeout = process.timeout.map(|it| it.saturating_sub(ready - began));
                     return Ok(process);
@@ -137,10 +152,10 @@ impl Launcher {
         }
     }
 
-    async fn spawn(
+    pub(super) async fn spawn(
         &self,
         order: &Arc<Order>,
-        files: Option<Arc<Redirections>>,
+        Wiring { files, socket, lifeline }: Wiring,
         stop: &mut Stop,
     ) -> Result<Process, NoStart> {
         let Order { assignment, base, seat } = &**order;
@@ -151,16 +166,16 @@ impl Launcher {
         let pinner = self.pinner.get().and_then(Option::as_ref);
         let (pin, cpus) = pinner.map(|it| it.take(assignment.size.cores, &seat.gpus)).unzip();
         let share = self.guard.share(assignment.size, base.capacity);
-        let (family, mark) = self.families.borrow_mut().found(share);
+        let (family, mark) = self.families.borrow_mut().found(assignment.attempt.task, share);
         let launch = Launch {
             order: order.clone(),
             birth: family.birth.clone(),
             mark,
             files,
             null: self.null.clone(),
-            leash_end,
+            socket: socket.or(leash_end),
             cpus,
-            lifeline: self.lifeline(seat.slot),
+            lifeline: lifeline.or_else(|| self.lifeline(seat.slot)),
         };
         let (answer, mut answered) = oneshot::channel();
         self.spawners.run(|spawner| drop(answer.send(launch.run(spawner)))).map_err(failed)?;
@@ -172,7 +187,8 @@ impl Launcher {
             () = family.changed.notified() => family.changed.notify_one(),
             () = sleep(STANDSTILL) => {}
         }
-        let Launched { pipes, started, clock, world } = match answered.try_recv() {
+        let Launched { pipes: [stdout, stderr], started, clock, world } = match answered.try_recv()
+        {
             Ok(Ok(launched)) => launched,
             Ok(Err(error)) => return Err(stop.try_recv().map_or(failed(error), NoStart::Ended)),
             Err(_) => {
@@ -184,8 +200,8 @@ impl Launcher {
         }
         Ok(Process {
             family,
-            attempt: assignment.attempt,
-            pipes,
+            captures: [(Stream::Stdout, stdout), (Stream::Stderr, stderr)]
+                .map(|(stream, pipe)| Capture::new(assignment.attempt, stream, pipe)),
             started,
             clock,
             timeout: assignment.timeout,
@@ -193,7 +209,7 @@ impl Launcher {
             is_all_background: matches!(&program.command, Command::Shell(line) if line.trim_ascii().ends_with(b"&")),
             warning: self.warning.take(),
             leash: leash.map(Box::new),
-            _held: (pin, world),
+            held: (pin, world),
         })
     }
 
@@ -247,7 +263,7 @@ impl Launcher {
     }
 }
 
-fn failed(error: io::Error) -> NoStart {
+pub(super) fn failed(error: io::Error) -> NoStart {
     let kind = if is_shortage(&error) { StartFailure::Shortage } else { StartFailure::Other };
     NoStart::Failed(kind(error.to_string()))
 }
@@ -261,7 +277,7 @@ async fn unless<T>(stop: &mut Stop, work: impl Future<Output = T>) -> Result<T, 
 }
 
 /// Tasks inherit the limit, so it is raised only as far as needed. Returns whether it is enough.
-fn allow_open_files(needed: u64) -> bool {
+pub(super) fn allow_open_files(needed: u64) -> bool {
     let mut limit = process::getrlimit(Resource::Nofile);
     if limit.current.is_some_and(|current| current < needed) {
         limit.current = Some(limit.maximum.map_or(needed, |maximum| maximum.min(needed)));

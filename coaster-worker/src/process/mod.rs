@@ -5,6 +5,7 @@ mod capture;
 mod command;
 mod family;
 pub(crate) mod guardian;
+mod interpreters;
 mod launch;
 mod launcher;
 mod leash;
@@ -15,8 +16,10 @@ mod spawners;
 mod streams;
 mod sys;
 mod tree;
+pub(crate) mod vitals;
 
 pub(crate) use family::Ends;
+pub(crate) use interpreters::Interpreters;
 pub(crate) use launch::Order;
 pub(crate) use launcher::{Launcher, NoStart, Stop};
 pub(crate) use sys::{online_cores, share_one_heap};

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use bstr::ByteSlice;
 use rustix::process::Pid;
@@ -57,6 +58,17 @@ pub fn descendants(parent: Pid) -> Vec<Pid> {
 
 pub(super) fn name(pid: Pid) -> Option<String> {
     Some(fs::read(format!("/proc/{pid}/comm")).ok()?.trim_ascii().to_str_lossy().into_owned())
+}
+
+/// Of these processes, and of the children that they have collected.
+pub(super) fn cpu_time(processes: &[Pid]) -> Duration {
+    let ticks = |pid: &Pid| {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let fields = stat.rsplit_once_str(") ")?.1.to_str().ok()?.split(' ');
+        Some(fields.skip(11).take(4).flat_map(str::parse::<u64>).sum::<u64>())
+    };
+    let ticks: u64 = processes.iter().filter_map(ticks).sum();
+    Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
 }
 
 /// The bytes that these processes hold together. What they can share, such as code, counts once.

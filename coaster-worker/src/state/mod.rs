@@ -245,7 +245,7 @@ impl Worker {
                 self.give_back(|task| tasks.binary_search(&task).is_ok());
             }
             ToWorker::Kill(task) => self.kill(task),
-            ToWorker::EndRanks(..) | ToWorker::Notify(..) => {}
+            ToWorker::EndRanks(..) | ToWorker::Notify(..) | ToWorker::Examine(_) => {}
             ToWorker::Ack(count) => self.outbox.acknowledge(count, &mut self.commands),
             ToWorker::Ping => self.outbox.say(FromWorker::Pong),
             ToWorker::Dismiss => self.leave(),
@@ -254,8 +254,9 @@ impl Worker {
         None
     }
 
-    pub fn send_transfer(&mut self, transfer: Transfer) {
-        self.outbox.say(FromWorker::Transfer(transfer));
+    /// For what takes no decision, and may be lost with the link.
+    pub fn say(&mut self, message: FromWorker) {
+        self.outbox.say(message);
     }
 
     fn give_back(&mut self, is_meant: impl Fn(TaskId) -> bool) {

@@ -66,6 +66,8 @@ pub enum Event {
     StoreFailed(Problem),
     /// The scheduler has been asked what the site offers.
     Surveyed(SiteId, Result<Box<SiteCapacity>, Problem>),
+    /// The user has changed its keys, and it has been asked again.
+    Reconfigured(SiteId, Box<(Site, SiteCapacity)>),
     Submitted(PilotId, Result<String, Refusal>),
     Polled(SiteId, Result<Vec<Listing>, String>),
     Inspected(SiteId, Vec<Trace>),

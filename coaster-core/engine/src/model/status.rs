@@ -1,9 +1,12 @@
 //! What the engine can tell of a run.
 
+use std::time::Duration;
+
 use coaster_protocol::{AttemptId, PilotId, WorkerId};
 use serde::{Deserialize, Serialize};
 
 use super::events::SiteId;
+use super::records::PilotRecord;
 use super::units::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +64,8 @@ impl Tally {
 pub struct Status {
     pub tasks: Tally,
     pub sites: Vec<SiteStatus>,
+    /// Absent unless some task declares its time, and one runs.
+    pub time_left: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -90,12 +95,53 @@ pub struct SlotCounts {
     pub used: u32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct RunningTask {
     pub attempt: AttemptId,
     pub worker: WorkerId,
     pub cores: u32,
     pub started: Time,
+}
+
+/// A bounded part of all that goes on now.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Activity {
+    /// Those that wait come first.
+    pub pilots: Vec<PilotActivity>,
+    /// The least used come first.
+    pub nodes: Vec<NodeActivity>,
+    pub full_nodes: u32,
+    pub idle_nodes: u32,
+    /// The oldest come first.
+    pub running: Vec<RunningTask>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PilotActivity {
+    pub record: PilotRecord,
+    /// On each node, as it asked.
+    pub cores: Option<u32>,
+    pub memory: Option<u64>,
+    pub gpus: Option<u32>,
+    pub queue: Option<String>,
+    /// Why, unless it works.
+    pub waiting: Option<String>,
+    pub tasks: u32,
+    /// In the scheduler's words. The service adds it.
+    pub expected_start: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeActivity {
+    pub name: String,
+    pub site: String,
+    pub slots: SlotCounts,
+    /// What tasks have reserved, and what there is.
+    pub memory: (u64, u64),
+    pub gpus: (u32, u32),
+    pub time_left: Option<Duration>,
+    /// Why it takes no tasks as usual.
+    pub trouble: Option<String>,
 }
 
 /// Workers that may share a relay: those of one pilot, or of one manual site.

@@ -87,6 +87,7 @@ impl Waiting {
         let env = program.env.iter().map(|(name, value)| name.len() + value.len() + 96);
         let paths =
             program.files.iter().flat_map(|files| files.inputs.iter().chain(&files.outputs));
-        300 + command + env.sum::<usize>() + paths.map(|path| path.len() + 48).sum::<usize>()
+        let call = program.call.as_ref().map_or(0, |call| call.len());
+        300 + command + call + env.sum::<usize>() + paths.map(|path| path.len() + 48).sum::<usize>()
     }
 }

@@ -32,7 +32,7 @@ pub(crate) fn received(parts: &mut Parts, id: WorkerId, message: FromWorker) {
             parts.workers.count_recall(id, -1);
             take_back(parts, id, tasks);
         }
-        FromWorker::Transfer(_) => {}
+        FromWorker::Transfer(_) | FromWorker::Vitals(_) => {}
         FromWorker::Pong => parts.workers.note_pong(id, parts.effects.now()),
         FromWorker::Leaving => {
             let worker = &parts.workers[id];

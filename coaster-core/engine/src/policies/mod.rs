@@ -4,9 +4,10 @@
 //! for the `demand` and keeps them for the `outlook`, and `pilots` follows them; `joining` and
 //! `membership` take their workers in and see them out; `placement`, `backfill`, `mpi` and `prefetch`
 //! give those tasks, and `misfits` fails any that none could take; `results`, `retry` and
-//! `quarantine` judge what comes back; and `closing` ends it all. `status` and `progress` say what
-//! is going on.
+//! `quarantine` judge what comes back; and `closing` ends it all. `status`, `activity` and `progress`
+//! say what is going on, and `reconfiguring` takes a site's new keys.
 
+pub(crate) mod activity;
 mod backfill;
 pub(crate) mod closing;
 mod demand;
@@ -21,6 +22,7 @@ pub(crate) mod planner;
 pub(crate) mod prefetch;
 pub(crate) mod progress;
 pub(crate) mod quarantine;
+pub(crate) mod reconfiguring;
 pub(crate) mod recovery;
 pub(crate) mod relays;
 pub(crate) mod results;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use coaster_protocol::WorkerId;
 
+use super::activity::time_left;
 use super::mpi::{crew, pilot_holds, wanted};
 use super::placement::suits;
 use crate::model::{
@@ -20,6 +21,7 @@ pub(crate) fn status(parts: &Parts) -> Status {
             ..parts.lifecycle.finished()
         },
         sites: parts.sites.ids().map(|site| site_status(parts, site)).collect(),
+        time_left: time_left(parts),
     }
 }
 
@@ -40,10 +42,7 @@ fn site_status(parts: &Parts, site: SiteId) -> SiteStatus {
         ended: state.pilots_ended,
     };
     let workers = parts.workers.iter().filter(|worker| worker.site == site);
-    let used = workers
-        .clone()
-        .map(|worker| worker.record.capacity.slots - worker.free().slots.min(worker.free().cores))
-        .sum();
+    let used = workers.clone().map(Worker::used_slots).sum();
     let on_site = |ids: &mut dyn Iterator<Item = WorkerId>| {
         let here = ids.filter(|&id| parts.workers[id].site == site).count() as u64;
         (here > 0).then(|| count(here, "worker"))

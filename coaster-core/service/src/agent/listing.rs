@@ -23,6 +23,11 @@ impl Agent {
         Ok(rows)
     }
 
+    pub(crate) async fn expected_start(&self, job: &str) -> Option<String> {
+        let scheduler = scheduler::named(&self.site().scheduler)?;
+        ask(|replies| scheduler.expected_start(job, replies)).await.ok()?
+    }
+
     /// A job of ours that the site's directives or its filter have renamed is known by its script.
     async fn restore_names(
         &self,

@@ -1,6 +1,7 @@
 //! Does for one site what the engine asks: surveys it, and submits, lists and cancels its pilots.
 
 pub(crate) mod calls;
+mod governed;
 mod installed;
 mod listing;
 mod local;
@@ -56,17 +57,17 @@ impl Agent {
         self.site.borrow().clone()
     }
 
-    pub(crate) fn replace_site(&self, site: Site) {
-        self.site.replace(Rc::new(site));
-    }
-
     pub(crate) fn is_prepared(&self) -> bool {
         self.cores.get().is_some()
     }
 
     /// Finds out what the site offers, and writes the scripts that all its pilots share.
     pub async fn prepare(&self) -> Result<SiteCapacity> {
-        let capacity = self.adopt(survey(&self.site(), &self.surroundings).await?)?;
+        self.prepare_as(&self.site()).await
+    }
+
+    async fn prepare_as(&self, site: &Site) -> Result<SiteCapacity> {
+        let capacity = self.adopt(survey(site, &self.surroundings).await?)?;
         let site = self.site();
         let mut paths = self.paths.clone();
         if !site.customs.shares_files {
@@ -118,13 +119,16 @@ impl Agent {
     }
 
     /// What the user runs on each node of a manual site.
-    pub(crate) fn manual_hint(&self) -> Option<String> {
+    pub(crate) fn manual_hint(&self, run: &RunDir) -> Option<String> {
         let site = Some(self.site()).filter(|site| site.scheduler == SchedulerKind::Manual)?;
         let worker = format!("{} --site {}", self.paths.worker_command(&site), quote(&site.name));
         let before = Vec::from_iter((!site.setup.is_empty()).then(|| scheduler::note_names(&site)));
         let command = [&before, &site.setup[..], &[worker]].concat().join(" && ");
-        let elsewhere = "; a machine that does not see this directory needs `coaster invite`";
-        let elsewhere = if site.ssh.is_none() { elsewhere } else { "" };
+        let elsewhere = format!(
+            "; a machine that does not see this directory needs `coaster invite {}`",
+            run.word()
+        );
+        let elsewhere = if site.ssh.is_none() { &elsewhere } else { "" };
         Some(format!(
             "start this on each node (with --cores N to use only so many{elsewhere}):\n  {command}"
         ))

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use bstr::BString;
 use coaster_engine::problem::{self, Problem};
 use coaster_engine::site::SiteCapacity;
-use coaster_engine::{PilotRecord, Tally, WorkerRecord};
+use coaster_engine::{Activity, PilotRecord, Tally, WorkerRecord};
 use coaster_protocol::access::OwnerState;
 use coaster_protocol::link::{self, Caller, Link};
-use coaster_protocol::{AttemptId, PilotId, Stream, TaskId};
+use coaster_protocol::{AttemptId, PilotId, Stream, TaskId, Vitals};
 
 use super::messages::{ErrorKind, Query, Reply, Request, Result, RunState, RunStatus, unanswered};
 use super::reading::Reader;
@@ -18,7 +18,8 @@ use crate::config::Settings;
 use crate::intake::{Demands, Holds, NewBundle, NewTask, Origin};
 use crate::net::presence::{Sighting, Vacancy, living_owner, reach, sight};
 use crate::store::{
-    Bundles, Cursor, Overview, Page, Roster, Row, RunDir, Selection, Stint, Store, Wanted, Warnings,
+    Account, Bundles, Cause, Cursor, Details, Glimpse, Overview, Page, Roster, Row, RunDir,
+    Selection, Stint, Store, Wanted, Warnings,
 };
 
 const PAUSE: Duration = Duration::from_millis(50);
@@ -224,6 +225,51 @@ impl Run {
                 }
             }
         }
+    }
+
+    pub async fn account(&mut self) -> Result<Account> {
+        ask!(self, Query::Account => Account)
+    }
+
+    /// Of the failures among these tasks, with the most common first.
+    pub async fn causes(&mut self, ids: &[RangeInclusive<u32>]) -> Result<Vec<Cause>> {
+        ask!(self, Query::Causes(ids.to_vec()) => Causes)
+    }
+
+    /// In the order of `ids`, with up to so many of the last bytes of each stream.
+    pub async fn glimpses(&mut self, ids: &[TaskId], bytes: usize) -> Result<Vec<Glimpse>> {
+        let mut all = ask!(self, Query::Glimpses(ids.to_vec(), bytes) => Glimpses)?;
+        all.sort_by_cached_key(|glimpse| ids.iter().position(|&id| id == glimpse.row.id));
+        Ok(all)
+    }
+
+    /// Of the tasks that have ended. It reads every result.
+    pub async fn slowest(&mut self, most: u32) -> Result<Vec<TaskId>> {
+        ask!(self, Query::Slowest(most) => Ids)
+    }
+
+    pub async fn details(&mut self, task: TaskId) -> Result<Box<Details>> {
+        ask!(self, Query::Details(task) => Details)
+    }
+
+    /// As their schedulers spell them.
+    pub async fn job_ids(&mut self, pilots: Vec<PilotId>) -> Result<Vec<Option<String>>> {
+        ask!(self, Query::JobIds(pilots) => JobIds)
+    }
+
+    /// Up to so many pilots, nodes and running tasks.
+    pub async fn activity(&mut self, most: usize) -> Result<Activity> {
+        ask!(self, Request::Activity(most) => Activity)
+    }
+
+    /// It takes a moment, and leaves out those whose workers do not answer soon.
+    pub async fn vitals(&mut self, tasks: Vec<TaskId>) -> Result<Vec<Vitals>> {
+        ask!(self, Request::Vitals(tasks) => Vitals)
+    }
+
+    /// Gives a site further `KEY=VALUE`s. Returns what the user should know of the result.
+    pub async fn reconfigure(&mut self, site: &str, keys: Vec<String>) -> Result<Vec<String>> {
+        ask!(self, Request::Reconfigure(site.to_owned(), keys) => Remarks)
     }
 
     pub async fn capacities(&mut self) -> Result<Vec<SiteCapacity>> {

@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use bstr::BString;
 use coaster_engine::problem::Problem;
 use coaster_engine::site::SiteCapacity;
-use coaster_engine::{PilotRecord, Status, Tally, WorkerRecord};
-use coaster_protocol::{AttemptId, PilotId, Stream, TaskId, WorkerId};
+use coaster_engine::{Activity, PilotRecord, Status, Tally, WorkerRecord};
+use coaster_protocol::{AttemptId, PilotId, Stream, TaskId, Vitals, WorkerId};
 use serde::{Deserialize, Serialize};
 
 use crate::intake::{Demands, Holds, NewBundle, NewTask, Origin};
 use crate::store::{
-    Bundles, Cursor, Overview, Page, Roster, Row, Selection, Stint, Wanted, Warnings,
+    Account, Bundles, Cause, Cursor, Details, Glimpse, Overview, Page, Roster, Row, Selection,
+    Stint, Wanted, Warnings,
 };
 
 /// A question that changes nothing, and that is answered whether the run is alive or not.
@@ -34,6 +35,12 @@ pub(crate) enum Query {
     Workers(Option<WorkerId>),
     Stints { after: TaskId, tasks: u32 },
     Roster(Bundles, TaskId),
+    Account,
+    Causes(Vec<RangeInclusive<u32>>),
+    Glimpses(Vec<TaskId>, usize),
+    Slowest(u32),
+    Details(TaskId),
+    JobIds(Vec<PilotId>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,6 +68,11 @@ pub(crate) enum Request {
         tasks: Vec<TaskId>,
     },
     Login(String, Option<PathBuf>),
+    /// Up to so many of each kind of thing.
+    Activity(usize),
+    Vitals(Vec<TaskId>),
+    /// Gives a site further `KEY=VALUE`s.
+    Reconfigure(String, Vec<String>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -85,6 +97,15 @@ pub(crate) enum Reply {
     Submitted(TaskId),
     Requeued(u64),
     Login((Option<Vec<String>>, bool)),
+    Account(Account),
+    Causes(Vec<Cause>),
+    Glimpses(Vec<Glimpse>),
+    Ids(Vec<TaskId>),
+    Details(Box<Details>),
+    JobIds(Vec<Option<String>>),
+    Activity(Activity),
+    Vitals(Vec<Vitals>),
+    Remarks(Vec<String>),
     Done(()),
 }
 
@@ -142,7 +163,7 @@ pub(crate) fn refused(problem: Problem) -> Error {
 pub(crate) fn unanswered() -> Error {
     let problem = Problem::new("the service ended before it answered, and may have stored more");
     ErrorKind::Unanswered
-        .of(problem.remedy("look at `coaster results` before you submit them again"))
+        .of(problem.remedy("look at the run's results before you submit them again"))
 }
 
 impl From<Problem> for Error {

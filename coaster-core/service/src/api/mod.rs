@@ -10,6 +10,7 @@ pub use messages::{Error, ErrorKind, RunState, RunStatus};
 pub use reading::Snapshot;
 
 pub use crate::store::{
-    Bundles, Cause, Cursor, Fate, Listed, Member, Mishap, Overview, Page, Piece, PrintOrder,
-    Roster, Row, RunDir, RunRecord, Selection, Stint, Wanted, Warnings, is_part_of_record,
+    Account, Bundles, Cause, Cursor, Details, Fate, Glimpse, Listed, Member, Mishap, Overview,
+    Page, Piece, PrintOrder, Roster, Row, RunDir, RunRecord, Selection, SiteAccount, Start, Stint,
+    Wanted, Warnings, is_part_of_record,
 };

@@ -97,6 +97,16 @@ impl Query {
             Query::Pilots(after) => Reply::Pilots(store.pilots_after(after, PAGE_ROWS)?),
             Query::Workers(after) => Reply::Workers(store.workers_after(after, PAGE_ROWS)?),
             Query::Stints { after, tasks } => Reply::Stints(store.stints_after(after, tasks)?),
+            Query::Account => Reply::Account(store.account(running.is_some())?),
+            Query::Causes(ref ids) => Reply::Causes(store.causes(ids)?),
+            Query::Glimpses(ref ids, bytes) => {
+                Reply::Glimpses(store.glimpses(ids, bytes, running.unwrap_or_default())?)
+            }
+            Query::Slowest(most) => Reply::Ids(store.slowest(most)?),
+            Query::Details(task) => Reply::Details(store.details(task)?.into()),
+            Query::JobIds(ref pilots) => Reply::JobIds(
+                pilots.iter().map(|&it| store.job_id(it)).collect::<problem::Result<_>>()?,
+            ),
             Query::Roster(ref which, after) => Reply::Roster(Roster {
                 bundles: store.roster(which, after, running.unwrap_or_default())?,
                 knows_what_runs: running.is_some(),
@@ -111,7 +121,8 @@ fn stints(store: &Store, running: &[RunningTask]) -> problem::Result<Vec<Stint>>
     for &RunningTask { attempt, worker, cores, started } in running {
         if !store.unfinished(&[attempt.task])?.is_empty() {
             let started = started.seconds().min(ended);
-            stints.push(Stint { attempt, worker, cores, started, ended, fate: Fate::Running });
+            let (cpu_seconds, fate) = (None, Fate::Running);
+            stints.push(Stint { attempt, worker, cores, started, ended, cpu_seconds, fate });
         }
     }
     Ok(stints)
@@ -154,6 +165,6 @@ fn stored_status(store: &Store) -> problem::Result<RunStatus> {
         state,
         reason,
         job_prefix: store.run()?.job_prefix,
-        status: Status { tasks: store.tally()?, sites: sites.collect() },
+        status: Status { tasks: store.tally()?, sites: sites.collect(), time_left: None },
     })
 }

@@ -7,23 +7,51 @@ use toml::de::{DeTable, DeValue, ValueDeserializer};
 
 use crate::config::Settings;
 
-pub fn parse(text: &str, file: &str) -> Result<Vec<Settings>> {
-    let place = |offset: usize| {
-        format!("{file}:{}", text.as_bytes()[..offset].split(|&byte| byte == b'\n').count())
-    };
-    let document = DeTable::parse(text).map_err(|error| {
+pub(super) fn place(text: &str, file: &str, offset: usize) -> String {
+    format!("{file}:{}", text.as_bytes()[..offset].split(|&byte| byte == b'\n').count())
+}
+
+pub(super) fn document<'a>(text: &'a str, file: &str) -> Result<DeTable<'a>> {
+    DeTable::parse(text).map(Spanned::into_inner).map_err(|error| {
         let remedy =
             "write `key = value` once for each key, with text and durations in double quotes";
-        Problem::new(error.message())
-            .remedy(remedy)
-            .at(place(error.span().map_or(0, |span| span.start)))
-    })?;
+        Problem::new(error.message()).remedy(remedy).at(place(
+            text,
+            file,
+            error.span().map_or(0, |span| span.start),
+        ))
+    })
+}
+
+/// Gives the site these keys, and refuses any that `check` does.
+pub(super) fn fill(
+    site: &mut Settings,
+    keys: DeTable,
+    place: impl Fn(usize) -> String,
+    check: impl Fn(&Settings) -> Result<()>,
+) -> Result<()> {
+    for (key, offset, value) in in_order(keys) {
+        let known = site.keys.len();
+        let value = toml::Value::deserialize(ValueDeserializer::from(value));
+        value.map_err(Problem::from).and_then(|value| site.set(&key, value)).at(place(offset))?;
+        if site.keys.len() == known {
+            return Err(Problem::new(format!("`{key}` is given twice"))
+                .remedy("keep one")
+                .at(place(offset)));
+        }
+        check(site).at(place(offset))?;
+    }
+    Ok(())
+}
+
+pub fn parse(text: &str, file: &str) -> Result<Vec<Settings>> {
+    let place = |offset| place(text, file, offset);
     let misplaced = |key: &str| {
         Problem::new(format!("`{key}` is outside any site"))
             .remedy("put keys under a line such as [site.cluster]")
     };
     let mut sites: Vec<Settings> = Vec::new();
-    for (top, offset, value) in in_order(document.into_inner()) {
+    for (top, offset, value) in in_order(document(text, file)?) {
         let (DeValue::Table(named), true) = (value.into_inner(), top.eq_ignore_ascii_case("site"))
         else {
             return Err(misplaced(&top).at(place(offset)));
@@ -34,19 +62,7 @@ pub fn parse(text: &str, file: &str) -> Result<Vec<Settings>> {
             };
             check_name(&name, &sites).at(place(offset))?;
             let mut site = Settings::named(&name);
-            for (key, offset, value) in in_order(keys) {
-                let known = site.keys.len();
-                let value = toml::Value::deserialize(ValueDeserializer::from(value));
-                value
-                    .map_err(Problem::from)
-                    .and_then(|value| site.set(&key, value))
-                    .at(place(offset))?;
-                if site.keys.len() == known {
-                    return Err(Problem::new(format!("`{key}` is given twice"))
-                        .remedy("keep one")
-                        .at(place(offset)));
-                }
-            }
+            fill(&mut site, keys, place, |_| Ok(()))?;
             sites.push(site);
         }
     }
@@ -66,7 +82,7 @@ pub fn check_name(name: &str, others: &[Settings]) -> Result<()> {
 }
 
 /// Each key, where it is, and its value.
-fn in_order(table: DeTable<'_>) -> Vec<(String, usize, Spanned<DeValue<'_>>)> {
+pub(super) fn in_order(table: DeTable<'_>) -> Vec<(String, usize, Spanned<DeValue<'_>>)> {
     let entries =
         table.into_iter().map(|(key, value)| (key.get_ref().to_string(), key.span().start, value));
     let mut entries: Vec<_> = entries.collect();

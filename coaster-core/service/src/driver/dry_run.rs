@@ -3,6 +3,7 @@
 use coaster_engine::problem::{At, Result};
 use coaster_engine::site::{Site, SiteCapacity};
 use coaster_engine::{Action, Config, Engine, Event, Order, Record, SiteId, misfit};
+use coaster_protocol::TaskId;
 use coaster_protocol::link::Key;
 use futures_util::future::join_all;
 
@@ -11,7 +12,7 @@ use super::opening::Opening;
 use crate::agent::{Survey, survey};
 use crate::messages::say;
 use crate::scheduler::Surroundings;
-use crate::store::{RunDir, Store};
+use crate::store::{Row, RunDir, Store};
 
 pub struct SitePlan {
     pub site: Site,
@@ -22,7 +23,15 @@ pub struct SitePlan {
 }
 
 impl Opening {
-    /// `dir` is where the run would be, and nothing is written there. Also counts the tasks.
+    /// The first that have no result.
+    pub fn unfinished_rows(&self, most: usize) -> Result<Vec<Row>> {
+        let select = |id: &TaskId| self.store.rows(TaskId(id.0 - 1), false, 1);
+        let rows =
+            self.store.first_unfinished(most)?.iter().map(select).collect::<Result<Vec<_>>>()?;
+        Ok(rows.concat())
+    }
+
+    /// `dir` is where the run would be, and nothing is written there. Also counts the unfinished tasks.
     pub async fn plan(self, dir: &RunDir) -> Result<(u64, Vec<SitePlan>)> {
         let gateways =
             Gateways::open(dir, &self.record, &Key::generate_pem()?, &self.surroundings)?;
@@ -47,7 +56,7 @@ impl Opening {
             plan.orders = own.map(|(_, order)| order.clone()).collect();
             plan.scripts = gateway.describe(plan.orders.clone()).await;
         }
-        Ok((self.store.tally()?.total(), plans))
+        Ok((self.store.tally()?.queued, plans))
     }
 }
 
@@ -80,7 +89,9 @@ fn first_orders(
                 Action::Load { queue, after, limit } => {
                     events.push(Event::Loaded { queue, tasks: store.load(queue, after, limit)? })
                 }
-                Action::Record(Record::Pilot(pilot)) if pilot.id == pilot.first => {
+                Action::Record(Record::Pilot(pilot))
+                    if pilot.id == pilot.first && pilot.ordered == now =>
+                {
                     orders.extend(engine.order_of(pilot.id).map(|order| (pilot.site, order)));
                 }
                 Action::Tell(text) | Action::Warn(text) => say(text),

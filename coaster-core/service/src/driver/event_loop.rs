@@ -8,9 +8,12 @@ use std::time::Duration;
 use coaster_engine::problem::Result;
 use coaster_engine::units::Time;
 use coaster_engine::{Action, Ending, Engine, Event, Record, SiteId, Status};
+use coaster_protocol::{FromWorker, ToWorker};
+use rustc_hash::FxHashSet;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
+use super::examinations::Examinations;
 use super::gateway::Gateways;
 use super::staging::Stager;
 use super::store_thread::{Job, Writer};
@@ -53,6 +56,9 @@ pub struct Core {
     gateways: Gateways,
     connections: Connections,
     stager: Stager,
+    examinations: Examinations,
+    /// Those whose scheduler is on record.
+    noted_sites: FxHashSet<SiteId>,
     writer: Writer,
     /// They wait here while the store's queue is full. With no loads and no acknowledgements
     /// coming back, they soon stop growing.
@@ -91,6 +97,8 @@ impl Core {
             stager: Stager::new(&gateways),
             gateways,
             connections: Connections::default(),
+            examinations: Examinations::default(),
+            noted_sites: FxHashSet::default(),
             writer,
             jobs: Vec::new(),
             loads: Vec::new(),
@@ -194,6 +202,10 @@ impl Core {
             }
             Input::Traffic(traffic) => return self.take_traffic(now, traffic),
             Input::Send(worker, message) => self.connections.send(worker, message),
+            Input::Examine(worker, tasks, asker) => {
+                self.examinations.begin(worker, asker);
+                self.connections.send(worker, ToWorker::Examine(tasks));
+            }
             Input::Warn(text) => self.messages.say(Message::Warn(text)),
             Input::Look(look) => look(&self.engine),
             Input::Settle(reply) => {
@@ -205,7 +217,7 @@ impl Core {
     }
 
     fn take_traffic(&mut self, now: Time, traffic: Traffic) -> Option<Job> {
-        let Core { engine, connections, stager, .. } = self;
+        let Core { engine, connections, stager, examinations, .. } = self;
         let pass_on = |engine: &mut Engine, event| {
             if let Some(event) = stager.intercept(event) {
                 tell(engine, now, event);
@@ -219,7 +231,10 @@ impl Core {
             }
             Traffic::Messages(id, worker, batch) if connections.is_current(id, worker) => {
                 for message in batch.messages {
-                    pass_on(engine, Event::Received(worker, message));
+                    match message {
+                        FromWorker::Vitals(vitals) => examinations.answer(worker, vitals),
+                        message => pass_on(engine, Event::Received(worker, message)),
+                    }
                 }
                 return batch.permit.map(Job::Release);
             }
@@ -270,7 +285,14 @@ impl Core {
                 self.jobs.push(Job::Record(record));
             }
             Action::Commit { mark, is_urgent } => self.jobs.push(Job::Commit { mark, is_urgent }),
-            Action::Submit(site, order) => self.call(site, Call::Submit(order)),
+            Action::Submit(site, order) => {
+                if self.noted_sites.insert(site) {
+                    let keys = self.engine.site(site);
+                    let era = (keys.name.clone(), order.first, keys.scheduler.clone());
+                    self.jobs.push(Job::Edit(Box::new(|store| store.note_scheduler(era))));
+                }
+                self.call(site, Call::Submit(order));
+            }
             Action::Poll(site, poll) => self.call(site, Call::Poll(poll)),
             Action::Inspect(site, pilots) => self.call(site, Call::Inspect(pilots)),
             Action::Cancel(site, jobs) => self.call(site, Call::Cancel(jobs)),

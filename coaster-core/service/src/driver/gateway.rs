@@ -42,7 +42,13 @@ impl Gateways {
             if site.ssh.is_none() {
                 return Ok(Gateway::Near(Rc::new(Agent::new(site, dir, surroundings.clone())?)));
             }
-            let remote = Remote::new(SiteId(index), settings, &record.job_prefix, key, &inbox)?;
+            let remote = Remote::new(
+                SiteId(index),
+                settings,
+                (&record.job_prefix, &dir.word()),
+                key,
+                &inbox,
+            )?;
             Ok(Gateway::Far(Rc::new(remote)))
         };
         let all = record.sites.iter().enumerate().map(open).collect::<Result<_>>()?;
@@ -59,7 +65,7 @@ pub async fn capacity_of(settings: &Settings) -> Result<SiteCapacity> {
     }
     let ((inbox, _inputs), name) =
         (Inbox::new(OUTPUT_IN_FLIGHT), format!("survey-{:06x}-", fastrand::u32(..1 << 24)));
-    let remote = Remote::new(SiteId(0), settings, &name, &Key::generate_pem()?, &inbox)?;
+    let remote = Remote::new(SiteId(0), settings, (&name, "RUN"), &Key::generate_pem()?, &inbox)?;
     let gateway = Gateway::Far(Rc::new(remote));
     let capacity = gateway.prepare().await;
     gateway.dismiss(false).await;
@@ -82,7 +88,11 @@ impl Gateway {
 
     /// Finds out what the site offers, and readies it for pilots.
     pub(super) async fn prepare(&self) -> Result<SiteCapacity> {
-        match self.call(Call::Prepare).await {
+        self.capacity_by(Call::Prepare).await
+    }
+
+    pub(super) async fn capacity_by(&self, call: Call) -> Result<SiteCapacity> {
+        match self.call(call).await {
             Response::Prepared(found) => found.map(|capacity| *capacity),
             _ => Err(Problem::new("the relay answered another question")),
         }

@@ -2,7 +2,9 @@
 //! feeds the engine and carries out its actions. Nothing here decides.
 
 mod dry_run;
+mod errands;
 mod event_loop;
+mod examinations;
 mod gateway;
 mod opening;
 mod serving;

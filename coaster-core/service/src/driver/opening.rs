@@ -24,6 +24,12 @@ pub enum Note {
     IsService,
     /// How many tasks were cancelled since their lines had left the task file.
     Retired,
+    /// How it was started.
+    Start,
+    /// The keys that sites were given while it was live.
+    ChangedKeys,
+    /// A service was told to stop.
+    IsStopping,
 }
 
 impl Note {
@@ -34,6 +40,9 @@ impl Note {
             Note::AwaitsStdin => "awaits_stdin",
             Note::IsService => "is_service",
             Note::Retired => "retired",
+            Note::Start => "start",
+            Note::ChangedKeys => "changed_keys",
+            Note::IsStopping => "is_stopping",
         }
     }
 }

@@ -2,20 +2,20 @@
 //! that a client always reads its own writes.
 
 use std::io;
-use std::path::{Path, PathBuf};
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::BString;
-use coaster_engine::problem::{Problem, unknown};
+use coaster_engine::problem::Problem;
 use coaster_engine::{Ending, Event};
 use coaster_protocol::link::{self, Link};
-use coaster_protocol::{TaskId, ToWorker};
+use coaster_protocol::{TaskId, ToWorker, Vitals};
 use rustc_hash::FxHashSet;
-use tokio::sync::{mpsc, oneshot};
-use tokio::task::{spawn_blocking, spawn_local};
+use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout_at};
 
+use super::errands::{Errand, Errands};
 use super::opening::Note;
 use super::store_thread::{Job, Writer, takes_no_more};
 use super::submission::{Draft, Submission};
@@ -25,11 +25,12 @@ use crate::api::reading::Reader;
 use crate::intake::{Holds, NewTask, Origin};
 use crate::net::fence::{Fence, Loss};
 use crate::net::inbox::{Inbox, Input};
-use crate::relay::Remote;
 use crate::store::{RunDir, Store};
 
 /// How long a client that is turned away may take to ask.
 const TURNING_AWAY: Duration = Duration::from_secs(20);
+
+const WORKERS_PATIENCE: Duration = Duration::from_millis(1500);
 
 /// A core as its own process sees it, from any thread.
 #[derive(Clone)]
@@ -123,14 +124,14 @@ impl Handle {
         self.fence.loss() == Some(Loss::Gone)
     }
 
-    async fn check_running(&self) -> Result<()> {
+    pub(super) async fn check_running(&self) -> Result<()> {
         match self.inbox.look(|engine| engine.is_running()).await {
             Some(true) => Ok(()),
             _ => Err(ErrorKind::NotRunning.of(takes_no_more())),
         }
     }
 
-    async fn settle(&self) -> Result<()> {
+    pub(super) async fn settle(&self) -> Result<()> {
         Ok(self.inbox.settle().await.ok_or_else(unanswered)??)
     }
 
@@ -150,6 +151,25 @@ impl Handle {
             self.inbox.send(Input::Send(task.worker, message)).await;
         }
         Ok(())
+    }
+
+    async fn vitals(&self, ids: Vec<TaskId>) -> Vec<Vitals> {
+        let (ids, snapshot) = (FxHashSet::from_iter(ids), self.reader.snapshots.borrow().clone());
+        let mut tasks =
+            Vec::from_iter(snapshot.running.iter().filter(|it| ids.contains(&it.attempt.task)));
+        let (mut answers, mut all) = (Vec::new(), Vec::new());
+        tasks.sort_by_key(|task| task.worker);
+        for together in tasks.chunk_by(|a, b| a.worker == b.worker) {
+            let (ids, (asker, answer)) =
+                (together.iter().map(|it| it.attempt.task), oneshot::channel());
+            self.inbox.send(Input::Examine(together[0].worker, ids.collect(), asker)).await;
+            answers.push(answer);
+        }
+        let deadline = Instant::now() + WORKERS_PATIENCE;
+        for answer in answers {
+            all.extend(timeout_at(deadline, answer).await.into_iter().flatten().flatten());
+        }
+        all
     }
 
     async fn cancel_tasks(&self, ids: Vec<TaskId>) -> Result<usize> {
@@ -178,26 +198,12 @@ impl Handle {
     }
 }
 
-/// A site, the socket on which an ssh is about to run, and where the answer goes.
-type Login = (String, Option<PathBuf>, oneshot::Sender<Result<Reply>>);
-
 pub(super) struct Server {
-    handle: Handle,
-    /// Remote sites belong to the loop's thread. A client has one request under way.
-    logins: mpsc::Sender<Login>,
+    pub(super) handle: Handle,
+    pub(super) errands: Errands,
 }
 
 impl Server {
-    pub(super) fn new(handle: Handle, remotes: Vec<Rc<Remote>>) -> Server {
-        let (logins, mut requests) = mpsc::channel::<Login>(1);
-        spawn_local(async move {
-            while let Some((site, socket, reply)) = requests.recv().await {
-                let _ = reply.send(login(&remotes, &site, socket.as_deref()).map_err(refused));
-            }
-        });
-        Server { handle, logins }
-    }
-
     /// With a `refusal`, that is the answer to the first request, and the last.
     pub(super) async fn serve(
         self: Arc<Self>,
@@ -242,6 +248,8 @@ impl Server {
                 if drains {
                     core.inbox.tell(Event::Drain(Problem::new("it was told to drain"))).await;
                 }
+                let note = |store: &mut Store| store.set_meta(Note::IsStopping.key(), &true);
+                core.writer.send(Job::Edit(Box::new(note))).await;
                 core.close_input().await;
                 Ok(Reply::Done(()))
             }
@@ -283,23 +291,12 @@ impl Server {
                 let count = core.writer.rerun(failures, tasks).await?;
                 core.settle().await.map(|()| Reply::Requeued(count))
             }
-            Request::Login(site, socket) => {
-                let (reply, replied) = oneshot::channel();
-                let _ = self.logins.send((site, socket, reply)).await;
-                replied.await.unwrap_or_else(|_| Err(unanswered()))
+            Request::Login(site, socket) => self.errands.run(Errand::Login(site, socket)).await,
+            Request::Reconfigure(site, keys) => {
+                self.errands.run(Errand::Reconfigure(site, keys)).await
             }
+            Request::Activity(most) => self.errands.run(Errand::Activity(most)).await,
+            Request::Vitals(tasks) => Ok(Reply::Vitals(core.vitals(tasks).await)),
         }
     }
-}
-
-fn login(
-    remotes: &[Rc<Remote>],
-    name: &str,
-    socket: Option<&Path>,
-) -> coaster_engine::problem::Result<Reply> {
-    let names = || remotes.iter().map(|remote| remote.name());
-    let remote = remotes.iter().find(|remote| remote.name().eq_ignore_ascii_case(name));
-    let remote = remote.ok_or_else(|| unknown("remote site", name, names()))?;
-    let argv = socket.filter(|_| !remote.is_connected()).map(|socket| remote.accept_login(socket));
-    Ok(Reply::Login((argv.transpose()?, remote.is_connected())))
 }

@@ -18,6 +18,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::errands::Errands;
 use super::event_loop::{Core, MESSAGE_BACKLOG, Message, Messages, snapshot};
 use super::gateway::{Gateway, Gateways};
 use super::opening::{Note, Opening};
@@ -160,7 +161,7 @@ impl Prepared {
     pub fn manual_hints(&self) -> impl Iterator<Item = String> {
         self.gateways.all.iter().filter_map(|gateway| match gateway {
             Gateway::Near(agent) => {
-                Some(format!("site {}: {}", agent.site().name, agent.manual_hint()?))
+                Some(format!("site {}: {}", agent.site().name, agent.manual_hint(self.dir())?))
             }
             Gateway::Far(_) => None,
         })
@@ -175,7 +176,8 @@ impl Prepared {
         let mut engine = Engine::new(config, epoch.1);
         first_events.into_iter().chain(last).for_each(|event| engine.handle(epoch.1, event));
         store.keep_overflow(prints);
-        let (dir, printed_before) = (store.dir().clone(), store.printouts());
+        let (dir, printed_before, sites) =
+            (store.dir().clone(), store.printouts(), store.run()?.sites);
         let (inbox, fence) = (gateways.inbox.clone(), ownership.fence());
         let (writer, reader) =
             store_thread::start(store, snapshot(&engine, None), inbox.clone(), fence.clone())?;
@@ -188,11 +190,8 @@ impl Prepared {
         };
         let handle = Handle { dir, inbox: inbox.clone(), writer: writer.clone(), reader, fence };
 
-        let remotes = gateways.all.iter().filter_map(|gateway| match gateway {
-            Gateway::Far(remote) => Some(remote.clone()),
-            Gateway::Near(_) => None,
-        });
-        let server = Arc::new(Server::new(handle.clone(), remotes.collect()));
+        let errands = Errands::start(handle.clone(), gateways.all.clone(), sites);
+        let server = Arc::new(Server { handle: handle.clone(), errands });
         let client =
             Box::new(move |link, refusal| drop(spawn_local(server.clone().serve(link, refusal))));
         let watched = inbox.clone();

@@ -268,7 +268,9 @@ impl StoreThread {
             }
             Job::Rerun(.., done) if self.is_input_closed => {
                 let problem = Problem::new("the run is still running, and is no open service");
-                let remedy = "wait until it has ended, or end it with `coaster stop --drain`";
+                let dir = self.store.dir().word();
+                let remedy =
+                    format!("wait until it has ended, or end it with `coaster stop {dir} --drain`");
                 drop(done.send(Err(refused(problem.remedy(remedy)))))
             }
             Job::Rerun(failures, ids, done) => {

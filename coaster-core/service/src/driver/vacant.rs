@@ -1,5 +1,7 @@
 //! A run whose last core has gone: reading it, changing it, and taking it over.
 
+use std::path::Path;
+
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::task::Requirements;
 use coaster_engine::text::quote;
@@ -111,11 +113,42 @@ impl Vacant {
     pub fn take_over(self, record: RunRecord, changes: &Changes) -> Result<Opening> {
         check_pilots_stay_in_reach(&self.store, &self.record()?.sites, &record.sites)?;
         let (ownership, store) = self.claim(&record)?;
-        let mut opening = Opening::new(record, store, Some(ownership));
-        let Opening { store, samples, is_mending, .. } = &mut opening;
+        Opening::new(record, store, Some(ownership)).with(changes)
+    }
+
+    /// The same for a dry run, on a copy of its database in `scratch`.
+    pub fn rehearse(self, record: RunRecord, changes: &Changes, scratch: &Path) -> Result<Opening> {
+        check_pilots_stay_in_reach(&self.store, &self.record()?.sites, &record.sites)?;
+        let copy =
+            unless_taken(&self.dir, &self.vacancy, Store::copy(&self.dir, &RunDir::at(scratch)?))?;
+        Opening::new(record, copy, None).with(changes)
+    }
+
+    pub fn check_no_pilots(&self) -> Result<()> {
+        if self.may_have_pilots()? {
+            let remedy = format!("`coaster cancel {}` removes them", self.dir.word());
+            return Err(Problem::new(format!("{} may still have pilots", self.dir)).remedy(remedy));
+        }
+        Ok(())
+    }
+
+    /// Deletes it, unless it may have pilots.
+    pub fn remove(self) -> Result<()> {
+        self.check_no_pilots()?;
+        drop(self.store);
+        self.dir.make_folders()?;
+        // Nobody can resume it from here on.
+        let _ownership = Ownership::claim(&self.dir, self.vacancy, &[])?;
+        self.dir.remove().at(&self.dir)
+    }
+}
+
+impl Opening {
+    fn with(mut self, changes: &Changes) -> Result<Opening> {
+        let Opening { store, samples, is_mending, .. } = &mut self;
         if changes.purpose == Purpose::Mend {
             *is_mending = true;
-            return store.begin_mending().map(|()| opening);
+            return store.begin_mending().map(|()| self);
         }
         // Their submitters were told so, and may have submitted them again.
         if changes.purpose == Purpose::Serve && store.ending()? == Some(Ending::Cancelled) {
@@ -131,8 +164,8 @@ impl Vacant {
         if !will_run {
             store.note_cancelled_run()?;
         }
-        opening.origin = "task ".to_owned();
-        Ok(opening)
+        self.origin = "task ".to_owned();
+        Ok(self)
     }
 }
 

@@ -16,6 +16,8 @@ use serde::{Deserialize, Serialize};
 /// Linux refuses a longer argument, and a shell line is one argument to bash.
 pub(crate) const MAX_WORD: usize = 128 * 1024 - 1;
 pub const MAX_LINE: usize = 1 << 20;
+/// With it, a task still fits a frame.
+pub const MAX_CALL: usize = 2 << 20;
 pub const MAX_TASKS: u32 = 100_000_000;
 pub(crate) const MAX_SHAPES: usize = 4096;
 
@@ -30,17 +32,17 @@ pub struct Origin {
 }
 
 /// For [`Requirements`] on the link, whose encoding cannot leave fields out.
-mod as_json {
+pub(crate) mod as_json {
     use serde::{Deserialize, Deserializer, Serializer, de, ser};
 
-    pub(super) fn serialize<S: Serializer>(
+    pub(crate) fn serialize<S: Serializer>(
         requirements: &super::Requirements,
         to: S,
     ) -> Result<S::Ok, S::Error> {
         to.serialize_str(&serde_json::to_string(requirements).map_err(ser::Error::custom)?)
     }
 
-    pub(super) fn deserialize<'a, D: Deserializer<'a>>(
+    pub(crate) fn deserialize<'a, D: Deserializer<'a>>(
         from: D,
     ) -> Result<super::Requirements, D::Error> {
         serde_json::from_str(<&str>::deserialize(from)?).map_err(de::Error::custom)
@@ -111,7 +113,7 @@ impl NewTask {
 
     /// Roughly the bytes that it takes in memory.
     pub fn weight(&self) -> usize {
-        let Program { command, cwd, env, files, streams, .. } = &self.program;
+        let Program { command, cwd, env, files, streams, call, .. } = &self.program;
         let words = match command {
             Command::Shell(line) => std::slice::from_ref(line),
             Command::Argv(argv) => argv,
@@ -120,7 +122,7 @@ impl NewTask {
         let variables = env.iter().flat_map(|(name, value)| [name, value]);
         let streams = streams.iter().flat_map(|it| [&it.stdin, &it.stdout, &it.stderr]).flatten();
         let texts = words.iter().chain(cwd).chain(paths).chain(variables).chain(streams);
-        let texts = texts.map(|text| text.len());
+        let texts = texts.map(|text| text.len()).chain(call.iter().map(|call| call.len()));
         let params = self.params.iter().flat_map(|(name, value)| [name, value]);
         let labels = self.name.iter().chain(&self.requirements.sites).chain(params);
         let targets = self.after.iter().map(|it| match &it.target {

@@ -7,7 +7,7 @@ use coaster_engine::problem::Result;
 use coaster_engine::{Engine, Event};
 use coaster_protocol::files::{self, Blob};
 use coaster_protocol::relay::{ConnectionId, Line, OutputBudget, output_in};
-use coaster_protocol::{FromWorker, Hello, ToWorker, WorkerId};
+use coaster_protocol::{FromWorker, Hello, TaskId, ToWorker, Vitals, WorkerId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use super::queues::post;
@@ -43,6 +43,7 @@ pub(crate) enum Input {
     Events(Vec<Event>),
     Traffic(Traffic),
     Send(WorkerId, ToWorker),
+    Examine(WorkerId, Vec<TaskId>, oneshot::Sender<Vec<Vitals>>),
     Warn(String),
     Look(Box<dyn FnOnce(&Engine) + Send>),
     /// Is answered once all that came before it is on disk, and in the published snapshot.

@@ -75,10 +75,13 @@ impl Vacancy {
         };
         match sighting {
             Sighting::Gone(vacancy) => Ok(vacancy),
-            Sighting::Alive(Owner { pid, host, .. }) => {
-                Err(Problem::new(format!("{dir} is owned by process {pid} on {host}"))
-                    .remedy("end that first, with `coaster stop --drain` or SIGTERM"))
-            }
+            Sighting::Alive(Owner { pid, host, .. }) => Err(Problem::new(format!(
+                "{dir} is owned by process {pid} on {host}"
+            ))
+            .remedy(format!(
+                "end that first, with `coaster stop {} --drain` or SIGTERM",
+                dir.word()
+            ))),
         }
     }
 }

@@ -42,7 +42,9 @@ pub(crate) struct Remote {
     id: SiteId,
     site: Site,
     finds_scheduler: bool,
-    setup: Setup,
+    setup: RefCell<Setup>,
+    /// The run's directory, as a shell word for hints.
+    dir: String,
     inbox: Inbox,
     first_login: OnceCell<Result<()>>,
     /// Where `coaster login` hands in its connection.
@@ -58,7 +60,7 @@ impl Remote {
     pub(crate) fn new(
         id: SiteId,
         settings: &Settings,
-        run: &str,
+        (run, dir): (&str, &str),
         key: &str,
         inbox: &Inbox,
     ) -> Result<Remote> {
@@ -66,11 +68,12 @@ impl Remote {
             id,
             site: settings.site()?,
             finds_scheduler: settings.leaves_scheduler_open(),
-            setup: Setup {
+            dir: dir.to_owned(),
+            setup: RefCell::new(Setup {
                 name: format!("{run}{}", settings.name),
                 key: key.to_owned(),
                 site: serde_json::to_string(settings)?,
-            },
+            }),
             inbox: inbox.clone(),
             first_login: OnceCell::new(),
             logins: RefCell::default(),
@@ -114,6 +117,10 @@ impl Remote {
         Ok(ssh::argv(&self.site, true))
     }
 
+    fn setup(&self) -> Setup {
+        self.setup.borrow().clone()
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.site.name
     }
@@ -135,6 +142,11 @@ impl Remote {
         }
         let broken = |_| call.failed(Problem::new("the ssh connection broke"));
         let mut response = answered.await.unwrap_or_else(broken);
+        if let (Call::Reconfigure { settings, is_trial: false }, Response::Prepared(Ok(_))) =
+            (&call, &response)
+        {
+            self.setup.borrow_mut().site.clone_from(settings);
+        }
         if let Response::Prepared(Ok(capacity)) = &mut response
             && self.finds_scheduler
             && capacity.scheduler == SchedulerKind::Local
@@ -166,7 +178,8 @@ impl Remote {
         let connection = Connection::open(&self.site, is_attended)
             .map_err(|error| Failure { problem: error.into(), is_refusal: false })?;
         let ssh = connection.client.as_ref().and_then(|client| client.child.id());
-        let login = connection.bootstrap(&self.site, &self.setup, is_attended);
+        let setup = self.setup();
+        let login = connection.bootstrap(&self.site, &setup, is_attended);
         match turn.zip(ssh) {
             Some((turn, ssh)) => turn.attend(ssh, login).await,
             None => login.await,
@@ -182,8 +195,10 @@ impl Remote {
         let report = |problem: Problem, remedy: &str| {
             self.inbox.tell(Event::LinkDown(self.id, problem.remedy(remedy)))
         };
-        let wait_for_login =
-            format!("no further login is tried; run `coaster login --site {}`", self.site.name);
+        let wait_for_login = format!(
+            "no further login is tried; run `coaster login {} --site {}`",
+            self.dir, self.site.name
+        );
         loop {
             if let Some((mut connection, (queue, mut trunk))) = link.take() {
                 let Err(error) = self.carry(&mut connection, queue, &mut trunk).await;
@@ -197,7 +212,7 @@ impl Remote {
             }
             let attempt = match timeout(pause.unwrap_or(Duration::MAX), logins.recv()).await {
                 Ok(Some(connection)) => connection
-                    .bootstrap(&self.site, &self.setup, true)
+                    .bootstrap(&self.site, &self.setup(), true)
                     .await
                     .map_err(|failure| Failure { is_refusal: true, ..failure }),
                 _ => self.connect(false).await,

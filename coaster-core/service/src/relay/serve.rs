@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use coaster_engine::problem::{At, Result};
-use coaster_engine::site::Site;
+use coaster_engine::site::{Site, SiteCapacity};
 use coaster_engine::{JobRef, JobState, Listing, Poll};
 use coaster_protocol::link::Link;
 use coaster_protocol::relay::{Exchange, Place, TRUNK_BACKLOG, pump};
@@ -40,12 +40,9 @@ struct Relay {
     jobs: RefCell<(BTreeSet<String>, BTreeSet<String>)>,
 }
 
-fn read_site(dir: &RunDir) -> Result<Site> {
+fn read_settings(dir: &RunDir) -> Result<String> {
     let path = dir.path().join("site.json");
-    let settings: Settings = serde_json::from_slice(&std::fs::read(&path).at(path.display())?)?;
-    let site = settings.site()?;
-    let found = installed_scheduler().filter(|_| settings.leaves_scheduler_open());
-    Ok(Site { scheduler: found.unwrap_or(site.scheduler), ..site })
+    std::fs::read_to_string(&path).at(path.display())
 }
 
 pub async fn serve(path: &Path) -> Result<()> {
@@ -53,7 +50,10 @@ pub async fn serve(path: &Path) -> Result<()> {
     // Dropped last, since the core takes the link's end to mean that all is cleared away.
     let mut core = None;
     let dir = RunDir::at(path)?;
-    let site = read_site(&dir)?;
+    let settings: Settings = serde_json::from_str(&read_settings(&dir)?)?;
+    let (site, found) = (settings.site()?, installed_scheduler());
+    let scheduler = found.filter(|_| settings.leaves_scheduler_open()).unwrap_or(site.scheduler);
+    let site = Site { scheduler, ..site };
     let scratch = private_tempdir().at("cannot make a cache")?;
     let mut ownership = Ownership::claim(
         &dir,
@@ -141,30 +141,31 @@ impl Relay {
 
     async fn answer(&self, call: Call) -> Response {
         match &call {
-            Call::Prepare => {
-                let dir = self.dir.clone();
-                if let Ok(Ok(site)) = tokio::task::spawn_blocking(move || read_site(&dir)).await {
-                    self.agent.replace_site(site);
-                }
-            }
+            Call::Prepare => return Response::Prepared(self.prepare().await.map(Box::new)),
             Call::Submit(order) => drop(self.jobs.borrow_mut().1.insert(order.name.clone())),
             Call::Poll(poll) => self.jobs.borrow_mut().0.extend(poll.jobs.clone()),
             _ => {}
         }
         // This relay may have taken the place of one that died.
-        if !matches!(call, Call::Prepare)
-            && !self.agent.is_prepared()
-            && let Err(problem) = self.agent.prepare().await
+        if !self.agent.is_prepared()
+            && let Err(problem) = self.prepare().await
         {
             return call.failed(problem);
         }
-        let mut response = call.on(&self.agent).await;
-        match &mut response {
-            Response::Submitted(_, Ok(job)) => drop(self.jobs.borrow_mut().0.insert(job.clone())),
-            Response::Prepared(Ok(capacity)) => capacity.remarks.extend(self.agent.manual_hint()),
-            _ => {}
+        let response = call.on(&self.agent).await;
+        if let Response::Submitted(_, Ok(job)) = &response {
+            self.jobs.borrow_mut().0.insert(job.clone());
         }
         response
+    }
+
+    /// With the settings that the latest login brought.
+    async fn prepare(&self) -> Result<SiteCapacity> {
+        let dir = self.dir.clone();
+        let settings = tokio::task::spawn_blocking(move || read_settings(&dir)).await??;
+        let mut capacity = self.agent.reconfigure(settings, false).await?;
+        capacity.remarks.extend(self.agent.manual_hint(&self.dir));
+        Ok(capacity)
     }
 
     fn carry(&self, traffic: Traffic) {

@@ -13,7 +13,7 @@ pub(super) const LINK_SILENCE: Duration = Duration::from_secs(40);
 /// Begins each line of the bootstrap, which login scripts may surround with anything.
 pub(super) const MARK: &str = "COASTER-BOOTSTRAP:";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Setup {
     /// Names the relay's folder.
     pub(super) name: String,

@@ -73,7 +73,7 @@ pub enum Mishap {
     Node,
 }
 
-const MISHAPS: [(Mishap, &str); 3] =
+pub(super) const MISHAPS: [(Mishap, &str); 3] =
     [(Mishap::Time, "time"), (Mishap::Memory, "memory"), (Mishap::Node, "node")];
 
 impl Mishap {

@@ -44,6 +44,7 @@ impl Store {
                 attempts,
                 site: row.get(5)?,
                 pilot: row.get(6)?,
+                job_id: None,
                 host: row.get(7)?,
                 started: row.get(8)?,
                 ended: row.get(9)?,
@@ -55,6 +56,7 @@ impl Store {
             bytes += row.bytes();
             rows.push(row);
         }
+        self.add_job_ids(&mut rows)?;
         Ok(rows)
     }
 
@@ -87,22 +89,20 @@ impl Store {
 
     /// The first tasks among `ids` that have a result, each with the bytes of its kept stdout.
     pub(crate) fn ended_among(&self, ids: &[RangeInclusive<u32>]) -> Result<Vec<(Row, i64)>> {
-        let mut select = self.db.prepare_cached(
-            "SELECT task, (SELECT ifnull(sum(length), 0) FROM output o
+        let select = "SELECT task, (SELECT ifnull(sum(length), 0) FROM output o
                  WHERE (o.task, o.attempt, o.worker, stream) = (r.task, r.attempts, r.worker, 1))
-             FROM results r WHERE task BETWEEN ? AND ? ORDER BY task",
-        )?;
+             FROM results r WHERE task BETWEEN ? AND ? ORDER BY task LIMIT ?";
         let (mut rows, mut bytes) = (Vec::new(), 0);
         for ids in ids {
-            let mut found = select.query([ids.start(), ids.end()])?;
-            while let Some(result) = found.next()? {
+            let room = (PAGE_ROWS - rows.len()) as u32;
+            let ended = self.list::<(u32, i64)>(select, [ids.start(), ids.end(), &room])?;
+            for adjacent in ended.chunk_by(|a, b| a.0 + 1 == b.0) {
+                let page = self.rows(TaskId(adjacent[0].0 - 1), false, adjacent.len())?;
+                bytes += page.iter().map(Row::bytes).sum::<usize>();
+                rows.extend(page.into_iter().zip(adjacent.iter().map(|&(_, length)| length)));
+                // So also if the page was cut short.
                 if rows.len() >= PAGE_ROWS || bytes >= PAGE_BYTES {
                     return Ok(rows);
-                }
-                let (task, length): (u32, i64) = result.try_into()?;
-                for row in self.rows(TaskId(task - 1), false, 1)? {
-                    bytes += row.bytes();
-                    rows.push((row, length));
                 }
             }
         }

@@ -4,9 +4,11 @@
 //! without locks, which NFS and Lustre do not reliably give. Writes gather in one open transaction
 //! until [`Store::commit`].
 
+mod account;
 mod admission;
 mod bundles;
 mod cancellations;
+mod explaining;
 mod format;
 mod graph;
 mod listing;
@@ -27,9 +29,11 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub use account::{Account, SiteAccount, Start};
 pub use bundles::{Bundles, Listed, Member, Mishap, Roster};
 use coaster_engine::problem::{At, Problem, Result};
 use coaster_engine::{Config, Ending, State, Tally};
+pub use explaining::{Cause, Details, Glimpse};
 use format::{APPLICATION_ID, FORMAT};
 pub use mending::Mended;
 pub use output::{Cursor, Page, Piece, Wanted};
@@ -40,7 +44,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-pub use usage::{Cause, Fate, Overview, Stint};
+pub use usage::{Fate, Overview, Stint};
 
 use crate::config::Settings;
 use crate::place::is_replaced;

@@ -12,7 +12,7 @@ use bstr::BString;
 use coaster_engine::problem::{At, Result};
 use coaster_engine::units::Bytes;
 use coaster_protocol::access::at;
-use coaster_protocol::{AttemptId, Chunk, Stream, TaskId, WorkerId};
+use coaster_protocol::{AttemptId, Chunk, MAX_VALUE, Stream, TaskId, WorkerId};
 use rusqlite::{OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,13 @@ pub struct Cursor {
     pub(super) within: (u8, i64),
     /// The attempt in which a page ended. It is read to its end, even if the task has run again.
     pub(super) begun: Option<Source>,
+}
+
+impl Cursor {
+    /// For a stream of the first that is wanted, of which so much has been read.
+    pub fn within(stream: Stream, position: u64) -> Cursor {
+        Cursor { within: (number(stream), position as i64), ..Cursor::default() }
+    }
 }
 
 /// Whose output a reader wants.
@@ -132,6 +139,11 @@ impl Store {
         *self.overflows() = is_wanted.then(Overflows::new);
     }
 
+    /// A value is of no use unless it is whole.
+    fn limit_of(&self, stream: Stream) -> u64 {
+        if stream == Stream::Value { MAX_VALUE } else { self.max_output }
+    }
+
     fn overflows(&self) -> MutexGuard<'_, Option<Overflows>> {
         self.overflows.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -161,7 +173,7 @@ impl Store {
     pub(super) fn add_output(&mut self, worker: WorkerId, chunk: &Chunk) -> Result<()> {
         let Chunk { attempt, stream, position, bytes } = chunk;
         let (key, limit) =
-            (((attempt.task.0, attempt.number, worker.0), number(*stream)), self.max_output);
+            (((attempt.task.0, attempt.number, worker.0), number(*stream)), self.limit_of(*stream));
         let (kept, rest) =
             bytes.split_at(bytes.len().min(limit.saturating_sub(*position) as usize));
         self.append(key, *position, kept)?;
@@ -243,6 +255,26 @@ impl Store {
         Ok(page)
     }
 
+    /// Up to so many of the last bytes that the task's latest attempt wrote.
+    pub(super) fn tail(&self, row: &super::Row, stream: Stream, most: usize) -> Result<BString> {
+        let Some(source @ (task, attempt, worker)) = self.source_of(row.id, row.attempts)? else {
+            return Ok(BString::default());
+        };
+        let select = "SELECT position, length FROM output
+            WHERE (task, attempt, worker, stream) = (?, ?, ?, ?) AND position <= ?
+            ORDER BY position DESC LIMIT 1";
+        let last_from = |position: i64| -> Result<Option<(i64, i64)>> {
+            Ok(self.list(select, params![task, attempt, worker, number(stream), position])?.pop())
+        };
+        let end = last_from(i64::MAX)?.map_or(0, |(position, length)| position + length);
+        let start = last_from(end - most as i64)?.map_or(0, |(position, _)| position);
+        let mut page = Page::at(Cursor::within(stream, start as u64));
+        self.read_into(&mut page, source, stream, false)?;
+        let mut bytes =
+            Vec::from_iter(page.pieces.into_iter().flat_map(|piece| Vec::from(piece.bytes)));
+        Ok(bytes.split_off(bytes.len().saturating_sub(most)).into())
+    }
+
     /// Two workers may have had one number, and then it is that of the result.
     fn source_of(&self, task: TaskId, number: u32) -> Result<Option<Source>> {
         let mut select = self.db.prepare_cached(
@@ -277,7 +309,8 @@ impl Store {
         if page.is_full || cursor >= (ours, GIVEN_UP) {
             return Ok(());
         }
-        let (start, limit) = (if cursor.0 == ours { cursor.1 } else { 0 }, self.max_output as i64);
+        let (start, limit) =
+            (if cursor.0 == ours { cursor.1 } else { 0 }, self.limit_of(stream) as i64);
         let (key, task) = ((source, ours), TaskId(source.0));
         let overflow = if with_overflow { self.whole_overflow(key) } else { None };
         if start > limit && overflow.is_none() {

@@ -58,6 +58,16 @@ impl Store {
         open().at(dir.database().display())
     }
 
+    /// Opens a copy that has no output, for trying changes out.
+    pub(crate) fn copy(dir: &RunDir, to: &RunDir) -> Result<Store> {
+        for (file, copy) in [(dir.database(), to.database()), (dir.journal(), to.journal())] {
+            if file.exists() {
+                fs::copy(file, &copy).at(copy.display())?;
+            }
+        }
+        Store::open(to)
+    }
+
     /// Whether another program, such as `sqlite3`, has a lock on the database.
     pub(crate) fn is_held(dir: &RunDir) -> bool {
         let file = File::options().write(true).open(dir.database());

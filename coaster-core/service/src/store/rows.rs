@@ -26,6 +26,7 @@ pub struct Row {
     pub attempts: u32,
     pub site: Option<String>,
     pub pilot: Option<u32>,
+    pub job_id: Option<String>,
     pub host: Option<String>,
     pub started: Option<f64>,
     pub ended: Option<f64>,
@@ -52,7 +53,7 @@ impl Row {
 
     /// No less than it takes in a reply.
     pub(super) fn bytes(&self) -> usize {
-        let texts = [&self.name, &self.error, &self.site, &self.host, &self.warning];
+        let texts = [&self.name, &self.error, &self.site, &self.job_id, &self.host, &self.warning];
         let params = self.params.iter().flat_map(|(name, value)| [name, value]);
         let texts = texts.into_iter().flatten().chain(params).chain([&self.command]);
         100 + texts.map(|text| text.len() + 3).sum::<usize>()
@@ -75,7 +76,7 @@ impl Store {
                 row.started = Some(started.seconds());
             }
         }
-        Ok(())
+        self.add_job_ids(rows)
     }
 
     pub fn warnings(&self, ids: &[RangeInclusive<u32>]) -> Result<Warnings> {
@@ -144,6 +145,7 @@ impl Store {
                 attempts: row.get(7)?,
                 site: row.get(8)?,
                 pilot: row.get(9)?,
+                job_id: None,
                 host: row.get(10)?,
                 started: row.get(11)?,
                 ended: row.get(12)?,
@@ -155,6 +157,7 @@ impl Store {
             bytes += row.bytes();
             rows.push(row);
         }
+        self.add_job_ids(&mut rows)?;
         Ok(rows)
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fmt;
 use std::fs::{self, DirBuilder};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -14,13 +14,17 @@ use coaster_protocol::variables::LOOK_ALIKES;
 use crate::place;
 
 const RUNS: &str = "coaster-runs";
+const IGNORE: &str = ".gitignore";
+const IGNORE_ALL: &[u8] =
+    b"# Each run holds a key, and the environment that it was started in.\n*\n";
 
 /// A folder of runs may also be one of very many files.
 const ENTRIES_SEARCHED: usize = 5000;
 const NEIGHBOURS: usize = 32;
 
-const RECORD: [&str; 6] =
-    ["output.log", "overflow", "access", "pilots", "coaster.log", LOOK_ALIKES];
+/// `coaster-calls` is for the large calls of clients.
+const RECORD: [&str; 7] =
+    ["output.log", "coaster-calls", "overflow", "access", "pilots", "coaster.log", LOOK_ALIKES];
 
 /// Whether a run keeps something of this name in its directory.
 pub fn is_part_of_record(name: &OsStr) -> bool {
@@ -61,6 +65,10 @@ impl RunDir {
         let dir = RunDir::at(path)?;
         if let Some(parent) = dir.path.parent() {
             fs::create_dir_all(parent).map_err(unwritable).at(&dir)?;
+        }
+        if let Some(runs) = path.parent().filter(|parent| parent.ends_with(RUNS)) {
+            let _ =
+                fs::File::create_new(runs.join(IGNORE)).and_then(|mut it| it.write_all(IGNORE_ALL));
         }
         private_folder().recursive(true).create(path).map_err(unwritable).at(&dir)?;
         if fs::read_dir(path).at(&dir)?.next().is_some() {
@@ -141,6 +149,15 @@ impl RunDir {
         dated.into_iter().map(|(_, dir)| dir).collect()
     }
 
+    /// Those, and any that `--dir` has put directly into the current directory.
+    pub fn all_here() -> Vec<RunDir> {
+        let entries = fs::read_dir(".").into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        let mut all = Vec::from_iter(folders.flat_map(|it| RunDir::at(it.file_name().as_ref())));
+        all.retain(|dir| dir.database().exists() && dir.access().0.exists());
+        [RunDir::all(), all].concat()
+    }
+
     /// The last few other folders beside this one and under `./coaster-runs`, which may be runs.
     pub fn neighbours(&self) -> Vec<RunDir> {
         let mut folders = vec![Path::new(RUNS)];
@@ -178,8 +195,37 @@ impl RunDir {
         let _ = fs::remove_file(self.journal());
         let _ = [self.access().0, self.pilots()].map(fs::remove_dir_all);
         if self.shown.starts_with(RUNS) {
-            let _ = [&self.path, Path::new(RUNS)].map(fs::remove_dir);
+            let _ = fs::remove_dir(&self.path);
+            let mut others = fs::read_dir(RUNS).into_iter().flatten().flatten();
+            let ignore = Path::new(RUNS).join(IGNORE);
+            if others.all(|it| it.file_name() == IGNORE)
+                && fs::read(&ignore).is_ok_and(|it| it == IGNORE_ALL)
+            {
+                let _ = fs::remove_file(ignore).and_then(|()| fs::remove_dir(RUNS));
+            }
         }
+    }
+
+    /// Removes what Coaster keeps here, and then the folder unless the user has files in it.
+    pub(crate) fn remove(&self) -> io::Result<()> {
+        let mut entries = fs::read_dir(&self.path)?.collect::<io::Result<Vec<_>>>()?;
+        entries.retain(|entry| is_part_of_record(&entry.file_name()));
+        // Without its database no core can take it, and until its `access` goes none will try.
+        entries.sort_by_key(|entry| (entry.file_name() == "access", entry.file_name() != "run.db"));
+        for entry in entries {
+            match entry.file_type()?.is_dir() {
+                true => fs::remove_dir_all(entry.path())?,
+                false => fs::remove_file(entry.path())?,
+            }
+        }
+        let _ = fs::remove_dir(&self.path);
+        Ok(())
+    }
+
+    /// As a command takes it.
+    pub fn word(&self) -> String {
+        let dash = if self.to_string().starts_with('-') { "./" } else { "" };
+        coaster_engine::text::quote(format!("{dash}{self}"))
     }
 
     pub fn path(&self) -> &Path {

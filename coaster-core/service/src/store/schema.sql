@@ -1,7 +1,7 @@
 -- Format 5. A change needs a step in format.rs, and a run of the new format among the fixtures.
 
 -- JSON values: `run`, `invocation`, `tally`, and perhaps `core_env`, `awaits_stdin`, `is_service`,
--- `task_files`, `retired`, `is_cancelled` and `ending`.
+-- `task_files`, `retired`, `is_cancelled`, `ending`, `start`, `schedulers`, `changed_keys` and `is_stopping`.
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
 -- `env` is NAME=value, each ended by NUL. `defaults` is JSON, for what tasks leave unsaid.
@@ -94,7 +94,8 @@ CREATE TABLE cancellations (task INTEGER PRIMARY KEY, attempts INTEGER NOT NULL)
 -- Tasks with output, in the order of their ends.
 CREATE TABLE printouts (id INTEGER PRIMARY KEY, task INTEGER NOT NULL);
 
--- Where in output.log each piece of a stream (1 or 2) lies. The checksum covers its key and its bytes.
+-- Where in output.log each piece of a stream (stdout 1, stderr 2, a call's value 3) lies.
+-- The checksum covers its key and its bytes.
 CREATE TABLE output (
     task INTEGER, attempt INTEGER, worker INTEGER, stream INTEGER, position INTEGER,
     offset INTEGER NOT NULL, length INTEGER NOT NULL, checksum INTEGER,

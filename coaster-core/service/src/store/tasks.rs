@@ -55,16 +55,18 @@ pub(super) struct Extra {
     files: Option<[Vec<Name>; 2]>,
     /// The files for stdin, stdout and stderr.
     #[serde(skip_serializing_if = "Option::is_none")]
-    streams: Option<[Option<Name>; 3]>,
+    pub(super) streams: Option<[Option<Name>; 3]>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) params: Vec<(String, String)>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     is_bundled: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    call: Option<Box<str>>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
-enum Name {
+pub(super) enum Name {
     Text(String),
     Bytes(Vec<u8>),
 }
@@ -114,6 +116,7 @@ impl Extra {
             files: self.files.map(files).map(Box::new),
             streams: self.streams.map(streams).map(Box::new),
             bundle: None,
+            call: self.call,
         }
     }
 }
@@ -366,6 +369,11 @@ impl Store {
         Ok(found)
     }
 
+    pub(crate) fn first_unfinished(&self, most: usize) -> Result<Vec<TaskId>> {
+        let select = "SELECT id FROM tasks WHERE NOT EXISTS (SELECT 1 FROM results WHERE task = id) ORDER BY id LIMIT ?";
+        Ok(self.list(select, [most as i64])?.into_iter().map(|(id,)| TaskId(id)).collect())
+    }
+
     /// Absent if the task waits for others.
     pub(crate) fn ticket(&self, task: TaskId) -> Result<Option<Ticket>> {
         let select =
@@ -401,6 +409,7 @@ pub(super) fn stored(
             .map(|it| [it.stdin, it.stdout, it.stderr].map(|path| path.map(Name::from))),
         params,
         is_bundled: program.bundle.is_some(),
+        call: program.call,
     };
     match program.command {
         Command::Shell(line) => (line.into(), extra),

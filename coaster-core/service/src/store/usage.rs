@@ -1,4 +1,4 @@
-//! What a report is made from: attempts a page at a time, and the failures by cause.
+//! What a report is made from: attempts a page at a time.
 
 use coaster_engine::Tally;
 use coaster_engine::problem::Result;
@@ -6,8 +6,6 @@ use coaster_protocol::{AttemptId, TaskId, WorkerId};
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-
-const CAUSES: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Fate {
@@ -27,44 +25,31 @@ pub struct Stint {
     pub cores: u32,
     pub started: f64,
     pub ended: f64,
+    pub cpu_seconds: Option<f64>,
     pub fate: Fate,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Cause {
-    pub error: String,
-    pub count: u32,
-    pub first: TaskId,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Overview {
     pub created: f64,
     pub tally: Tally,
-    /// Of the attempt that ended last.
+    /// Among the attempts that have ended.
+    pub last_start: Option<f64>,
     pub last_end: Option<f64>,
-    /// The commonest, with the most common first.
-    pub causes: Vec<Cause>,
     /// Present if the run is live.
     pub running: Option<Vec<Stint>>,
 }
 
 impl Store {
     pub fn overview(&self, running: Option<Vec<Stint>>) -> Result<Overview> {
-        let select = format!(
-            "SELECT ifnull(error, ''), count(*), min(task) FROM results WHERE state = 'failed'
-             GROUP BY 1 ORDER BY 2 DESC, 3 LIMIT {CAUSES}"
-        );
-        let causes = self.all(&select, |row| {
-            Ok(Cause { error: row.get(0)?, count: row.get(1)?, first: TaskId(row.get(2)?) })
-        })?;
-        let select = "SELECT max(ended) FROM (SELECT ended FROM results UNION ALL SELECT ended FROM earlier_attempts)";
-        let last_end = self.db.query_one(select, [], |row| row.get(0))?;
+        let select = "SELECT max(started), max(ended) FROM
+            (SELECT started, ended FROM results UNION ALL SELECT started, ended FROM earlier_attempts)";
+        let (last_start, last_end) = self.db.query_one(select, [], |row| row.try_into())?;
         Ok(Overview {
             created: self.run()?.created,
             tally: self.tally()?,
             last_end,
-            causes,
+            last_start,
             running,
         })
     }
@@ -75,13 +60,14 @@ impl Store {
             self.all("SELECT shape ->> 'cores' FROM shapes ORDER BY id", |row| Ok(row.get(0)?))?;
         let filter = format!("started NOT NULL AND task > {after} AND task <= {after} + {most}");
         let select = format!(
-            "SELECT task, attempts, worker, shape, started, ended, state = 'done'
+            "SELECT task, attempts, worker, shape, started, ended, cpu_seconds, state = 'done'
              FROM results JOIN tasks ON id = task WHERE {filter} UNION ALL
-             SELECT task, attempt, worker, shape, started, ended, NULL
+             SELECT task, attempt, worker, shape, started, ended, cpu_seconds, NULL
              FROM earlier_attempts WHERE {filter}"
         );
         self.all(&select, |row| {
-            let (task, number, worker, shape, started, ended, is_done) = row.try_into()?;
+            let (task, number, worker, shape, started, ended, cpu_seconds, is_done) =
+                row.try_into()?;
             let cores = cores.get::<usize>(u32::try_into(shape)?).copied().unwrap_or(1);
             let fate = match is_done {
                 Some(true) => Fate::Done,
@@ -89,7 +75,15 @@ impl Store {
                 None => Fate::Repeated,
             };
             let attempt = AttemptId { task: TaskId(task), number };
-            Ok(Stint { attempt, worker: WorkerId(worker), cores, started, ended, fate })
+            Ok(Stint {
+                attempt,
+                worker: WorkerId(worker),
+                cores,
+                started,
+                ended,
+                cpu_seconds,
+                fate,
+            })
         })
     }
 }

@@ -18,12 +18,17 @@ pub(super) struct Extras {
     /// List each attempt, with its number
     #[arg(long)]
     pub(super) attempts: bool,
+    #[arg(skip)]
+    pub(super) with_stderr: bool,
 }
 
-pub(super) struct Entry {
-    pub(super) row: Row,
+pub(in crate::commands) struct Entry {
+    pub(in crate::commands) row: Row,
     pub(super) attempt: Option<u32>,
     pub(super) stdout: Option<String>,
+    pub(super) stderr: Option<String>,
+    /// What a call returned.
+    pub(in crate::commands) value: Option<String>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -45,7 +50,7 @@ fn whole<'a>(number: Option<impl Into<i64>>) -> Option<Value<'a>> {
 }
 
 /// A new one goes after those that are released.
-const COLUMNS: [Column; 19] = [
+const COLUMNS: [Column; 21] = [
     ("id", |it| whole(Some(it.row.id.0))),
     ("name", |it| text(&it.row.name)),
     ("command", |it| Some(Value::Text(&it.row.command))),
@@ -63,8 +68,10 @@ const COLUMNS: [Column; 19] = [
     ("max_rss_bytes", |it| whole(it.row.max_rss_bytes)),
     ("warning", |it| text(&it.row.warning)),
     ("duration", |it| it.row.duration().map(Value::Seconds)),
+    ("job_id", |it| text(&it.row.job_id)),
     ("attempt", |it| whole(it.attempt)),
     ("stdout", |it| text(&it.stdout)),
+    ("stderr", |it| text(&it.stderr)),
 ];
 
 impl Extras {
@@ -72,6 +79,7 @@ impl Extras {
         COLUMNS.into_iter().filter(move |(name, _)| match *name {
             "attempt" => self.attempts,
             "stdout" => self.with_output,
+            "stderr" => self.with_stderr,
             _ => true,
         })
     }

@@ -1,27 +1,27 @@
 //! `coaster results`: a row for each task or attempt, for programs, spreadsheets or people.
 
 mod columns;
+mod follow;
 mod json;
 mod sheet;
 mod table;
 
 use std::io::{self, BufWriter, Write};
 
-use bstr::ByteSlice;
 use coaster_engine::State;
-use coaster_engine::problem::Result;
+use coaster_engine::problem::{Problem, Result};
 use coaster_protocol::Stream;
 use coaster_service::api::{Row, Run, Wanted};
-use columns::{Entry, Extras};
+pub(super) use columns::Entry;
+use columns::Extras;
+pub(super) use follow::Follower;
+pub(super) use json::Object;
 
 use super::chosen::Chosen;
-use super::inspect::Which;
 use super::outputs::Outputs;
-use super::{Exit, printed, say};
+use super::which::Which;
+use super::{Exit, printed};
 use crate::input::Numbers;
-
-/// Of one task's stdout in its row.
-const MAX_OUTPUT: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub(super) struct ResultsArgs {
@@ -36,6 +36,9 @@ pub(super) struct ResultsArgs {
     /// One JSON object a line, CSV for a spreadsheet, or a table to read
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Jsonl)]
     format: Format,
+    /// Print a JSON line for each task as it ends, with its stdout and stderr, until the last has
+    #[arg(short, long, conflicts_with = "attempts")]
+    follow: bool,
     #[command(flatten)]
     extras: Extras,
 }
@@ -57,9 +60,14 @@ trait Listing {
 }
 
 pub(super) async fn results(
-    ResultsArgs { which, failed, task, format, extras }: ResultsArgs,
+    ResultsArgs { which, failed, task, format, follow, extras }: ResultsArgs,
 ) -> Result<Exit> {
     let mut run = which.open().await?;
+    if follow && format != Format::Jsonl {
+        return Err(Problem::new("--follow prints JSON Lines").remedy("leave --format out"));
+    } else if follow {
+        return follow::follow(&mut run, &task, failed).await;
+    }
     let mut chosen = Chosen::of(&mut run, &task, failed).await?;
     let mut listing: Box<dyn Listing> = match format {
         Format::Jsonl => Box::new(json::Lines(extras)),
@@ -85,11 +93,11 @@ pub(super) async fn results(
         let mut outputs = Outputs::of(all.collect(), Stream::Stdout);
         for (row, attempt) in rows.into_iter().zip(numbers) {
             let text = match wanted(&row, attempt) {
-                Some(wanted) => stdout_of(&mut run, &mut outputs, wanted).await?,
+                Some(wanted) => outputs.text(&mut run, wanted).await?,
                 None => None,
             };
-            if let failed @ Err(_) = listing.add(&Entry { row, attempt, stdout: text }, &mut stdout)
-            {
+            let entry = Entry { row, attempt, stdout: text, stderr: None, value: None };
+            if let failed @ Err(_) = listing.add(&entry, &mut stdout) {
                 return printed(failed);
             }
         }
@@ -100,7 +108,7 @@ pub(super) async fn results(
 }
 
 /// A row for each attempt at these tasks, with its number.
-async fn attempts(run: &mut Run, tasks: Vec<Row>) -> Result<Vec<(Row, Option<u32>)>> {
+pub(super) async fn attempts(run: &mut Run, tasks: Vec<Row>) -> Result<Vec<(Row, Option<u32>)>> {
     let earlier = run.earlier_attempts(tasks[0].id, tasks[tasks.len() - 1].id).await?;
     let mut all = Vec::new();
     for task in tasks {
@@ -117,23 +125,4 @@ async fn attempts(run: &mut Run, tasks: Vec<Row>) -> Result<Vec<(Row, Option<u32
         }
     }
     Ok(all)
-}
-
-/// Absent if it is lost.
-async fn stdout_of(run: &mut Run, outputs: &mut Outputs, wanted: Wanted) -> Result<Option<String>> {
-    let mut bytes = Vec::new();
-    while let Some(piece) = outputs.next_piece(run, wanted).await? {
-        if bytes.len() <= MAX_OUTPUT {
-            bytes.extend_from_slice(&piece);
-        }
-    }
-    if bytes.len() > MAX_OUTPUT {
-        bytes.truncate(MAX_OUTPUT);
-        bytes.extend(b"\n[coaster: cut here, at the 1M of --with-output]\n");
-        let task = wanted.task;
-        say(format_args!(
-            "warning: the stdout of task {task} is cut at 1M; `coaster output --task {task}` has it all"
-        ));
-    }
-    Ok((!outputs.lost.contains(&wanted.task)).then(|| bytes.to_str_lossy().into_owned()))
 }

@@ -3,12 +3,12 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use coaster_engine::text::{brief, printable};
+use coaster_engine::text::brief;
 use coaster_engine::units::{Bytes, Span};
-use unicode_width::UnicodeWidthStr;
 
 use super::Listing;
 use super::columns::{self, Entry};
+use crate::phrases::aligned;
 
 /// So many cells are aligned with each other. Then a new block begins, with its own heading.
 const BLOCK_CELLS: usize = 200_000;
@@ -33,7 +33,7 @@ impl Table {
 impl Listing for Table {
     fn add(
         &mut self,
-        Entry { row, attempt, stdout }: &Entry,
+        Entry { row, attempt, stdout, .. }: &Entry,
         to: &mut dyn Write,
     ) -> io::Result<()> {
         let duration = row.duration().and_then(|it| Duration::try_from_secs_f64(it).ok());
@@ -59,24 +59,12 @@ impl Listing for Table {
         if self.lines.len() * self.lines[0].len() < BLOCK_CELLS { Ok(()) } else { self.finish(to) }
     }
 
-    /// A column with nothing in it is left out.
     fn finish(&mut self, to: &mut dyn Write) -> io::Result<()> {
-        let width = |column: usize| {
-            let widest = self.lines[1..].iter().map(|line| line[column].width()).max();
-            Some((column, widest.filter(|&it| it > 0)?.max(self.lines[0][column].width())))
-        };
-        let widths = Vec::from_iter((0..self.lines[0].len()).filter_map(width));
-        for line in self.lines.iter().filter(|_| !widths.is_empty()) {
-            let padded = widths.iter().map(|&(column, width)| {
-                line[column].clone() + &" ".repeat(width + 2 - line[column].width())
-            });
-            writeln!(to, "{}", String::from_iter(padded).trim_end())?;
-        }
-        self.lines.truncate(1);
-        Ok(())
+        let rows = self.lines.split_off(1);
+        to.write_all(aligned(&self.lines[0], rows).as_bytes())
     }
 }
 
 fn shown(text: &str) -> String {
-    printable(&brief(text, CELL_WIDTH))
+    brief(text, CELL_WIDTH)
 }

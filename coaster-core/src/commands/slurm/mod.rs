@@ -34,7 +34,9 @@ Examples:
 #[derive(clap::Args)]
 pub(super) struct SlurmArgs {
     /// Use the live service there, or else keep a new one there [default: a new directory under ./coaster-runs]
-    #[arg(long, value_name = "RUN")]
+    run: Option<PathBuf>,
+    /// The same, as an option
+    #[arg(long, value_name = "RUN", conflicts_with = "run")]
     dir: Option<PathBuf>,
     /// Start a job only in a pilot that has the whole of its --time left
     #[arg(long)]
@@ -52,7 +54,8 @@ pub(super) struct SlurmArgs {
 }
 
 /// `words` are all of this command's. Returns its exit code.
-pub(super) async fn slurm(arguments: SlurmArgs, words: Vec<OsString>) -> Result<u8> {
+pub(super) async fn slurm(mut arguments: SlurmArgs, words: Vec<OsString>) -> Result<u8> {
+    arguments.dir = arguments.dir.or(arguments.run.take());
     if let Some(run) = &arguments.host {
         let path = run.as_deref().or(arguments.dir.as_deref());
         return own_service::host(path, arguments.jobs, arguments.sites.clone())

@@ -1,5 +1,6 @@
 //! Sites: where pilots go, and how they are shaped.
 
+mod caps;
 mod fit;
 mod node;
 mod words;
@@ -9,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+pub use caps::Caps;
 pub use fit::{Bounds, Limits, lower};
 pub use node::{Facts, Memory, SiteCapacity};
 use serde::{Deserialize, Serialize};

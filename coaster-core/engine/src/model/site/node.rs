@@ -6,7 +6,7 @@ use std::time::Duration;
 use coaster_protocol::{Grant, Size};
 use serde::{Deserialize, Serialize};
 
-use super::{Allocation, Customs, Limits, SchedulerKind, Site, lower};
+use super::{Allocation, Caps, Customs, Limits, SchedulerKind, Site, lower};
 use crate::problem::Result;
 
 /// What a scheduler says of the queue that a site uses. Anything may be unknown.
@@ -67,6 +67,8 @@ pub struct SiteCapacity {
     pub remarks: Vec<String>,
     /// What the user asked for and will not get.
     pub warnings: Vec<String>,
+    /// Those of the host that submits its pilots.
+    pub caps: Caps,
 }
 
 impl Site {
@@ -136,6 +138,7 @@ impl Site {
             },
             remarks: fit.remarks,
             warnings: Vec::new(),
+            caps: Caps::default(),
         })
     }
 

@@ -216,9 +216,25 @@ impl Sites {
             state.submitter = Submitter::new(&state.site);
             state.env = site_env(&state.site, &self.core_env);
         }
+        capacity.caps.lower(&mut state.site);
         state.default_memory = capacity.default_memory;
         state.capacity = Some(capacity);
         state.stopped = None;
+    }
+
+    /// What went wrong under the old keys is not held against the new.
+    pub(crate) fn reconfigure(
+        &mut self,
+        id: SiteId,
+        site: Site,
+        capacity: SiteCapacity,
+        effects: &mut Effects,
+    ) {
+        let state = &mut self.all[id.0];
+        state.site = Site { scheduler: state.site.scheduler.clone(), ..site };
+        state.scheduler_says = None;
+        state.submitter.start_afresh();
+        self.surveyed(id, Ok(capacity), effects);
     }
 
     pub(crate) fn stop(&mut self, site: SiteId, problem: Problem, effects: &mut Effects) {

@@ -48,6 +48,8 @@ pub(crate) struct Pilot {
     pub(crate) since: Time,
     /// As in its order.
     pub(crate) memory: Option<u64>,
+    /// The scheduler's, for its wait.
+    pub(crate) reason: String,
     /// When the scheduler last showed it waiting, and since when for a reason that may not pass.
     pub(super) last_waiting: Time,
     pub(super) doubted_since: Option<Time>,
@@ -80,6 +82,7 @@ impl Pilot {
             stage,
             since: now,
             memory: None,
+            reason: String::new(),
             last_waiting: now,
             doubted_since: None,
             reason_due: None,

@@ -70,6 +70,12 @@ impl Submitter {
         self.last_told = None;
     }
 
+    pub(super) fn start_afresh(&mut self) {
+        self.note_health();
+        self.ceiling = None;
+        self.resume_at = Time::default();
+    }
+
     /// Some sites refuse arrays, each in words of its own. So whatever the words, a plain job is
     /// tried before a refusal is believed. Returns whether there is one to try.
     pub(super) fn try_plain_job(&mut self, was_array: bool) -> bool {

@@ -223,8 +223,11 @@ impl Sites {
             }
             other => other,
         };
-        match state {
-            JobState::Waiting(_) => pilot.last_waiting = asked,
+        match &state {
+            JobState::Waiting(reason) => {
+                pilot.last_waiting = asked;
+                pilot.reason.clone_from(reason);
+            }
             JobState::Running => pilot.began = pilot.began.or(Some(pilot.last_waiting)),
             _ => {}
         }

@@ -100,6 +100,11 @@ impl Worker {
         self.is_apart || site.staging() == Staging::Copy
     }
 
+    /// A task of several cores takes as many.
+    pub(crate) fn used_slots(&self) -> u32 {
+        self.record.capacity.slots - self.free().slots.min(self.free().cores)
+    }
+
     pub(crate) fn free(&self) -> Size {
         self.room.free()
     }

@@ -94,6 +94,16 @@ pub trait Scheduler: Sync {
 
     fn cancel(&self, site: &Site, jobs: &[JobRef]) -> Vec<Argv>;
 
+    /// As its own commands print and take it.
+    fn spell(&self, job: &JobRef) -> String {
+        job.job.clone()
+    }
+
+    /// When it expects a waiting job to start, if it says.
+    fn expected_start(&self, _job: &str, _: &Replies) -> Asking<Option<String>> {
+        Ok(None)
+    }
+
     /// Whether the user has any job at all in the queue.
     fn has_jobs(&self, site: &Site, replies: &Replies) -> Asking<bool> {
         let jobs = self.poll(site, &Poll::default(), replies)?;

@@ -206,10 +206,12 @@ impl Scheduler for Condor {
     }
 
     fn cancel(&self, _: &Site, jobs: &[JobRef]) -> Vec<Argv> {
-        let ids = jobs.iter().map(|JobRef { job, element }| {
-            element.map_or(job.clone(), |element| format!("{job}.{}", element - 1))
-        });
+        let ids = jobs.iter().map(|it| it.element.map_or(it.job.clone(), |_| self.spell(it)));
         one_call(&["condor_rm"], ids)
+    }
+
+    fn spell(&self, JobRef { job, element }: &JobRef) -> String {
+        format!("{job}.{}", element.map_or(0, |element| element - 1))
     }
 
     fn details(&self, job: &str) -> Option<Argv> {

@@ -181,10 +181,11 @@ impl Scheduler for Lsf {
     }
 
     fn cancel(&self, _: &Site, jobs: &[JobRef]) -> Vec<Argv> {
-        let ids = jobs.iter().map(|JobRef { job, element }| {
-            element.map_or(job.clone(), |element| format!("{job}[{element}]"))
-        });
-        one_call(&once(&["bkill"]), ids)
+        one_call(&once(&["bkill"]), jobs.iter().map(|job| self.spell(job)))
+    }
+
+    fn spell(&self, JobRef { job, element }: &JobRef) -> String {
+        element.map_or(job.clone(), |element| format!("{job}[{element}]"))
     }
 
     /// `time_left` is written like `1:59 L`.

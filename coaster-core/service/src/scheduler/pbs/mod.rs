@@ -191,11 +191,17 @@ impl Scheduler for Pbs {
     }
 
     fn cancel(&self, _: &Site, jobs: &[JobRef]) -> Vec<Argv> {
-        let ids = jobs.iter().map(|JobRef { job, element }| match element {
-            Some(element) => job.replace("[]", &format!("[{element}]")),
-            None => job.clone(),
-        });
-        one_call(&["qdel"], ids)
+        one_call(&["qdel"], jobs.iter().map(|job| self.spell(job)))
+    }
+
+    fn spell(&self, JobRef { job, element }: &JobRef) -> String {
+        element.map_or(job.clone(), |element| job.replace("[]", &format!("[{element}]")))
+    }
+
+    fn expected_start(&self, job: &str, replies: &Replies) -> Asking<Option<String>> {
+        let mut lines = replies.optional(&["qstat", "-f", job])?.lines();
+        Ok(lines
+            .find_map(|line| Some(line.trim().strip_prefix("estimated.start_time = ")?.to_owned())))
     }
 
     /// `qstat` would list everybody's.

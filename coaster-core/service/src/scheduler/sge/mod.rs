@@ -167,10 +167,11 @@ impl Scheduler for Sge {
     }
 
     fn cancel(&self, _: &Site, jobs: &[JobRef]) -> Vec<Argv> {
-        let ids = jobs.iter().map(|JobRef { job, element }| {
-            element.map_or(job.clone(), |element| format!("{job}.{element}"))
-        });
-        one_call(&["qdel"], ids)
+        one_call(&["qdel"], jobs.iter().map(|job| self.spell(job)))
+    }
+
+    fn spell(&self, JobRef { job, element }: &JobRef) -> String {
+        element.map_or(job.clone(), |element| format!("{job}.{element}"))
     }
 
     fn details(&self, job: &str) -> Option<Argv> {

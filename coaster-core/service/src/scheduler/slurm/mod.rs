@@ -122,13 +122,24 @@ impl Scheduler for Slurm {
 
     fn cancel(&self, _: &Site, jobs: &[JobRef]) -> Vec<Argv> {
         let mut calls = BTreeMap::new();
-        for JobRef { job, element } in jobs {
-            let (id, cluster) = split_cluster(job);
+        for job in jobs {
+            let (_, cluster) = split_cluster(&job.job);
             let start = || argv(&on(cluster, &["scancel"]));
-            let id = element.map_or(id.to_owned(), |element| format!("{id}_{element}"));
-            calls.entry(cluster).or_insert_with(start).push(id);
+            calls.entry(cluster).or_insert_with(start).push(self.spell(job));
         }
         calls.into_values().collect()
+    }
+
+    fn spell(&self, JobRef { job, element }: &JobRef) -> String {
+        let (id, _) = split_cluster(job);
+        element.map_or(id.to_owned(), |element| format!("{id}_{element}"))
+    }
+
+    fn expected_start(&self, job: &str, replies: &Replies) -> Asking<Option<String>> {
+        let (id, cluster) = split_cluster(job);
+        let command = on(cluster, &["squeue", "-h", "-t", "PENDING", "-j", id, "-o", "%S"]);
+        let mut times = replies.optional(&command)?.lines().map(str::trim);
+        Ok(times.find(|time| time.contains(':') && !time.starts_with("CLUSTER")).map(str::to_owned))
     }
 
     fn details(&self, job: &str) -> Option<Argv> {
