@@ -13,9 +13,7 @@ rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "coaster"})
 figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
 tools = groupby(csv.reader(sys.stdin), key=lambda row: row[0])
 for (tool, rows), marker in zip(tools, "os^vDx", strict=False):
-    lengths, shares = zip(
-        *((float(row[1]), float(row[2])) for row in rows), strict=True
-    )
+    lengths, shares = zip(*((float(row[1]), float(row[2])) for row in rows), strict=True)
     axes.semilogx(lengths, shares, marker=marker, markersize=4, label=tool)
 axes.set_xticks([0.001, 0.01, 0.1, 1, 10], ["1 ms", "10 ms", "100 ms", "1 s", "10 s"])
 axes.set(

@@ -5,7 +5,7 @@ FROM $BASE
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         -o Dpkg::Options::=--force-unsafe-io \
-        gzip libpmix2 mariadb-client-core mariadb-server-core munge openssh-server procps \
+        gzip libpmix2 mariadb-client-core mariadb-server-core munge openssh-server procps python3 \
         slurm-client slurm-wlm-mysql-plugin slurmctld slurmd slurmdbd tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 --shell /bin/bash alice

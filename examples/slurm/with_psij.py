@@ -5,9 +5,7 @@ from pathlib import Path
 from psij import Job, JobExecutor, JobSpec, JobState, ResourceSpecV1
 from psij.executors.batch.slurm import SlurmExecutorConfig
 
-config = SlurmExecutorConfig(
-    queue_polling_interval=1, work_directory=Path.cwd() / "psij"
-)
+config = SlurmExecutorConfig(queue_polling_interval=1, work_directory=Path.cwd() / "psij")
 executor = JobExecutor.get_instance("slurm", config=config)
 
 

@@ -43,9 +43,7 @@ def task_of(script: str) -> "dict[str, Any]":
 
 def stored_id(service: str, command: str) -> "int | None":
     """A job's command names its attempt and its Snakemake run, so no other task has it."""
-    listing = subprocess.run(
-        ["coaster", "results", service], stdout=subprocess.PIPE, check=True
-    )
+    listing = subprocess.run(["coaster", "results", service], stdout=subprocess.PIPE, check=True)
     rows = map(json.loads, listing.stdout.splitlines())
     return next((row["id"] for row in rows if row["command"] == command), None)
 
@@ -61,14 +59,10 @@ def main() -> int:
             stderr=subprocess.PIPE,
             check=False,
         )
-        if UNANSWERED in submit.stderr and (
-            found := stored_id(service, task["command"])
-        ):
+        if UNANSWERED in submit.stderr and (found := stored_id(service, task["command"])):
             print(found)
             return 0
-        is_restarting = any(
-            words in submit.stderr for words in [*RESTARTING, UNANSWERED]
-        )
+        is_restarting = any(words in submit.stderr for words in [*RESTARTING, UNANSWERED])
         if not is_restarting or time.monotonic() > deadline:
             sys.stderr.buffer.write(submit.stderr)
             return submit.returncode

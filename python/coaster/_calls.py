@@ -11,26 +11,17 @@ import os
 import pickle
 import re
 import shutil
-import site
-import sys
 import tempfile
 import types
 import uuid
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 
 from ._results import RefusedError, RemoteTraceback, task_error
-
-# Any Python can read this, and so say that it is the wrong one.
-BOOT = (
-    "import sys; v='%d.%d'%sys.version_info[:2]; "
-    "v==sys.argv[1] or sys.exit('the node has Python '+v+', and the call needs '+sys.argv[1]); "
-    "sys.path[:1]=sys.argv[2:]; from coaster._interpreter import main; main()"
-)
 
 # A longer pickle goes through a file, where the nodes share the run's files. Elsewhere a call may
 # have this much in all, which is 2 MiB in base64.
@@ -39,17 +30,10 @@ LONGEST_ARGUMENTS = 64 << 10
 MAX_CALL = (3 << 19) - 8
 
 
-def command(python: str) -> list[str]:
-    """It gets the folders that this program has added to those of its Python."""
-    installed = (sys.prefix + os.sep, sys.base_prefix + os.sep, site.getusersitepackages())
-    folders = [path for path in map(os.fspath, sys.path) if not path.startswith(installed)]
-    return [python, "-u", "-c", BOOT, "{}.{}".format(*sys.version_info), *folders]
-
-
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps the names of functions' files for tracebacks, where cloudpickle would drop them."""
 
-    dispatch_table = ChainMap(
+    dispatch_table: ClassVar[Mapping[type, Any]] = ChainMap(
         {types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))},
         cloudpickle.Pickler.dispatch_table,
     )
@@ -69,7 +53,8 @@ class Function:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         inner = getattr(function, "func", function)
-        self.name = str(getattr(inner, "__name__", type(inner).__name__))
+        name = str(getattr(inner, "__name__", type(inner).__name__))
+        self.name = name.encode(errors="replace").decode()
         self.pickled = dumps(function, f"the function {self.name}, or something that it uses")
         self.part: str | None = None
 

@@ -15,10 +15,12 @@ from contextlib import suppress
 from importlib import metadata
 from typing import IO, Any, cast
 
-from ._results import ServiceError
+from ._results import RefusedError, ServiceError
 
 Message = dict[str, Any]
 log = logging.getLogger("coaster")
+
+LONGEST_REQUEST = 4 << 20
 
 
 def find_program() -> str:
@@ -38,6 +40,7 @@ class Connection:
         self._stderr = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._stderr_read = 0
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._has_own_service = "--serve" in options
         command = [find_program(), "api", "--api-version=1", *options]
         try:
             # In a session of its own, so that Ctrl-C in a notebook ends only the cell.
@@ -74,7 +77,10 @@ class Connection:
 
     def send(self, request: Message) -> None:
         """It never blocks, so a future's callback may submit."""
-        self._lines.put(json.dumps(request))
+        line = json.dumps(request)
+        if len(line) + 1 >= LONGEST_REQUEST:
+            raise RefusedError(f"the task takes {len(line) / 2**20:.1f} MiB, past the limit of 4")
+        self._lines.put(line)
 
     def _write(self) -> None:
         with suppress(OSError), self._requests:
@@ -97,6 +103,10 @@ class Connection:
             self._events.close()
             self._stderr.close()
             on_end(reason)
+        if event.get("event") != "closed" and self._has_own_service:
+            # Nobody else would end it.
+            cancel = [find_program(), "cancel", self.ready["run"]]
+            subprocess.run(cancel, capture_output=True, check=False)
 
     def _new_stderr(self) -> str:
         self._stderr.seek(self._stderr_read)

@@ -15,6 +15,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Union, cast
 
 from . import _calls
+from ._command import Command
 from ._connection import Connection, Message
 from ._futures import Future, Ledger
 from ._results import RefusedError, Result
@@ -80,7 +81,7 @@ def plain(value: object) -> Any:
 class Submitter(concurrent.futures.Executor):
     """Submits to an `Executor`, with some options for every task."""
 
-    def __init__(self, ledger: Ledger, python: str, workers: int, options: Message) -> None:
+    def __init__(self, ledger: Ledger, python: Command, workers: int, options: Message) -> None:
         self._ledger, self._python, self._max_workers = ledger, python, workers
         self._options = options
         self._keys = self._translate(options)
@@ -103,7 +104,7 @@ class Submitter(concurrent.futures.Executor):
         except (pickle.PicklingError, RefusedError) as error:
             future.set_exception(error)
             return future
-        task = {"command": _calls.command(self._python), "name": function.name}
+        task = {"command": self._python.words(), "name": function.name}
         return self._send(future, task, call)
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **keys: Any) -> Iterator[T]:
@@ -183,9 +184,8 @@ class Executor(Submitter):
             raise TypeError("a standing service keeps its own sites and limits; leave them out")
         words = ["--serve", "--", *words] if service is None else [f"--dir={os.fspath(service)}"]
         ledger = Ledger(Connection(words))
-        self._pid = os.getpid()
         atexit.register(self._at_exit)
-        interpreter = os.fspath(python or sys.executable)
+        interpreter = Command(os.fspath(python or sys.executable))
         super().__init__(ledger, interpreter, max_workers or CALLS_FOR_DASK, options)
 
     @property
@@ -223,5 +223,5 @@ class Executor(Submitter):
         self.shutdown(cancel_futures=kind is not None)
 
     def _at_exit(self) -> None:
-        if os.getpid() == self._pid:
+        if os.getpid() == self._ledger.pid:
             self.shutdown(cancel_futures=hasattr(sys, "last_value"))

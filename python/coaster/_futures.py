@@ -78,6 +78,7 @@ class Ledger:
         self.encoder = _calls.Encoder(connection.ready["run"], connection.ready["shares_files"])
         # That of the service's client, which a task has unless it says.
         self.directory = os.getcwd()
+        self.pid = os.getpid()
         self.keys = itertools.count(1)
         self.pending: dict[int, Future[Any]] = {}
         self._lock = threading.RLock()
@@ -87,6 +88,8 @@ class Ledger:
         connection.listen(self._on_event, self._on_end)
 
     def check_open(self) -> None:
+        if os.getpid() != self.pid:
+            raise RuntimeError("an executor does not survive a fork; make one in this process")
         if self._is_closing:
             raise RuntimeError("cannot schedule new futures after shutdown")
         if self._end is not None:
@@ -98,6 +101,9 @@ class Ledger:
             self.pending[future._key] = future
             try:
                 self.connection.send({"request": "submit", "key": future._key, **request})
+            except RefusedError as error:
+                self.pending.pop(future._key, None)
+                future.set_exception(error)
             except BaseException:
                 self.pending.pop(future._key, None)
                 raise

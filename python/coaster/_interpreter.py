@@ -10,9 +10,7 @@ import resource
 import sys
 import time
 import traceback
-import types
 from contextlib import suppress
-from typing import Any
 
 import cloudpickle
 
@@ -34,20 +32,15 @@ def load(part: str) -> bytes:
         return file.read()
 
 
-@functools.lru_cache(maxsize=4)
-def load_function(part: str) -> Any:
-    """A plain function keeps its globals, as one in a module does. Any other callable is an
-    object, and stays pickled so that each call gets a fresh one."""
-    pickled = load(part)
-    function = pickle.loads(pickled)
-    return function if isinstance(function, types.FunctionType) else pickled
+load_function = functools.lru_cache(maxsize=4)(load)
 
 
 def call(text: str) -> bytes:
     function_part, arguments_part = text.split("\n")
-    function = load_function(function_part)
+    # Each call gets a fresh copy, or its result could depend on which others its slot has run.
+    function = pickle.loads(load_function(function_part))
     args, kwargs = pickle.loads(load(arguments_part))
-    result = (pickle.loads(function) if isinstance(function, bytes) else function)(*args, **kwargs)
+    result = function(*args, **kwargs)
     try:
         pickled: bytes = cloudpickle.dumps(result)
     except Exception as error:
@@ -86,7 +79,8 @@ def main() -> None:
     with open(os.dup(0), "rb") as requests, open(os.dup(0), "wb") as answers:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         del sys.argv[1:]
-        pid, directory, cpu_before = os.getpid(), os.getcwd(), 0.0
+        sizes, page = os.open("/proc/self/statm", os.O_RDONLY), resource.getpagesize()
+        pid, directory, cpu_before, peak_before = os.getpid(), os.getcwd(), 0.0, 0
         while header := requests.readline():
             task, attempt, slot, length = header.decode().split()
             text = requests.read(int(length)).decode()
@@ -102,9 +96,11 @@ def main() -> None:
             if os.getpid() != pid:
                 os._exit(code)
             value, (cpu, peak) = base64.b64encode(pickled), usage()
-            answers.write(b"%d %d %d %d\n" % (code, (cpu - cpu_before) * 1e6, peak, len(value)))
+            # A peak that has not risen is an earlier call's.
+            memory = peak if peak > peak_before else int(os.pread(sizes, 99, 0).split()[1]) * page
+            answers.write(b"%d %d %d %d\n" % (code, (cpu - cpu_before) * 1e6, memory, len(value)))
             answers.write(value)
             answers.flush()
-            cpu_before = cpu
+            cpu_before, peak_before = cpu, peak
             del pickled, value
     sys.exit("coaster: this interpreter gets no more calls")

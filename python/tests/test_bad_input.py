@@ -4,11 +4,17 @@ import os
 import pathlib
 import pickle
 import signal
+import subprocess
 import sys
 import threading
 
 import coaster
 import pytest
+from coaster._connection import find_program
+
+
+def core_of(pool):
+    return json.loads(pathlib.Path(*glob.glob(f"{pool.dir}/access/owner.*")).read_text())["pid"]
 
 
 def test_what_cannot_be_pickled_is_named(pool):
@@ -110,6 +116,32 @@ def test_a_task_that_fits_nowhere_is_refused_alone(pool):
         pool.run("true", core=2)
 
 
+def test_a_task_too_long_to_send_is_refused_alone(pool):
+    with pytest.raises(coaster.RefusedError, match="past the limit of 4"):
+        pool.run("x" * 5_000_000).result()
+    assert pool.submit(int).result() == 0
+
+
+def test_a_forked_child_is_told_to_make_its_own(pool):
+    if not (child := os.fork()):
+        try:
+            pool.submit(int)
+        except RuntimeError as error:
+            os._exit("fork" not in str(error))
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_directory_with_unfinished_tasks_is_refused():
+    with coaster.Executor(1, dir="kept") as pool:
+        pool.run("sleep 1000")
+        pool.status()
+        os.kill(core_of(pool), signal.SIGTERM)
+    with pytest.raises(coaster.ServiceError, match="kept has 1 unfinished task"):
+        coaster.Executor(1, dir="kept")
+
+
 def test_a_bad_site_key_is_named():
     with pytest.raises(coaster.ServiceError, match="did you mean `max_pilots`"):
         coaster.Executor(max_pilot=3)
@@ -120,14 +152,13 @@ def test_a_dead_service_fails_every_future(gate, victim):
     with coaster.Executor(1, orphan_timeout="1s") as pool:
         futures = [pool.run(["cat", gate]), pool.submit(int)]
         with open(gate, "w"):
-            owner = json.loads(pathlib.Path(*glob.glob(f"{pool.dir}/access/owner.*")).read_text())
             api = pool._ledger.connection._process.pid
-            os.kill(owner["pid"] if victim == "core" else api, signal.SIGKILL)
+            os.kill(core_of(pool) if victim == "core" else api, signal.SIGKILL)
             words = "is dead" if victim == "core" else "killed by signal 9"
             for future in futures:
                 with pytest.raises(coaster.ServiceError, match=words):
                     future.result()
             with pytest.raises(coaster.ServiceError, match=words):
                 pool.submit(int)
-            if victim == "api":
-                os.kill(owner["pid"], signal.SIGINT)
+    status = json.loads(subprocess.check_output([find_program(), "status", "--json"]))
+    assert status["state"] == ("dead" if victim == "core" else "cancelled")

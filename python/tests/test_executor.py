@@ -1,5 +1,7 @@
 import concurrent.futures as cf
 import functools
+import importlib
+import json
 import os
 import pathlib
 import subprocess
@@ -34,12 +36,52 @@ def test_a_call_sees_its_task_its_directory_and_our_modules(pool, monkeypatch):
     assert pool.submit(lambda: sys.stdin.read()).result() == ""
 
 
-def test_an_object_is_fresh_for_each_call(pool):
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_folders_keep_their_order_on_the_node(monkeypatch, is_ours):
+    for path in "early/colorsys.py", "late/statistics.py", "late/only_here.py":
+        pathlib.Path(path).parent.mkdir(exist_ok=True)
+        pathlib.Path(path).touch()
+    monkeypatch.setattr(sys, "path", ["early", *sys.path, "late"])
+    with coaster.Executor(1, python=None if is_ours else f"/.{sys.executable}") as pool:
+        files = pool.map(
+            lambda name: __import__(name).__file__, ["colorsys", "statistics", "only_here"]
+        )
+        folders = [pathlib.Path(file).parent.name for file in files]
+    assert folders == ["early", "python{}.{}".format(*sys.version_info), "late"]
+
+
+def test_no_call_meets_the_old_code_of_a_module(pool, monkeypatch):
+    source = pathlib.Path("edited.py")
+    source.write_text("def age(): return 'old'")
+    monkeypatch.syspath_prepend(".")
+    import edited
+
+    assert pool.submit(edited.age).result() == "old"
+    source.write_text("def age(): return 'newer'")
+    with coaster.Executor(service=pool.dir) as other:
+        assert other.submit(edited.age).result() == "newer"
+    source.write_text("def age(): return 'the newest'")
+    assert pool.submit(importlib.reload(edited).age).result() == "the newest"
+
+
+def test_a_call_is_not_charged_for_an_earlier_one(pool):
+    pool.submit(lambda: len(b"x" * (300 << 20))).result()
+    pool.submit(int).result()
+    pool.submit(lambda: setattr(os, "kept", b"x" * (300 << 20))).result()
+    assert not pool.with_options(memory_limit="100M").submit(lambda: hasattr(os, "kept")).result()
+    rows = subprocess.check_output([find_program(), "results", pool.dir, "--task=1-2"])
+    large, small = (json.loads(row)["max_rss_bytes"] for row in rows.splitlines())
+    assert small < large / 4
+
+
+def test_a_function_is_fresh_for_each_call(pool):
     def grow(items, item):
         items.append(item)
         return len(items)
 
     assert set(pool.map(functools.partial(grow, []), range(20))) == {1}
+    captured = []
+    assert set(pool.map(lambda item: grow(captured, item), range(20))) == {1}
 
 
 def test_what_a_call_prints_is_shown_and_kept(pool, capsys):

@@ -50,8 +50,8 @@ fn history(account: &Account) -> String {
         );
     }
     text + &match account.ended {
-        Some(time) => format!("\nended {}, and took {}", date(time), cost(account)),
-        None => format!("\nit has taken {}", cost(account)),
+        Some(time) => format!("\nended {}, and used {}", date(time), cost(account)),
+        None => format!("\nit has used {}", cost(account)),
     }
 }
 

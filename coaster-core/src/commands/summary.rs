@@ -43,7 +43,7 @@ impl Summary<'_> {
         );
         if self.is_of_whole_run {
             let account = run.account().await?;
-            text += &format!("\n  started {}, and took {}", date(account.created), cost(&account));
+            text += &format!("\n  started {}, and used {}", date(account.created), cost(&account));
         }
         let mut causes = run.causes(self.ids).await?;
         causes.truncate(CAUSES_NAMED);
@@ -73,7 +73,7 @@ impl Summary<'_> {
         let only =
             String::from_iter(ours.map(|ids| format!(" --task {}-{}", ids.start(), ids.end())));
         text += &format!("\n  all failures:  coaster results {dir} --failed{only}");
-        text += &format!("\n  one's story:   coaster explain {dir} --task {}", first.first);
+        text += &format!("\n  one in detail: coaster explain {dir} --task {}", first.first);
         let next = match self.is_of_whole_run {
             true => format!(
                 "\n  to try again:  coaster resume {dir} --failed{}",

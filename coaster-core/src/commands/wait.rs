@@ -20,7 +20,7 @@ const FIRST_WORD: Duration = Duration::from_secs(10);
 pub(super) struct WaitArgs {
     #[command(flatten)]
     which: Which,
-    /// Wait for these tasks, such as 1-10,15 [default: all that the run has now]
+    /// Wait for these tasks, such as 1-10,15 [default: the end of the run, or all that a service has now]
     #[arg(long, value_name = "ID", num_args = 1..)]
     task: Vec<Numbers>,
     /// Give up after this long, and exit 3
@@ -67,21 +67,25 @@ pub(super) async fn wait(WaitArgs { which, task, timeout }: WaitArgs) -> Result<
     chosen::check(&mut run, &task).await?;
     let all = 1..=run.status().await?.status.tasks.total() as u32;
     let ids = if task.is_empty() { vec![all] } else { chosen::ranges(&task) };
-    let total = ids.iter().map(|ids| ids.clone().count() as u64).sum();
-    let ours = Selection { ids, since: 0, order: PrintOrder::ById };
+    let awaits_end = task.is_empty() && !run.account().await?.is_service;
+    let mut total = ids.iter().map(|ids| ids.clone().count() as u64).sum();
+    let mut ours = Selection { ids, since: 0, order: PrintOrder::ById };
     let (mut tally, mut counted) = (Tally { queued: total, ..Tally::default() }, 0);
     let (mut reminder, dir) = (Reminder::first_after(FIRST_WORD), run.dir.word());
     loop {
         let status = run.status().await?;
+        if awaits_end {
+            tally.queued += status.status.tasks.total() - total;
+            total = status.status.tasks.total();
+            ours.ids = vec![1..=total as u32];
+        }
         if count_ends(&mut run, &ours, &mut counted, &mut tally).await? > 0 {
             continue;
-        } else if tally.queued == 0 {
+        } else if tally.queued == 0 && !(awaits_end && status.state == RunState::Running) {
             break;
         }
-        let left = format!(
-            "task {}",
-            ours.ids.iter().cloned().flatten().find(|&id| id > counted).unwrap_or(0)
-        );
+        let left = ours.ids.iter().cloned().flatten().find(|&id| id > counted);
+        let left = left.map_or("the run".to_owned(), |id| format!("task {id}"));
         if status.state != RunState::Running {
             say(format_args!(
                 "error: {dir} is not running, and {left} has not ended; see `coaster status {dir}`"

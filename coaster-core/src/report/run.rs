@@ -89,7 +89,7 @@ pub(crate) async fn run_page(run: &mut Run) -> Result<String> {
         }
         p {
             "It was started " (date(created)) @if let Some(start) = &account.start { " by " code { (brief(&start.command, 300)) } }
-            ", and took " strong { (cost(&account)) } ". "
+            ", and used " strong { (cost(&account)) } ". "
             @if let (cpu, held @ 0.001..) = usage.cpu {
                 "Its CPU efficiency is " strong { (share(cpu, held)) } ": the tasks that have ended used "
                 (span(cpu)) " of processor time, and held cores for " (span(held)) "."

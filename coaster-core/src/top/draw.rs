@@ -96,7 +96,8 @@ fn height(pane: &Pane, width: u16) -> u16 {
 /// Deals `room` out in turns, so that each gets what it needs or a fair part. One gets two a turn.
 fn share(needs: &[u16], mut room: u16, favourite: Option<usize>) -> Vec<u16> {
     let mut shares = vec![0; needs.len()];
-    for _ in 0..room {
+    let turns = room;
+    for _ in 0..turns {
         for index in (0..needs.len()).chain(favourite) {
             if room > 0 && shares[index] < needs[index] {
                 shares[index] += 1;

@@ -1,7 +1,9 @@
 //! The four tables of `top`, as text. Whatever a task or a scheduler wrote is made harmless here.
 
+use std::time::Duration;
+
 use coaster_engine::text::count;
-use coaster_engine::units::Bytes;
+use coaster_engine::units::{Bytes, Span};
 use coaster_engine::{NodeActivity, SiteStatus};
 use coaster_protocol::TaskId;
 use coaster_service::api::Glimpse;
@@ -67,7 +69,11 @@ fn pilots(view: &View) -> Pane {
             text(request(pilot)),
             text(format_args!("{} {age}", if waits { "waited" } else { "up" })),
             pilot.expected_start.clone(),
-            pilot.waiting.clone().or(text(count(pilot.tasks, "task"))),
+            pilot
+                .waiting
+                .as_ref()
+                .map(|why| format!("waits: {why}"))
+                .or(text(count(pilot.tasks, "task"))),
         ];
         entry(cells, waits)
     });
@@ -127,7 +133,11 @@ fn slowest(view: &View) -> Pane {
             .map(|(cpu, time)| (100.0 * cpu / time.max(1e-3)) as u32);
         let cells = [
             text(row.id),
-            row.duration().map(roughly).or(row.started.map(age)).and_then(text),
+            row.duration()
+                .and_then(|it| Duration::try_from_secs_f64(it).ok())
+                .map(Span)
+                .or(row.started.map(age))
+                .and_then(text),
             vitals.map(|it| it.cpu_percent).or(mean_cpu).map(|cpu| format!("{cpu}%")),
             vitals
                 .map(|it| it.memory)

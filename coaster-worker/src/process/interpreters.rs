@@ -135,6 +135,7 @@ impl Interpreter {
         theirs.call.is_some()
             && (&ours.command, &ours.env) == (&theirs.command, &theirs.env)
             && self.order.assignment.size == assignment.size
+            && self.order.assignment.memory_limit == assignment.memory_limit
             && self.order.seat.directory == seat.directory
             && self.order.seat.gpus.len() == seat.gpus.len()
             && self.context == *context

@@ -53,6 +53,14 @@ impl World<'_> {
                 self.tell(Event::Drain(Problem::new("it was told to drain")));
                 self.mark_all();
             }
+            (Fault::NewAccount(id), _) => {
+                let place = &self.scenario.places[id];
+                let mut site = place.site.clone();
+                site.account = Some(format!("{:?}", self.agenda.now));
+                if let Ok(capacity) = place.capacity() {
+                    self.tell(Event::Reconfigured(SiteId(id), Box::new((site, capacity))));
+                }
+            }
             (Fault::CancelRun, _) => {
                 self.tell(Event::End(Ending::Cancelled));
                 self.mark_all();

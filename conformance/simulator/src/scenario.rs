@@ -43,6 +43,8 @@ pub enum Fault {
     FullDisk(Duration),
     Drain(Duration),
     CancelRun,
+    /// The user gives this site another account, and so its waiting pilots are submitted anew.
+    NewAccount(usize),
     /// By their ids.
     CancelTasks(RangeInclusive<u32>),
     /// For so long, one worker's link carries nothing. Its messages come late, or never.

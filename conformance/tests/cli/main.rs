@@ -2,12 +2,15 @@
 #![allow(clippy::unwrap_used)]
 
 mod allocation;
+mod api;
 mod condor;
 mod control;
+mod daily_use;
 mod descendants;
 mod environment;
 mod faults;
 mod field_cases;
+mod following;
 mod gnu_parallel;
 mod gram;
 mod input;
@@ -27,6 +30,7 @@ mod output;
 mod ownership;
 mod pipelines;
 mod planted_faults;
+mod policy;
 mod privacy;
 mod progress;
 mod recovery;
@@ -54,5 +58,7 @@ mod table;
 mod tables;
 mod tasks;
 mod templates;
+mod top;
+mod worked_examples;
 
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");

@@ -350,6 +350,11 @@ impl Backlog {
         self.times.get(&key).map(|&(_, mean)| mean)
     }
 
+    /// The same once it rests on several, since the first to end are the shortest.
+    pub(crate) fn proven_time(&self, key: QueueKey) -> Option<Duration> {
+        self.times.get(&key).filter(|&&(count, _)| count >= 8).map(|&(_, mean)| mean)
+    }
+
     pub(super) fn loaded_tasks(&self) -> impl Iterator<Item = &Waiting> {
         self.queues.values().flat_map(|queue| &queue.window).map(Box::as_ref)
     }

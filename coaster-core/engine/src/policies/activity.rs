@@ -54,7 +54,8 @@ fn pilot(parts: &Parts, pilot: &Pilot) -> PilotActivity {
         cores: pilot.record.cores.or(state.capacity.as_ref().and_then(|it| it.cores)),
         memory: pilot.memory.or(state.site.memory_per_node.map(|bytes| bytes.0)),
         gpus: state.site.gpus_per_node,
-        queue: state.site.queue.clone(),
+        // The site's may have changed since a working pilot was submitted.
+        queue: state.site.queue.clone().filter(|_| pilot.is_on_order()),
         waiting: waiting.map(str::to_owned),
         tasks: pilot.busy,
         expected_start: None,
@@ -93,7 +94,11 @@ pub(super) fn time_left(parts: &Parts) -> Option<Duration> {
     running().map(|it| &*it.waiting).chain(parts.backlog.firsts()).find_map(declared)?;
 
     let seconds = |waiting: &Waiting| {
-        parts.backlog.mean_time(waiting.task.queue).or(declared(waiting)).map(|it| it.as_secs_f64())
+        parts
+            .backlog
+            .proven_time(waiting.task.queue)
+            .or(declared(waiting))
+            .map(|it| it.as_secs_f64())
     };
     let cores = |it: &Waiting| {
         f64::from(it.size().cores) * f64::from(it.needs.footprint.ranks.unwrap_or(1))

@@ -46,6 +46,9 @@ pub(super) enum Errand {
 /// A client has one request under way.
 pub(super) struct Errands(mpsc::Sender<(Errand, oneshot::Sender<Result<Reply>>)>);
 
+/// What the scheduler expects, by job id.
+type Starts = FxHashMap<String, String>;
+
 struct Runner {
     core: Handle,
     gateways: Vec<Gateway>,
@@ -53,7 +56,7 @@ struct Runner {
     /// Held throughout a change.
     settings: Mutex<Vec<Settings>>,
     /// For each site, when its scheduler may next be asked, and what it said of each job.
-    starts: RefCell<FxHashMap<SiteId, (Instant, FxHashMap<String, String>)>>,
+    starts: RefCell<FxHashMap<SiteId, (Instant, Starts)>>,
 }
 
 impl Errands {

@@ -1,5 +1,7 @@
 //! What one asks of a run the next day: how it began, where it ran, as which jobs, and at what cost.
 
+use std::collections::hash_map::Entry;
+
 use std::time::UNIX_EPOCH;
 
 use coaster_engine::JobRef;
@@ -30,6 +32,7 @@ pub struct Account {
     pub ended: Option<f64>,
     /// Absent from the runs of early releases.
     pub start: Option<Start>,
+    pub is_service: bool,
     pub sites: Vec<SiteAccount>,
 }
 
@@ -81,8 +84,8 @@ impl Store {
         let mut known = FxHashMap::default();
         for row in rows.iter_mut().filter(|row| row.job_id.is_none()) {
             let Some(pilot) = row.pilot else { continue };
-            if !known.contains_key(&pilot) {
-                known.insert(pilot, self.job_id(PilotId(pilot))?);
+            if let Entry::Vacant(place) = known.entry(pilot) {
+                place.insert(self.job_id(PilotId(pilot))?);
             }
             row.job_id.clone_from(&known[&pilot]);
         }
@@ -125,6 +128,7 @@ impl Store {
             created: run.created,
             ended: (!is_live).then_some(now),
             start: self.meta("start")?,
+            is_service: self.meta("is_service")? == Some(true),
             sites: sites.into_iter().chain(costs).map(site).collect::<Result<_>>()?,
         })
     }

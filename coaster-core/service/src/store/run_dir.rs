@@ -28,7 +28,10 @@ const RECORD: [&str; 7] =
 
 /// Whether a run keeps something of this name in its directory.
 pub fn is_part_of_record(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(b"run.db") || RECORD.iter().any(|part| name == *part)
+    let is_database = |stem: &str| {
+        ["", "-wal", "-shm", "-journal"].iter().any(|end| *name == *format!("{stem}{end}"))
+    };
+    is_database("run.db") || is_database("run.db.new") || RECORD.iter().any(|part| name == *part)
 }
 
 #[derive(Clone, Debug)]

@@ -80,7 +80,7 @@ pub(super) async fn submit(
             submissions
         }
     };
-    let mut feeder = Feeder { origin, submissions, is_open: true, has_sent: false, failure: None };
+    let mut feeder = Feeder { origin, submissions, is_open: true, taken: None, failure: None };
     let exit = match wait {
         true => feed_and_wait(&mut run, &mut feeder, Waiter::new(style, json, since)).await,
         false => feed(&mut run, &mut feeder).await,
@@ -93,9 +93,10 @@ pub(super) async fn submit(
         Exit::Unfinished
     });
     let Some(Error { kind, problem }) = feeder.failure else { return Ok(exit) };
-    let earlier =
-        if feeder.has_sent { "\n  the tasks before those were taken, and no others" } else { "" };
-    say(format_args!("error: {problem}{earlier}"));
+    let earlier = feeder.taken.map(|line| {
+        format!("\n  the tasks up to {}:{line} were taken, and no others", feeder.origin.source)
+    });
+    say(format_args!("error: {problem}{}", earlier.unwrap_or_default()));
     Ok(if kind == ErrorKind::Unanswered { Exit::Unfinished } else { Exit::BadInput })
 }
 
@@ -103,7 +104,8 @@ struct Feeder {
     origin: Origin,
     submissions: Receiver<Result<Submission>>,
     is_open: bool,
-    has_sent: bool,
+    /// The line of the last task that the service has taken.
+    taken: Option<u64>,
     /// What ended the input early.
     failure: Option<Error>,
 }
@@ -116,14 +118,16 @@ impl Feeder {
         next: Option<Result<Submission>>,
     ) -> Option<RangeInclusive<u32>> {
         self.is_open = next.is_some();
-        let sent = match next? {
+        let next = next?;
+        let last_line = next.as_ref().ok().map(|it| it.last_line);
+        let sent = match next {
             Ok(submission) => submission.send(run, &self.origin).await,
             Err(problem) => Err(problem.into()),
         };
         self.is_open =
             sent.is_ok() && !(self.submissions.is_closed() && self.submissions.is_empty());
         let ids = sent.map_err(|error| self.failure = Some(error)).ok()??;
-        self.has_sent = true;
+        self.taken = last_line;
         Some(ids)
     }
 }
@@ -148,7 +152,7 @@ async fn feed_and_wait(run: &mut Run, feeder: &mut Feeder, mut waiter: Waiter) -
         {
             waiter.add(ids);
         }
-        if feeder.failure.is_some() && !feeder.has_sent {
+        if feeder.failure.is_some() && feeder.taken.is_none() {
             return Ok(Exit::BadInput);
         }
         let look = async {

@@ -24,6 +24,7 @@ const LINES: usize = 256;
 pub(super) struct Submission {
     spool: File,
     total: u64,
+    pub(super) last_line: u64,
     demands: Demands,
 }
 
@@ -36,6 +37,7 @@ impl Submission {
         let mut file = BufWriter::new(tempfile::tempfile().at(&place)?);
         let mut bulk = Bulk::default();
         let (mut samples, mut total, mut frame) = (Samples::default(), 0, Vec::new());
+        let mut last_line = 0;
         for task in tasks {
             let task = task?;
             bulk.add(std::slice::from_ref(&task), defaults)?;
@@ -43,11 +45,11 @@ impl Submission {
             frame.clear();
             link::encode(&task, &mut frame);
             file.write_all(&frame).at(&place)?;
-            total += 1;
+            (total, last_line) = (total + 1, task.line);
         }
         let mut spool = file.into_inner().at(&place)?;
         spool.rewind()?;
-        Ok(Submission { spool, total, demands: samples.finish(source) })
+        Ok(Submission { spool, total, last_line, demands: samples.finish(source) })
     }
 
     /// The service stores none without the last batch. Returns their ids, if there are any.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use coaster_engine::Event;
-use simulator::{Scenario, observe, simulate};
+use simulator::{Fault, Scenario, observe, simulate};
 
 use crate::run;
 
@@ -25,7 +25,7 @@ macro_rules! events {
 events! {
     Inherited Added InputClosed Loaded Found Committed StoreFailed Surveyed Submitted Polled
     Inspected CancelReturned Connected Received Disconnected Delivered LinkDown LinkUp CancelTasks
-    Drain End Leave Held Dropped Forgotten Foreseen
+    Drain End Leave Held Dropped Forgotten Foreseen Reconfigured
 }
 
 #[test]
@@ -35,7 +35,11 @@ fn random_scenarios_hold_the_invariants_and_send_every_kind_of_event() {
         let mut note = |event: &Event| {
             unsent.remove(kind(event));
         };
-        if let Err(violation) = observe(&Scenario::random(seed), &mut note) {
+        let mut scenario = Scenario::random(seed);
+        if seed % 3 == 0 {
+            scenario.faults.push((crate::SECOND * seed as u32, Fault::NewAccount(0)));
+        }
+        if let Err(violation) = observe(&scenario, &mut note) {
             panic!("{violation}");
         }
     }
