@@ -198,7 +198,8 @@ fn guard_login_node() -> Result<()> {
         "this may be a login node, since it has the commands of {name}, and no site was given"
     ))
     .remedy(format!(
-        "add `--scheduler {name}` to run on the cluster, or `-j N` to run N tasks at once here"
+        "add `--scheduler {name}` to run on the cluster, or `--scheduler local` to run here; \
+         `coaster` also takes `-j N` to run N tasks at once here"
     ));
     if scheduler::named(&kind).is_some_and(|scheduler| scheduler.dialect().is_on_desktops) {
         super::say(format_args!("warning: {problem}"));

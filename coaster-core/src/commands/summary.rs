@@ -1,5 +1,6 @@
 //! The last words of a run or a submission: its counts, its failures by cause, and what to do next.
 
+use std::collections::HashSet;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -7,12 +8,15 @@ use coaster_engine::Tally;
 use coaster_engine::problem::Result;
 use coaster_engine::text::count;
 use coaster_engine::units::Span;
-use coaster_service::api::{Cause, Mishap, Page, Row, Run, RunDir, Warnings};
+use coaster_protocol::TaskId;
+use coaster_service::api::{Cause, Glimpse, Mishap, Page, Row, Run, RunDir, Warnings};
 
 use super::say;
 use crate::phrases::{cost, date, label, last_line, roughly};
 
 const CAUSES_NAMED: usize = 5;
+const FAILURES_READ: usize = 100;
+const OTHER_LINES: usize = 3;
 
 pub(super) struct Summary<'a> {
     pub(super) ids: &'a [RangeInclusive<u32>],
@@ -49,10 +53,12 @@ impl Summary<'_> {
         causes.truncate(CAUSES_NAMED);
         let examples =
             run.glimpses(&Vec::from_iter(causes.iter().map(|it| it.first)), 1000).await?;
+        let sample = if causes.is_empty() { Vec::new() } else { self.some_failures(run).await? };
         for (Cause { error, count: tasks, .. }, example) in causes.iter().zip(&examples) {
             let many = if *tasks > 1 { format!("{tasks} tasks, such as ") } else { String::new() };
             text += &format!("\n  {many}{}: {error}", task(&example.row));
             text.extend(last_line(&example.stderr).map(|line| format!("\n    stderr: {line}")));
+            text += &other_last_words(error, example, &sample);
         }
         let named = causes.iter().map(|cause| u64::from(cause.count)).sum();
         if let others @ 1.. = tally.failed.saturating_sub(named) {
@@ -83,6 +89,25 @@ impl Summary<'_> {
         };
         Ok((text, next))
     }
+
+    async fn some_failures(&self, run: &mut Run) -> Result<Vec<Glimpse>> {
+        let after = self.ids.first().map_or(0, |ids| ids.start().saturating_sub(1));
+        let rows = run.rows(TaskId(after), true, FAILURES_READ).await?;
+        let ids = rows.iter().map(|row| row.id);
+        let ours = ids.filter(|id| self.ids.iter().any(|ids| ids.contains(&id.0)));
+        Ok(run.glimpses(&Vec::from_iter(ours), 1000).await?)
+    }
+}
+
+/// One exit code may hide several faults. Lines that differ only in their digits count as one.
+fn other_last_words(error: &str, example: &Glimpse, sample: &[Glimpse]) -> String {
+    let mut seen = HashSet::new();
+    let alike = sample.iter().filter(|it| it.row.error.as_deref() == Some(error));
+    let lines = std::iter::once(example).chain(alike);
+    let lines = lines.filter_map(|it| Some((it.row.id, last_line(&it.stderr)?)));
+    let new = lines.filter(|(_, line)| seen.insert(line.replace(char::is_numeric, "")));
+    let others = new.filter(|(id, _)| *id != example.row.id).take(OTHER_LINES);
+    others.map(|(id, line)| format!("\n    stderr of task {id}: {line}")).collect()
 }
 
 fn task(row: &Row) -> String {

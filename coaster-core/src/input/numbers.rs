@@ -86,7 +86,7 @@ impl FromStr for Numbers {
         }
         let steps = parts.into_iter().map(Steps::parse).collect::<Option<_>>();
         steps.map(Numbers).ok_or_else(|| {
-            "write FIRST-LAST with the smaller number first, such as 1-1000; \
+            "it takes numbers, not names: write FIRST-LAST with the smaller number first, such as 1-1000; \
              0-100:5 takes steps, and 1-10,15 is a list"
                 .to_owned()
         })

@@ -197,7 +197,7 @@ fn judge_wishes(mut finding: Finding, subject: &Subject) -> Finding {
         capacity.pilot_time.filter(|&it| is_given("pilot_time") && it < site.pilot_time.0)
     {
         let advice = format!(
-            "`pilot_time` is {}, and the queue allows {}, so no longer task can finish; lower it, or choose another `queue`",
+            "`pilot_time` is {}, and the queue allows {}, so a task longer than that cannot finish; lower it, or choose another `queue`",
             site.pilot_time,
             Span(time)
         );

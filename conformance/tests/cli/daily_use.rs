@@ -61,7 +61,7 @@ fn the_new_commands_read_every_format() {
             coaster explain . --task 1 | grep -q 'asks for'; coaster resume . --failed --dry-run -j1 >/dev/null; [ \"$before\" = \"$(cksum run.db)\" ]",
             env!("CARGO_MANIFEST_DIR")
         );
-        Sandbox::new().ok(&script);
+        Sandbox::new().on("slurm", &script).exits(0);
     }
 }
 
@@ -93,10 +93,23 @@ fn the_summary_groups_failures_and_its_hints_work_as_printed() {
         "{said}"
     );
     let hints =
-        Vec::from_iter(said.lines().filter_map(|line| Some(&line[line.find("  coaster ")?..])));
+        Vec::from_iter(said.lines().filter_map(|line| Some(&line[line.find(" coaster ")?..])));
     assert_eq!(hints.len(), 3);
     sandbox.ok(&format!("set -e; touch go\n{}", hints.join("\n")));
     sandbox.sh("coaster run -j1 --timeout 1s -- sleep 99").exits(1).says("--failed --timeout 2s\n");
+}
+
+#[test]
+fn the_summary_shows_other_last_words_behind_the_same_exit_code() {
+    let command = "coaster run -qj1 -- 'echo {} >&2; exit 1' ::: 'no row 1' 'no row 22' empty";
+    let words = "stderr: no row 1\n    stderr of task 3: empty\n  all failures";
+    Sandbox::new().sh(command).exits(1).says(words);
+}
+
+#[test]
+fn a_command_that_finds_no_run_names_one_beside_it() {
+    let script = "coaster run -qj1 --dir camp -- true; coaster results";
+    Sandbox::new().sh(script).exits(2).says("such as camp");
 }
 
 #[test]
@@ -106,8 +119,8 @@ fn explain_says_why_a_task_waits() {
         {"name": "sim", "command": "true"}
         {"name": "sum", "after": "sim", "command": "true"}"#;
     sandbox.write("t.jsonl", tasks);
-    let script = "coaster run --scheduler slurm --queue drained --detach t.jsonl >/dev/null
-        await 'coaster explain --task 1 | grep \"3 cores.*PartitionDown\\|cores.*Partition\"'; coaster explain --task 3
+    let script = "sbatch -N2 -n16 --wrap 'sleep 999'; coaster run --scheduler slurm --detach t.jsonl >/dev/null
+        await 'coaster explain --task 1 | grep \"cores.*in the queue\"'; coaster explain --task 3
         coaster stop --drain; coaster explain --task 1";
     let text = sandbox.on("slurm", script).exits(0).stdout;
     assert!(text.contains("  task 1 (sim), which is queued\n"), "{text}");
@@ -117,12 +130,14 @@ fn explain_says_why_a_task_waits() {
 #[test]
 fn a_live_run_moves_to_another_queue_and_keeps_that_when_resumed() {
     let sandbox = Sandbox::new();
-    let script = r#"set -e; coaster run --scheduler slurm --queue drained --set max_pilots=1 --detach --cores 8 --time 20m \
+    let script = r#"set -e; blocker=$(sbatch --parsable -N2 -n16 --wrap 'sleep 999')
+        coaster run --scheduler slurm --queue project --set max_pilots=1 --detach --cores 8 --time 20m \
             --range 1-2 -- 'barrier 2; echo $SLURM_JOB_PARTITION # {}' >/dev/null
-        await 'squeue | grep drained'
+        await 'squeue | grep project'
         for key in queue=nope queue=debug pin=true; do coaster set $key || echo refused; done
-        coaster set queue=batch; await 'coaster status | grep "1 running"'; coaster set coaster-runs/001 max_pilots=2
-        coaster wait; await 'coaster status | grep finished'; coaster output; coaster resume --task 1
+        coaster set queue=batch; await '! squeue | grep project'; scancel $blocker
+        await 'coaster status | grep "1 running"'; coaster set coaster-runs/001 max_pilots=2
+        coaster wait; coaster output; coaster resume --task 1
         coaster resume --task 1 --queue project; coaster resume --task 1"#;
     let ran = sandbox.on("slurm", script).exits(0).says("asks for 20m").says("cannot change while");
     assert_eq!(ran.stdout, "refused\n".repeat(3) + &"batch\n".repeat(3) + &"project\n".repeat(2));

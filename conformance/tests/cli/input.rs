@@ -141,7 +141,7 @@ fn too_many_combinations_and_endless_pipes_are_refused() {
         ("coaster run -j1 -- true ::: $(<n) ::: $(<n) ::: $(<n)", "100 million"),
         ("coaster run -j1 -- true :::: n n <(cat n)", "100 million"),
         ("coaster run -j1 -- true ::: a :::: <(yes)", "from a pipe"),
-        ("yes | coaster submit --dir s -", "from a pipe"),
+        ("coaster submit --dir s <(yes)", "from a pipe"),
         ("yes '' | coaster run -j1 --dry-run -", "from a pipe"),
         ("coaster run -j1 /dev/zero", "longer than the limit"),
     ] {

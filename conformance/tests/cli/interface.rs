@@ -66,7 +66,7 @@ fn the_fields_of_a_run() {
     let results = fields("", &sandbox.json("coaster results"));
     assert_snapshot!("results", results);
     let csv = sandbox.stdout("coaster results --format csv");
-    assert_snapshot!(csv.lines().next().unwrap(), @"id,name,command,state,exit_code,signal,error,attempts,site,pilot,host,started,ended,cpu_seconds,max_rss_bytes,warning,duration");
+    assert_snapshot!(csv.lines().next().unwrap(), @"id,name,command,state,exit_code,signal,error,attempts,site,pilot,host,started,ended,cpu_seconds,max_rss_bytes,warning,duration,job_id");
 }
 
 #[test]

@@ -95,10 +95,10 @@ fn params_of_all_tasks_become_columns_that_clash_with_none_of_ours() {
     );
     let script = "coaster serve -j1 --dir s --detach >/dev/null; coaster submit --dir s --wait t.jsonl
         coaster results s --format csv >live; coaster stop s; coaster results s --format csv | cmp - live
-        cut -d, -f17- live | sed 's/^[0-9.e-]*,//'";
+        cut -d, -f19- live";
     assert_eq!(
         sandbox.ok(&format!("set -e; {script}")),
-        "duration,params.state,params.params.state,x,'=y\n,,,\n1,Ohio,-0.5,\n,,,[1]\n"
+        "params.state,params.params.state,x,'=y\n,,,\n1,Ohio,-0.5,\n,,,[1]\n"
     );
     assert_eq!(
         cells(&sandbox, "s --task 1 3", &["params"]),

@@ -14,7 +14,7 @@ fn a_run_keeps_the_setgid_bit_and_shuts_others_out() {
 fn a_dry_run_and_a_submission_put_nothing_where_others_can_look() {
     let script = "mkdir tmp; coaster serve --dir s -j1 --detach >/dev/null; set -m
         for command in 'run --dry-run -j1' 'submit --dir s'; do
-            mkfifo in; exec 9<>in; TMPDIR=$PWD/tmp coaster $command - <in 9>&- & yes true | head -n 50000 >&9
+            mkfifo in; exec 9<>in; TMPDIR=$PWD/tmp coaster $command - <in >/dev/null 9>&- & yes true | head -n 50000 >&9
             ls -A tmp; kill -INT $!; exec 9>&-; wait $!; ls -A tmp; rm in
         done; coaster cancel s";
     assert_eq!(Sandbox::new().ok(script), "");

@@ -74,7 +74,7 @@ fn status_counts_cores_and_names_the_task_that_they_are_held_for() {
     let task = |cores| format!("{{\"command\": \"sleep 300\", \"cores\": {cores}}}\n");
     sandbox.write("t.jsonl", [task(2), task(8), task(1)].concat());
     let script = "coaster run -j8 t.jsonl 2>/dev/null & await 'coaster status | grep \"1 running\"'
-        coaster status | tail -2; coaster cancel 2>/dev/null; wait";
+        coaster status | grep -A1 slots; coaster cancel 2>/dev/null; wait";
     let status = sandbox.ok(script);
     assert!(
         status.ends_with(

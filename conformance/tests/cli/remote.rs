@@ -100,7 +100,7 @@ fn a_refused_login_is_not_repeated_until_the_user_logs_in() {
     let sandbox = installed("");
     let script = format!(
         "coaster run -- 'touch ~/up; until [ -e ~/go ]; do sleep 0.02; done; echo once' & core=$!
-        await '[ -e up ]'; touch locked quiet; {CUT}; await 'coaster status | grep \"coaster login --site far\"'
+        await '[ -e up ]'; touch locked quiet; {CUT}; await 'coaster status | grep \"coaster login coaster-runs/001 --site far\"'
         rm quiet; touch go; coaster login --site far && exit 7; rm locked; coaster login --site far; wait $core"
     );
     assert_eq!(

@@ -49,10 +49,10 @@ fn bad_input_submits_nothing_and_a_stopped_service_says_so() {
     sandbox.sh("coaster submit --dir s -- true").exits(2).says("coaster serve --dir s");
     sandbox.ok("coaster serve --dir s -j1 --detach");
     let bad_line =
-        sandbox.sh("{ yes true | head -n 99999; echo 'a \\'; } | coaster submit --dir s -");
+        sandbox.sh("{ yes true | head -n 99999; echo 'a \\'; } >t; coaster submit --dir s t");
     let too_large = sandbox.sh("coaster submit --dir s --cores 999 -- true");
     assert_eq!(sandbox.ok("coaster stop s; coaster results s"), "");
-    bad_line.exits(2).says("stdin:100000");
+    bad_line.exits(2).says("t:100000");
     too_large.exits(2).says("999 cores");
     sandbox.sh("coaster submit --dir s -- true").exits(2).says("is not running");
 }

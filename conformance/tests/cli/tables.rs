@@ -8,7 +8,7 @@ use crate::support::Sandbox;
 fn answers(csv: &str) -> Vec<String> {
     let rows = csv::ReaderBuilder::new().has_headers(false).from_reader(csv.as_bytes());
     let rows = Vec::from_iter(rows.into_records().map(Result::unwrap));
-    let ours = rows[0].iter().position(|name| name == "duration").unwrap() + 1;
+    let ours = rows[0].iter().position(|name| name == "job_id").unwrap() + 1;
     rows.iter().map(|row| Vec::from_iter(row.iter().skip(ours)).join("|")).collect()
 }
 

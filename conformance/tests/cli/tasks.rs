@@ -16,8 +16,7 @@ fn each_kind_of_failure_says_why_and_the_rest_go_on() {
         {"command": "true", "cwd": "missing"}
         {"command": "true"}"#;
     let ran = sandbox.write("t.jsonl", tasks).sh("coaster run -j2 t.jsonl").exits(1);
-    ran.says("task 3 (three): exit code 3")
-        .says("coaster output coaster-runs/001 --task 1 --stderr");
+    ran.says("task 3 (three): exit code 3").says("coaster explain coaster-runs/001 --task 1");
     let errors = sandbox.column("error");
     let expected =
         ["not found", "not found", "code 3", "SIGSEGV", "SIGTERM", "timed out", "missing"];

@@ -129,9 +129,13 @@ impl RunDir {
     pub fn find(path: Option<&Path>) -> Result<RunDir> {
         let remedy = "name the run's directory, which `coaster run` printed";
         let Some(path) = path else {
-            return RunDir::all()
-                .pop()
-                .ok_or(Problem::new(format!("no run under ./{RUNS}")).remedy(remedy));
+            return RunDir::all().pop().ok_or_else(|| {
+                let mut here = fs::read_dir(".").into_iter().flatten().flatten();
+                let near = here.find(|entry| entry.path().join("run.db").exists());
+                let near = near.map(|it| format!(", such as {}", it.file_name().display()));
+                let remedy = format!("{remedy}{}", near.unwrap_or_default());
+                Problem::new(format!("no run under ./{RUNS}")).remedy(remedy)
+            });
         };
         let dir = RunDir::at(path)?;
         match fs::metadata(dir.database()) {

@@ -94,7 +94,7 @@ pub(super) async fn submit(
     });
     let Some(Error { kind, problem }) = feeder.failure else { return Ok(exit) };
     let earlier = feeder.taken.map(|line| {
-        format!("\n  the tasks up to {}:{line} were taken, and no others", feeder.origin.source)
+        format!("\n  the tasks up to {}{line} were taken, and no others", feeder.origin.source)
     });
     say(format_args!("error: {problem}{}", earlier.unwrap_or_default()));
     Ok(if kind == ErrorKind::Unanswered { Exit::Unfinished } else { Exit::BadInput })

@@ -183,6 +183,9 @@ impl<'a> Checker<'a> {
 
     pub(crate) fn note_fault(&mut self, fault: &Fault) {
         self.usage.note_fault(fault);
+        if let Fault::NewAccount(_) = fault {
+            self.progress.site_changes();
+        }
     }
 
     pub(crate) fn is_lost(&self, worker: usize) -> bool {

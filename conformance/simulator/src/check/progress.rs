@@ -70,6 +70,11 @@ impl<'a> Progress<'a> {
         self.ordered_by_this_core.clear();
     }
 
+    /// Pilots that the user's change has withdrawn were not ordered in vain.
+    pub(super) fn site_changes(&mut self) {
+        self.ordered_by_this_core.clear();
+    }
+
     pub(super) fn pilot_ends(&mut self, site: usize, pilot: PilotId) {
         self.rounds[site].1 |= self.ordered_by_this_core.contains(&pilot);
     }

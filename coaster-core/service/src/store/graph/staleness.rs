@@ -113,7 +113,7 @@ impl Store {
                  AND instr(ifnull(warning, ''), ?2) = 0",
                 params![
                     gate,
-                    format!("it may be out of date, since task {cause} was run again after it; `resume --task` runs it too")
+                    format!("it may be out of date, since task {cause} was run again after it; to run it again as well, give its id to `resume --task`")
                 ],
             )?;
         }
