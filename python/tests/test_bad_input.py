@@ -134,10 +134,11 @@ def test_a_forked_child_is_told_to_make_its_own(pool):
 
 
 def test_a_directory_with_unfinished_tasks_is_refused():
-    with coaster.Executor(1, dir="kept") as pool:
-        pool.run("sleep 1000")
+    with coaster.Executor(1, dir="kept", orphan_timeout="1s") as pool:
+        future = pool.run("sleep 1000")
         pool.status()
-        os.kill(core_of(pool), signal.SIGTERM)
+        os.kill(core_of(pool), signal.SIGKILL)
+        future.exception()
     with pytest.raises(coaster.ServiceError, match="kept has 1 unfinished task"):
         coaster.Executor(1, dir="kept")
 

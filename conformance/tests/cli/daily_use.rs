@@ -121,7 +121,7 @@ fn explain_says_why_a_task_waits() {
     sandbox.write("t.jsonl", tasks);
     let script = "sbatch -N2 -n16 --wrap 'sleep 999'; coaster run --scheduler slurm --detach t.jsonl >/dev/null
         await 'coaster explain --task 1 | grep \"cores.*in the queue\"'; coaster explain --task 3
-        coaster stop --drain; coaster explain --task 1";
+        coaster stop --drain; coaster explain --task 1; scancel 1";
     let text = sandbox.on("slurm", script).exits(0).stdout;
     assert!(text.contains("  task 1 (sim), which is queued\n"), "{text}");
     assert!(text.contains("Nothing runs, since the run is stopped"), "{text}");
