@@ -3,10 +3,11 @@
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::{Path, PathBuf};
 
-use coaster_engine::problem::Result;
-use coaster_engine::text::quote_all;
+use coaster_engine::Status;
+use coaster_engine::problem::{Problem, Result};
+use coaster_engine::text::{count, quote_all};
 use coaster_engine::units::Bytes;
-use coaster_service::api::{RunDir, RunRecord, Start};
+use coaster_service::api::{Run, RunDir, RunRecord, RunState, RunStatus, Start};
 use coaster_service::config::Settings;
 use coaster_service::driver::{Changes, Note, Opening, Prepared, Purpose, Vacant};
 use coaster_service::place;
@@ -153,12 +154,37 @@ pub(super) async fn serve(
     ServeArgs { run, dir, client, keeping, mut core }: ServeArgs,
 ) -> Result<Exit> {
     let style = Style { quiet: client.is_some(), ..Style::default() };
+    let path = run.or(dir);
+    if client.is_some()
+        && path.is_some()
+        && let Ok(dir) = RunDir::find(path.as_deref())
+    {
+        refuse_leftovers(dir).await?;
+    }
     core.client = client;
-    let prepared = open_service(run.or(dir).as_deref(), &keeping, &mut core).await?;
+    let prepared = open_service(path.as_deref(), &keeping, &mut core).await?;
     if !style.quiet {
         say_that_it_is_open(prepared.dir());
     }
     host_service(prepared, More::Submissions, style, &core).await
+}
+
+/// They would run ahead of the client's own, with nobody to take their results.
+async fn refuse_leftovers(dir: RunDir) -> Result<()> {
+    if dir.is_unstarted() {
+        return Ok(());
+    }
+    let word = dir.word();
+    let RunStatus { status: Status { tasks, .. }, state, .. } =
+        Run::open(dir).await?.status().await?;
+    let left = tasks.total() - tasks.finished();
+    if left == 0 || state == RunState::Running {
+        return Ok(());
+    }
+    let what = format!("{word} has {} of an earlier run", count(left, "unfinished task"));
+    Err(Problem::new(what).remedy(format!(
+        "choose another directory, or remove this run with `coaster clean {word}`"
+    )))
 }
 
 pub(super) fn say_that_it_is_open(dir: &RunDir) {

@@ -12,10 +12,9 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use coaster_engine::Status;
 use coaster_engine::problem::{Problem, Result};
 use coaster_engine::site::Staging;
-use coaster_engine::text::{count, quote_all};
+use coaster_engine::text::quote_all;
 use coaster_engine::units::Span;
 use coaster_service::api::{Run, RunDir, RunState, RunStatus};
 use coaster_service::driver::Signals;
@@ -73,7 +72,7 @@ pub(super) async fn api(ApiArgs { which, api_version, serve, options }: ApiArgs)
     let signals = Signals::catch()?;
     let dir = match serve {
         false => which.only_live().await?,
-        true => match start_service(&which, options).await? {
+        true => match start_service(&which, options)? {
             Some(dir) => dir,
             None => return Ok(Exit::BadInput),
         },
@@ -106,10 +105,7 @@ pub(super) async fn api(ApiArgs { which, api_version, serve, options }: ApiArgs)
 }
 
 /// Absent if it has said why it cannot start.
-async fn start_service(which: &Which, options: Vec<OsString>) -> Result<Option<RunDir>> {
-    if let Some(Ok(dir)) = which.path().map(|path| RunDir::find(Some(path))) {
-        refuse_leftovers(dir).await?;
-    }
+fn start_service(which: &Which, options: Vec<OsString>) -> Result<Option<RunDir>> {
     let parent = std::fs::read(format!("/proc/{}/cmdline", std::os::unix::process::parent_id()));
     let parent = String::from_utf8_lossy(&parent.unwrap_or_default()).into_owned();
     let client = quote_all(&Vec::from_iter(parent.split_terminator('\0')));
@@ -122,24 +118,6 @@ async fn start_service(which: &Which, options: Vec<OsString>) -> Result<Option<R
     let Ok((_, mut line)) = spawn_copy(&words, Stdio::null())? else { return Ok(None) };
     line.pop();
     RunDir::at(&PathBuf::from(OsString::from_vec(line))).map(Some)
-}
-
-/// They would run ahead of the client's own, with nobody to take their results.
-async fn refuse_leftovers(dir: RunDir) -> Result<()> {
-    if dir.is_unstarted() {
-        return Ok(());
-    }
-    let word = dir.word();
-    let RunStatus { status: Status { tasks, .. }, state, .. } =
-        Run::open(dir).await?.status().await?;
-    let left = tasks.total() - tasks.finished();
-    if left == 0 || state == RunState::Running {
-        return Ok(());
-    }
-    let what = format!("{word} has {} of an earlier run", count(left, "unfinished task"));
-    Err(Problem::new(what).remedy(format!(
-        "choose another directory, or remove this run with `coaster clean {word}`"
-    )))
 }
 
 /// Why it takes no tasks, if it has ended.
