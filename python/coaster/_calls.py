@@ -21,6 +21,7 @@ from typing import Any, ClassVar
 
 import cloudpickle
 
+from ._interpreter import ATOMS
 from ._results import RefusedError, RemoteTraceback, task_error
 
 # A longer pickle goes through a file, where the nodes share the run's files. Elsewhere a call may
@@ -64,9 +65,13 @@ class Encoder:
         self._folder = os.path.join(run, "coaster-calls", uuid.uuid4().hex)
         self._shares_files = shares_files
 
-    def encode(self, function: Function, arguments: object) -> tuple[str, str | None]:
+    def encode(self, function: Function, arguments: tuple[Any, Any]) -> tuple[str, str | None]:
         """The call, and a file to remove when it has ended."""
-        pickled = dumps(arguments, f"the arguments of {function.name}")
+        args, kwargs = arguments
+        if not kwargs and ATOMS.issuperset(map(type, args)):
+            pickled = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
+        else:
+            pickled = dumps(arguments, f"the arguments of {function.name}")
         size = len(function.pickled) + len(pickled)
         if size > MAX_CALL and not self._shares_files:
             raise RefusedError(

@@ -21,6 +21,8 @@ Message = dict[str, Any]
 log = logging.getLogger("coaster")
 
 LONGEST_REQUEST = 4 << 20
+to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
+from_json = json.JSONDecoder().raw_decode
 
 
 def find_program() -> str:
@@ -49,6 +51,7 @@ class Connection:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._stderr,
+                bufsize=1 << 20,
                 start_new_session=True,
             )
         except OSError as error:
@@ -77,7 +80,7 @@ class Connection:
 
     def send(self, request: Message) -> None:
         """It never blocks, so a future's callback may submit."""
-        line = json.dumps(request)
+        line = to_json(request)
         if len(line) + 1 >= LONGEST_REQUEST:
             raise RefusedError(f"the task takes {len(line) / 2**20:.1f} MiB, past the limit of 4")
         self._lines.put(line)
@@ -95,7 +98,7 @@ class Connection:
             event: Message = {}
             for line in self._events:
                 if line.endswith(b"\n"):
-                    event = json.loads(line)
+                    event, _ = from_json(line.decode())
                     on_event(event)
             reason = self._last_words(event)
         finally:

@@ -59,11 +59,11 @@ class Future(concurrent.futures.Future[T]):
         if row["warning"]:
             log.warning("coaster: task %s: %s", row["id"], row["warning"])
         if self._is_call:
-            with suppress(Exception):
-                if row["stdout"]:
-                    print(end=row["stdout"])
-                if row["stderr"] and row["state"] == "done":
-                    print(end=row["stderr"], file=sys.stderr)
+            if row["stdout"] or row["stderr"]:
+                with suppress(Exception):
+                    print(end=row["stdout"] or "")
+                    if row["state"] == "done":
+                        print(end=row["stderr"] or "", file=sys.stderr)
             return _calls.outcome(row, value)
         if row["state"] != "done":
             raise task_error(row, row["error"])

@@ -15,6 +15,8 @@ from contextlib import suppress
 import cloudpickle
 
 MAX_RESULT = 96 << 20
+# These need no cloudpickle, which is slower.
+ATOMS = frozenset([int, float, bool, str, bytes, type(None)])
 # NFS may show a new file late.
 LATENESS = 10.0
 
@@ -42,7 +44,7 @@ def call(text: str) -> bytes:
     args, kwargs = pickle.loads(load(arguments_part))
     result = function(*args, **kwargs)
     try:
-        pickled: bytes = cloudpickle.dumps(result)
+        pickled: bytes = (pickle if type(result) in ATOMS else cloudpickle).dumps(result)
     except Exception as error:
         raise pickle.PicklingError(f"cannot pickle the call's result: {error}") from None
     if len(pickled) > MAX_RESULT:
@@ -79,19 +81,21 @@ def main() -> None:
     with open(os.dup(0), "rb") as requests, open(os.dup(0), "wb") as answers:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         del sys.argv[1:]
+        any_error = suppress(Exception)
         sizes, page = os.open("/proc/self/statm", os.O_RDONLY), resource.getpagesize()
         pid, directory, cpu_before, peak_before = os.getpid(), os.getcwd(), 0.0, 0
         while header := requests.readline():
             task, attempt, slot, length = header.decode().split()
             text = requests.read(int(length)).decode()
-            os.environ.update(COASTER_TASK_ID=task, COASTER_ATTEMPT=attempt, COASTER_SLOT=slot)
+            os.environ["COASTER_TASK_ID"], os.environ["COASTER_ATTEMPT"] = task, attempt
+            os.environ["COASTER_SLOT"] = slot
             try:
                 os.chdir(directory)
                 code, pickled = 0, call(text)
             except BaseException as error:
                 code, pickled = 1, describe(error)
             for stream in sys.stdout, sys.stderr:
-                with suppress(Exception):
+                with any_error:
                     stream.flush()
             if os.getpid() != pid:
                 os._exit(code)

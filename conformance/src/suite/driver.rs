@@ -390,7 +390,15 @@ impl<'a> Driver<'a> {
     pub(crate) fn said(&self) -> String {
         let (said, noise) = (
             self.stderr(),
-            [" done", "the queue's limit", "max_total_pilots", "to go on:", "share no files", CALL],
+            [
+                " done",
+                " core-hours on ",
+                "the queue's limit",
+                "max_total_pilots",
+                "to go on:",
+                "share no files",
+                CALL,
+            ],
         );
         let lines = said.lines().filter(|line| !noise.iter().any(|words| line.contains(words)));
         lines.map(|line| line.trim_start_matches("coaster: ")).collect::<Vec<_>>().join("\n")
