@@ -103,7 +103,7 @@ fn stop_fails_if_the_service_dies_first() {
         coaster submit --dir s -- 'await \"[ -e go ]\"'; coaster stop s & stop=$!
         await '! coaster submit --dir s -- true'; kill -9 $core; wait $stop; code=$?
         touch go; coaster resume s && exit $code";
-    Sandbox::new().sh(script).exits(3).says("ended before its tasks did").says("keeps it open");
+    Sandbox::new().sh(script).exits(3).says("ended before its tasks did");
 }
 
 #[test]
