@@ -98,3 +98,11 @@ pub(super) fn ranges(named: &[Numbers]) -> Vec<RangeInclusive<u32>> {
     let ids = ids(named);
     ids.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| run[0].0..=run[run.len() - 1].0).collect()
 }
+
+/// The last first, so that none starts in the room that the others leave.
+pub(super) async fn cancel(run: &mut Run, ids: &[TaskId]) -> Result<()> {
+    for some in ids.chunks(100_000).rev() {
+        run.cancel_tasks(some.to_vec()).await?;
+    }
+    Ok(())
+}

@@ -14,6 +14,12 @@ pub(super) fn pause(silence: Duration) -> Duration {
     (silence / 10).clamp(Duration::from_millis(10), Duration::from_millis(500))
 }
 
+/// Lengthens the last range if `ids` follow it at once.
+pub(super) fn append(ranges: &mut Vec<RangeInclusive<u32>>, ids: RangeInclusive<u32>) {
+    let joined = ranges.pop_if(|last| last.end() + 1 == *ids.start());
+    ranges.push(*joined.as_ref().unwrap_or(&ids).start()..=*ids.end());
+}
+
 /// Tasks end roughly in the order of their ids, so the ranges that are left are few.
 #[derive(Default)]
 pub(super) struct Ends {
@@ -27,8 +33,7 @@ pub(super) struct Ends {
 impl Ends {
     /// Between two passes, for ids above all that it has.
     pub(super) fn add(&mut self, ids: RangeInclusive<u32>) {
-        let first = self.passed.pop_if(|last| last.end() + 1 == *ids.start());
-        self.passed.push(*first.as_ref().unwrap_or(&ids).start()..=*ids.end());
+        append(&mut self.passed, ids);
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -22,7 +22,7 @@ use super::{Exit, drift, intake, mend, say};
 use crate::input::Tasks;
 
 /// So much is kept of the command that started a run, which may list many files.
-const LONGEST_COMMAND: usize = 4096;
+pub(super) const LONGEST_COMMAND: usize = 4096;
 
 #[derive(clap::Args)]
 pub(super) struct RunArgs {

@@ -56,16 +56,16 @@ impl Capture {
         loop {
             shared.room_for_output().await;
             let is_due = tokio::select! {
-                            Ok(()) = pipe.readable() => match pipe.try_io(|| self.pending.read(pipe)) {
-                                Ok(1..) => {
-             last_output.set(Some(Instant::now()));
-             self.pending.bytes.len() >= CHUNK_SIZE
-            }
-                                Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
-                                _ => return,
-                            },
-                            () = until(due) => true,
-                        };
+                Ok(()) = pipe.readable() => match pipe.try_io(|| self.pending.read(pipe)) {
+                    Ok(1..) => {
+                        last_output.set(Some(Instant::now()));
+                        self.pending.bytes.len() >= CHUNK_SIZE
+                    }
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                    _ => return,
+                },
+                () = until(due) => true,
+            };
             if is_due {
                 self.pending.flush(self.attempt, self.stream, shared);
                 due = None;

@@ -177,9 +177,8 @@ impl Runner {
             let is_due =
                 self.starts.borrow().get(&id).is_none_or(|(due, _)| *due <= Instant::now());
             if is_due && !jobs.is_empty() {
-                let earlier =
-                    self.starts.borrow_mut().remove(&id).map(|it| it.1).unwrap_or_default();
-                self.starts.borrow_mut().insert(id, (Instant::now() + interval, earlier));
+                let due = Instant::now() + interval;
+                self.starts.borrow_mut().entry(id).or_insert((due, Starts::default())).0 = due;
                 let _ =
                     timeout(SCHEDULER_PATIENCE, spawn_local(self.clone().ask_for_starts(id, jobs)))
                         .await;

@@ -25,6 +25,7 @@ use tokio::time::{sleep, timeout};
 
 use super::detach::spawn_copy;
 use super::inspect::as_json;
+use super::run::LONGEST_COMMAND;
 use super::wait::why_none_runs;
 use super::which::Which;
 use super::{Exit, ends};
@@ -109,7 +110,7 @@ fn start_service(which: &Which, options: Vec<OsString>) -> Result<Option<RunDir>
     let parent = std::fs::read(format!("/proc/{}/cmdline", std::os::unix::process::parent_id()));
     let parent = String::from_utf8_lossy(&parent.unwrap_or_default()).into_owned();
     let client = quote_all(&Vec::from_iter(parent.split_terminator('\0')));
-    let client = format!("--client={}", String::from_iter(client.chars().take(4096)));
+    let client = format!("--client={}", String::from_iter(client.chars().take(LONGEST_COMMAND)));
     let mut words = Vec::from(["coaster", "serve", "--is-detached", &client].map(OsString::from));
     words.extend(
         which.path().map(|path| [OsString::from("--dir="), path.into()].into_iter().collect()),

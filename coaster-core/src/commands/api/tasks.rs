@@ -8,6 +8,7 @@ use coaster_service::intake::{MAX_CALL, NewTask, Origin, Prerequisite, Samples, 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::messages::{Event, Events, Key, Submit};
+use crate::commands::chosen;
 use crate::commands::intake::reading;
 use crate::commands::results::{Entry, Follower};
 use crate::input::{OutputCheck, task_of};
@@ -159,11 +160,7 @@ impl Tasks {
         ids.retain(|id| self.unfinished.contains_key(id));
         ids.sort_unstable();
         ids.dedup();
-        // The last first, so that none starts in the room that the others leave.
-        for some in ids.chunks(100_000).rev() {
-            run.cancel_tasks(some.to_vec()).await?;
-        }
-        Ok(())
+        chosen::cancel(run, &ids).await
     }
 
     /// Tells of those that have ended, and returns whether there were any.

@@ -21,7 +21,7 @@ use waiting::Waiter;
 use super::reporter::Style;
 use super::task_args::{TaskArgs, WantsArgs};
 use super::which::Which;
-use super::{Exit, intake, printed, say};
+use super::{Exit, chosen, intake, printed, say};
 
 pub(super) const USAGE: &str = "coaster submit [OPTIONS] [RUN] [FILE] [-- <COMMAND>...]";
 
@@ -175,9 +175,7 @@ async fn feed_and_wait(run: &mut Run, feeder: &mut Feeder, mut waiter: Waiter) -
         // A question may have been cut short on the old connection.
         run.reconnect(false).await?;
         let ids = Vec::from_iter(waiter.ours.ids.into_iter().flatten().map(TaskId));
-        for some in ids.chunks(100_000).rev() {
-            run.cancel_tasks(some.to_vec()).await?;
-        }
+        chosen::cancel(run, &ids).await?;
         say_in_parting("interrupted");
     }
     Ok(exit)

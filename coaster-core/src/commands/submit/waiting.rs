@@ -14,7 +14,7 @@ use crate::commands::results::Follower;
 use crate::commands::summary::{Summary, tell_of_gaps};
 use crate::commands::tags::PageWriter;
 use crate::commands::wait::{Reminder, count_ends, why_none_runs};
-use crate::commands::{Exit, printed, say};
+use crate::commands::{Exit, ends, printed, say};
 
 pub(super) struct Waiter {
     pub(super) ours: Selection,
@@ -53,8 +53,7 @@ impl Waiter {
         if let Some(follower) = &mut self.follower {
             follower.ends.add(ids.clone());
         }
-        let joined = self.ours.ids.pop_if(|last| last.end() + 1 == *ids.start());
-        self.ours.ids.push(*joined.as_ref().unwrap_or(&ids).start()..=*ids.end());
+        ends::append(&mut self.ours.ids, ids);
     }
 
     /// Prints what has ended. Returns the exit code, once nothing is left to wait for.
